@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio_stream::Stream;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use tonic::{Response, Status, Streaming};
@@ -35,15 +36,21 @@ pub fn server(service: Arc<Service>, api_key: Option<String>) -> VerdictServer<J
 
 pub async fn call(address: &Address) -> Result<Call> {
     let (requests, outgoing) = unbounded_channel();
-    let request = authorised(address, UnboundedReceiverStream::new(outgoing))?;
+    let (answers, capacity) = call_with(address, UnboundedReceiverStream::new(outgoing)).await?;
+    Ok(Call { requests, answers, capacity })
+}
+
+/// For a caller with a queue of its own, from which `requests` are taken only as they can be sent.
+/// Gives the answers and the capacity.
+pub async fn call_with(
+    address: &Address,
+    requests: impl Stream<Item = Request> + Send + 'static,
+) -> Result<(Streaming<Answer>, usize)> {
+    let request = authorised(address, requests)?;
     let response = VerdictClient::new(channel(address)?).judge(request).await?;
     let capacity =
         response.metadata().get(CAPACITY).and_then(|value| value.to_str().ok()?.parse().ok());
-    Ok(Call {
-        requests,
-        capacity: capacity.context("it is no gpu-verdict")?,
-        answers: response.into_inner(),
-    })
+    Ok((response.into_inner(), capacity.context("it is no gpu-verdict")?))
 }
 
 /// It connects when it is first used, and again after a failure.

@@ -7,23 +7,17 @@ use std::time::{Duration, Instant};
 
 use guard_engine::check::{self, Subject, Turn, Verdict};
 use guard_engine::{Policy, VerdictSettings};
-use guard_verdict::link::Endpoint;
 use guard_verdict::lock;
 use guard_verdict::proto::request::Kind;
 use guard_verdict::proto::{self, Answer, Question, Request};
 use log::warn;
-use tokio::sync::mpsc::UnboundedSender;
 
+use super::line::Line;
 use crate::metrics::Metrics;
 
 pub(super) struct Client {
     state: Mutex<State>,
     metrics: Arc<Metrics>,
-}
-
-pub(super) enum Line {
-    Ring(Box<Endpoint>),
-    Channel(UnboundedSender<Request>),
 }
 
 #[derive(Default)]
@@ -106,8 +100,7 @@ impl Client {
         waker: &Waker,
     ) -> Option<Box<dyn check::Inquiry>> {
         let (settings, mut state) = (policy.verdict()?, lock(&self.state));
-        if matches!(state.line.as_ref()?, Line::Ring(endpoint) if endpoint.backlog() > MOST_BACKLOG)
-        {
+        if state.line.as_ref()?.is_backed_up() {
             return None;
         }
         // The gauge counts for all clients of this daemon.
@@ -146,8 +139,7 @@ impl State {
         let request = Request { inquiry, kind: Some(kind) };
         let is_sent = match &mut self.line {
             _ if self.inquiries.get(&inquiry).is_some_and(|entry| entry.is_lost) => true,
-            Some(Line::Ring(endpoint)) => endpoint.send(&request).is_ok(),
-            Some(Line::Channel(requests)) => requests.send(request).is_ok(),
+            Some(line) => line.send(request),
             None => false,
         };
         if !is_sent {
@@ -268,5 +260,21 @@ pub(super) fn encode(settings: &VerdictSettings) -> proto::Settings {
     }
 }
 
-/// A sidecar that has this much unread takes on nothing new.
-const MOST_BACKLOG: usize = 64 << 20;
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_remote_scorer_that_does_not_read_is_given_no_more_until_it_does() {
+        let policy = Arc::new(Policy::parse("verdict.socket = 'v'", |_| unreachable!()).unwrap());
+        let (client, (line, mut queue)) = (Client::new(Arc::new(Metrics::new())), Line::channel());
+        client.attach(line, 8);
+        let turns = [Turn { role: "user".into(), text: "a".repeat(30 << 20) }];
+        let opens = || client.open(&policy, &turns, Waker::noop()).is_some();
+        assert_eq!([opens(), opens(), opens(), opens()], [true, true, true, false]);
+        while let Ok(queued) = queue.try_recv() {
+            queued.take();
+        }
+        assert!(opens());
+    }
+}

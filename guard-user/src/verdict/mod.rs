@@ -3,6 +3,7 @@
 //! The daemon starts without it and connects by itself. Until then the check has no capacity.
 
 mod client;
+mod line;
 mod remote;
 
 use std::cell::OnceCell;
@@ -20,7 +21,8 @@ use log::{info, warn};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use socket2::Socket;
 
-use self::client::{Client, Line};
+use self::client::Client;
+use self::line::Line;
 use crate::metrics::Metrics;
 
 pub(crate) struct Verdicts {

@@ -7,10 +7,12 @@ use guard_engine::{Protocol, Remote};
 use guard_verdict::proto::Category;
 use guard_verdict::remote::{Address, OpenAi, Triton};
 use guard_verdict::{Scorer, SelfTest, Service, Template, grpc};
-use tokio::sync::mpsc::unbounded_channel;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use super::Status;
-use super::client::{Client, Line};
+use super::client::Client;
+use super::line::{Line, Queued};
 
 pub(super) fn keep_connected(
     client: &Arc<Client>,
@@ -37,8 +39,10 @@ pub(super) fn keep_connected(
 
 fn call_sidecar(client: &Client, address: &Address, status: &mut Status) -> Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let grpc::Call { requests, mut answers, capacity } = grpc::call(address).await?;
-        client.attach(Line::Channel(requests), capacity);
+        let (line, queue) = Line::channel();
+        let requests = UnboundedReceiverStream::new(queue).map(Queued::take);
+        let (mut answers, capacity) = grpc::call_with(address, requests).await?;
+        client.attach(line, capacity);
         status.up();
         while let Some(answer) = answers.message().await? {
             client.receive(answer);
@@ -77,12 +81,12 @@ fn schedule(
             .spawn(move || service.run_guard(0, &mut *scorer))
             .context("cannot start a thread")?;
     }
-    let ((requests, mut received), answered) = (unbounded_channel(), client.clone());
+    let ((line, mut queue), answered) = (Line::channel(), client.clone());
     let mut connection = service.connect(move |answer| answered.receive(answer));
-    client.attach(Line::Channel(requests), remote.capacity);
+    client.attach(line, remote.capacity);
     status.up();
-    while let Some(request) = received.blocking_recv() {
-        connection.handle(request);
+    while let Some(queued) = queue.blocking_recv() {
+        connection.handle(queued.take());
     }
     bail!("its line was closed")
 }
