@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use guard_engine::Record;
+use guard_engine::text::is_deceptive;
 use guard_verdict::lock;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
@@ -145,5 +146,5 @@ impl Metrics {
 }
 
 fn plain(label: &str) -> String {
-    label.replace(|character: char| character.is_control() || matches!(character, '"' | '\\'), "_")
+    label.replace(|character: char| is_deceptive(character) || matches!(character, '"' | '\\'), "_")
 }

@@ -34,12 +34,14 @@ impl Hooks {
         Ok(Self { links: HashMap::new(), refreshed: None, uses_xdp: true })
     }
 
-    /// After a change, the next refresh hooks every interface anew.
+    pub(super) fn uses_xdp(&self) -> bool {
+        self.uses_xdp
+    }
+
+    /// The next refresh hooks every interface anew.
     pub(super) fn use_xdp(&mut self, uses_xdp: bool) {
-        if std::mem::replace(&mut self.uses_xdp, uses_xdp) != uses_xdp {
-            self.detach();
-            self.refreshed = None;
-        }
+        self.detach();
+        (self.uses_xdp, self.refreshed) = (uses_xdp, None);
     }
 
     /// Hooks the interfaces that have appeared. One that cannot be hooked only lacks the backstop.

@@ -128,7 +128,10 @@ impl Kernel {
     }
 
     pub(crate) fn use_xdp(&mut self, uses_xdp: bool) -> Result<()> {
-        Ok(self.namespace.enter(|| self.hooks.use_xdp(uses_xdp))?)
+        if uses_xdp != self.hooks.uses_xdp() {
+            self.namespace.enter(|| self.hooks.use_xdp(uses_xdp))?;
+        }
+        Ok(())
     }
 
     /// Names the listener for its address family. It stands for its whole `SO_REUSEPORT` group.

@@ -13,8 +13,8 @@ use log::warn;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::Socket;
 
-/// Each stream takes two, and the usual soft limit is 1,024.
-pub(super) fn raise_limit() {
+/// The usual soft limit is 1,024, and each stream takes two.
+pub(crate) fn raise_limit() {
     let limit = getrlimit(Resource::Nofile);
     let _as_before = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }

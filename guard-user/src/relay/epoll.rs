@@ -230,11 +230,7 @@ impl Connection {
 
     fn obey(&mut self) -> bool {
         loop {
-            let command = self.session.poll_command();
-            // Generation is stopped before anything is written about it.
-            if command != Some(Command::ResetServer) {
-                self.client.keep_records(&mut self.session, &self.audit);
-            }
+            let command = self.client.next_command(&mut self.session, &self.audit);
             let Some(command) = command else { return true };
             match command {
                 Command::Connect => match self

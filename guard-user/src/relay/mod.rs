@@ -1,7 +1,7 @@
 //! Moves bytes between sockets and sessions, on one of two drivers.
 
 mod certificates;
-mod descriptors;
+pub(crate) mod descriptors;
 mod epoll;
 mod mail;
 mod sockets;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use guard_engine::{Allowance, Origin, ServerEnd};
+use guard_engine::{Allowance, Command, Origin, ServerEnd};
 use log::{Level, log};
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
@@ -130,8 +130,19 @@ impl Client {
         Origin { client: self.address.ip(), port: self.port }
     }
 
+    /// The session's next command. Its records are kept first, unless that would delay a reset:
+    /// generation is stopped before anything is written about it.
     #[inline]
-    pub(super) fn keep_records(&self, session: &mut Wire, audit: &Audit) {
+    pub(super) fn next_command(&self, session: &mut Wire, audit: &Audit) -> Option<Command> {
+        let command = session.poll_command();
+        if command != Some(Command::ResetServer) {
+            self.keep_records(session, audit);
+        }
+        command
+    }
+
+    #[inline]
+    fn keep_records(&self, session: &mut Wire, audit: &Audit) {
         if session.has_panicked() {
             audit.event("panic", None, &format!("the connection of {} was reset", self.address));
         }

@@ -22,6 +22,8 @@ pub(super) struct Reader {
 
 impl Reader {
     pub(super) fn open(state: &Path) -> Result<Self> {
+        // `audit.keep` may be in the thousands.
+        crate::relay::descriptors::raise_limit();
         let mut reader = Self {
             state: state.to_owned(),
             files: VecDeque::new(),

@@ -269,4 +269,4 @@ const OPERATIONS: [Operation; 6] = [
 const ENTRIES: u32 = 1024;
 /// Well below the number of receive buffers.
 const BATCH: usize = 64;
-const SMALL_SEND: usize = 4096;
+pub(super) const SMALL_SEND: usize = 4096;
