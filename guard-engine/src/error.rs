@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::dialect::FILTERED;
 use crate::flows::{Decision, RunError};
-use crate::policy::{MOST_KEYS, MOST_LINKS, Policy, Profile};
+use crate::policy::{MOST_KEYS, MOST_LINKS, MOST_PATTERNS, Policy, Profile};
 use crate::wire::body::MAX_OVERHEAD;
 use crate::wire::http::{MAX_HEAD, MAX_HEADERS};
 use crate::wire::json::JsonError;
@@ -179,7 +179,8 @@ pub(crate) enum Breach {
     JsonSchema,
     #[error(
         "a schema in the request is invalid, refers to something outside itself, or has over \
-         {MAX_UNIT_DEPTH} levels or {MOST_LINKS} references and combinations"
+         {MAX_UNIT_DEPTH} levels, {MOST_LINKS} references and combinations, or {MOST_PATTERNS} \
+         patterns or 32 MiB of them compiled"
     )]
     BadSchema,
     #[error("the reply recites its system prompt")]

@@ -140,6 +140,17 @@ impl Guard {
         self.log()
     }
 
+    /// Other descriptors come and go, as those of the audit log.
+    pub fn tcp_sockets(&self) -> usize {
+        let is_tcp = |entry: &std::fs::DirEntry| {
+            let mut name = [0; 32];
+            rustix::fs::getxattr(entry.path(), "system.sockprotoname", &mut name[..]).is_ok()
+                && name.starts_with(b"TCP")
+        };
+        let entries = std::fs::read_dir(format!("/proc/{}/fd", self.process.0.id())).unwrap();
+        entries.flatten().filter(is_tcp).count()
+    }
+
     pub fn descriptors(&self) -> usize {
         std::fs::read_dir(format!("/proc/{}/fd", self.process.0.id())).unwrap().count()
     }

@@ -1,18 +1,28 @@
 //! Drives a session with no sockets and a simulated clock, so that every cut is exact.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use guard_engine::{Command, Host, Origin, Policy, Redactor, ServerEnd, Session};
+use guard_verdict::lock;
 use serde_json::Value;
 
 use crate::chat;
 use crate::http::{self, Message};
 
+/// Kept, since compiling it takes longer than most tests do.
 pub fn policy(source: &str) -> Arc<Policy> {
+    static KNOWN: Mutex<BTreeMap<String, Arc<Policy>>> = Mutex::new(BTreeMap::new());
+    if let Some(known) = lock(&KNOWN).get(source) {
+        return known.clone();
+    }
     let no_files = |_: &str| Err(std::io::ErrorKind::NotFound.into());
-    Arc::new(Policy::parse(source, no_files).unwrap_or_else(|error| panic!("{error}")))
+    let policy =
+        Arc::new(Policy::parse(source, no_files).unwrap_or_else(|error| panic!("{error}")));
+    lock(&KNOWN).insert(source.to_owned(), policy.clone());
+    policy
 }
 
 /// `text` masked whole.

@@ -201,6 +201,8 @@ fn no_spelling_of_a_prompt_hides_it_from_a_check() {
         r#"{"input":[{"type":"function_call_output","output":"BAD"}]}"#,
         r#"{"system":[{"type":"text","text":"BAD"}],"prompt":"hi"}"#,
         r#"{"inputs":"BAD"}"#,
+        r#"{"messages":[{"content":{"id":["a","BAD","word"]}}]}"#,
+        r#"{"messages":[{"content":[{"type":"tool_result","content":{"status":[["BAD"]]}}]}]}"#,
     ] {
         let mut rig = Rig::idle(CHECK);
         rig.link.client_sends(http::post("/generate", body));
@@ -406,5 +408,24 @@ fn a_prompt_that_looks_like_a_file_is_checked_all_the_same() {
             false => Verdict::Pass(Vec::new()),
         });
         assert_eq!(rig.link.wake().reply().status(), status);
+    }
+}
+
+#[test]
+fn a_websocket_may_repeat_its_tools_and_format_any_number_of_times_during_a_reply() {
+    for (varies, is_ended) in [(0, false), (1, true)] {
+        let mut rig = Rig::idle("tools.validate = true");
+        rig.link.client_sends(websocket::REQUEST).server_sends(websocket::accept(""));
+        let delta =
+            json!({"type": "response.output_text.delta", "item_id": "m", "delta": "Well. "});
+        for event in [json!({"type": "response.created"}), delta] {
+            rig.link.server_sends(websocket::frame(websocket::TEXT, event.to_string()));
+        }
+        for round in 0..70 {
+            let tools = [json!({"name": "f", "parameters": {"maxItems": round * varies}})];
+            let update = json!({"session": {"tools": tools, "format": "json"}});
+            rig.link.client_sends(websocket::masked_frame(websocket::TEXT, update.to_string()));
+        }
+        assert_eq!(rig.link.log.contains("more than 64 times"), is_ended, "{}", rig.link.log);
     }
 }

@@ -591,6 +591,14 @@ fn a_rule_that_would_never_apply_earns_a_warning() {
             "rails.co: `main` waits for MesageReceived, which nothing sends",
         ]
     );
+    let flows = "flow main\n  match ToolCalled(nmae='pay', arguments={})\n  send Paid(sum=1)\n  match Paid(sum=1, to=2)";
+    assert_eq!(
+        Vec::from_iter(policy(flows, "").warnings()),
+        [
+            "rails.co: `main` waits for Paid with `to`, which it never has",
+            "rails.co: `main` waits for ToolCalled with `nmae`, which it never has",
+        ]
+    );
     for flows in [ON_TOPIC, OVERRIDES, FINANCE, BACKGROUND] {
         assert_eq!(policy(flows, &format!("{SESSION}{VERDICT}")).warnings(), Default::default());
     }
@@ -629,5 +637,17 @@ fn slips_that_would_crash_or_do_nothing_are_refused_at_load() {
     ] {
         let error = guard_tests::colang::parse(source.as_bytes(), "").err().unwrap().to_string();
         assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn speech_past_its_limit_is_an_error_however_many_messages_it_answers() {
+    let policy =
+        policy("flow main\n  while True\n    user said something\n    bot say ('a ' * 5000)", "");
+    for (count, status) in [(6, 200), (7, 500)] {
+        let messages = vec![json!({"role": "user", "content": "Hi"}); count];
+        let link = posted(&policy, "/v1/chat/completions", json!({"messages": messages}));
+        assert_eq!(link.reply().status(), status, "{}", link.log);
+        assert_eq!(link.log.contains("said over 65536 bytes"), status == 500);
     }
 }

@@ -127,6 +127,32 @@ fn a_schema_that_could_explode_is_judged_or_refused_in_time() {
 }
 
 #[test]
+fn a_schemas_patterns_are_judged_or_refused_in_time() {
+    let all = |count, pattern: &dyn Fn(usize) -> String| {
+        let patterns = Vec::from_iter((0..count).map(|own| json!({"pattern": pattern(own)})));
+        json!({"items": {"allOf": patterns}})
+    };
+    let explosive = |own| format!(r"^(a*)*\1-{own}");
+    for (schema, outcome) in [
+        (all(900, &|own| format!("^[a-z]+(-{own})?$")), "[DONE]"),
+        (all(1, &|_| r"^(?!\.)\p{L}{1,64}$".into()), "[DONE]"),
+        (all(1, &|_| r"^(a+)(?<!b)\1?a?$".into()), "[DONE]"),
+        (json!({"anyOf": vec![true; 40_000]}), "2000 references"),
+        (all(1001, &|own| format!("a|{own}")), "1000 patterns"),
+        (all(900, &|own| format!(r"\p{{L}}{{100}}|a|{own}")), "32 MiB"),
+        (all(1, &|_| r"(?<=a)\p{L}{100}|".repeat(5000)), "1000 patterns"),
+        (json!({"contains": {"anyOf": all(300, &explosive)["items"]["allOf"]}}), "content_filter"),
+        (json!({"contains": {"anyOf": all(2, &explosive)["items"]["allOf"]}}), "content_filter"),
+    ] {
+        let request = json!({"messages": [], "tools": [tool("f", schema)]});
+        let arguments = Value::from_iter((30..60).map(|own| "a".repeat(own))).to_string();
+        let reply = http::sse([call(0, "f", &arguments), chat::finish(0), chat::DONE.into()]);
+        let told = refusal(&http::post(CHAT, request.to_string()), reply);
+        assert!(told.contains(outcome), "{outcome}: {told}");
+    }
+}
+
+#[test]
 fn a_million_token_prompt_128_tools_and_a_long_reply_pass() {
     let policy = memory::policy(
         "release.contract = 'buffer'\ntools.validate = true\n[[rule]]\ndetect = 'card'\non = 'request'",

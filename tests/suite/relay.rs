@@ -25,6 +25,11 @@ fn echo() -> Upstream {
     })
 }
 
+fn one_thread(driver: &str, upstream: &Upstream) -> Guard {
+    let mut command = Guard::proxy_command("guard", upstream.address);
+    Guard::start(command.args(["--driver", driver, "--threads", "1"]), "")
+}
+
 #[test]
 fn one_connection_carries_every_kind_of_exchange() {
     on_both_drivers(|driver| {
@@ -124,17 +129,18 @@ fn when_the_client_leaves_a_silent_server_is_reset() {
     on_both_drivers(|driver| {
         let upstream = Upstream::start(|_, _| {});
         let guard = Guard::proxy(driver, "", upstream.address);
-        let idle = guard.descriptors();
+        let idle = guard.tcp_sockets();
         for (round, how) in [Shutdown::Write, Shutdown::Both].into_iter().enumerate() {
             let mut client = Peer::connect(guard.address());
             client.send(http::chat_request());
             eventually("the server has the request", || upstream.seen().requests.len() > round);
+            assert!(guard.tcp_sockets() >= idle + 2);
             client.stream.shutdown(how).unwrap();
             eventually("the server is reset", || {
                 upstream.seen().ends == vec![End::Reset; round + 1]
             });
         }
-        eventually("every socket is closed", || guard.descriptors() <= idle);
+        eventually("every socket is closed", || guard.tcp_sockets() == idle);
     });
 }
 
@@ -184,15 +190,7 @@ fn a_client_that_does_not_read_pauses_its_server_and_nobody_else() {
             }
             peer.send([chunk(chat::DONE), chunk("")].concat());
         });
-        let guard = Guard::start(
-            Guard::proxy_command("guard", upstream.address).args([
-                "--driver",
-                driver,
-                "--threads",
-                "1",
-            ]),
-            "",
-        );
+        let guard = one_thread(driver, &upstream);
         let mut slow = Peer::connect(guard.address());
         slow.send(http::post("/long", ""));
         assert!(stalled(&written) < BLOCKS * 3 / 4);
@@ -228,15 +226,7 @@ fn a_server_that_does_not_answer_pauses_a_pipelining_client() {
 fn more_streams_than_receive_buffers_all_arrive_whole() {
     on_both_drivers(|driver| {
         let upstream = echo();
-        let guard = Guard::start(
-            Guard::proxy_command("guard", upstream.address).args([
-                "--driver",
-                driver,
-                "--threads",
-                "1",
-            ]),
-            "",
-        );
+        let guard = one_thread(driver, &upstream);
         let mut clients: Vec<_> = (0..100).map(|_| Peer::connect(guard.address())).collect();
         let text = |number| format!("stream {number:x}, ").repeat(5000);
         // Frozen, so that all of it is waiting when the ring next looks.
@@ -273,4 +263,28 @@ fn tokio_takes_over_where_io_uring_is_forbidden_and_says_so() {
     let guard = sandboxed.join().unwrap();
     assert!(guard.log().contains("the tokio driver takes over: it is disabled"));
     assert_eq!(Peer::ask(guard.address(), &http::post("/stream", CANARY)).content(), "[REDACTED]");
+}
+
+#[test]
+fn batched_tokens_are_masked_and_the_last_before_a_silence_still_leaves() {
+    let tokens = chat::pieces(&format!("{CANARY} and more. ").repeat(20), 2);
+    let upstream = Upstream::start(move |_, peer| {
+        peer.send(SSE_HEAD);
+        for token in &tokens {
+            peer.send(chunk(chat::token(token)));
+            thread::sleep(Duration::from_micros(200));
+        }
+    });
+    for (source, word) in [(MASK_CANARY, "[REDACTED]"), ("", CANARY)] {
+        let mut command = Guard::proxy_command("guard", upstream.address);
+        command.args(["--driver", "io-uring", "--threads", "1", "--batch", "5000"]);
+        let guard = Guard::start(&mut command, source);
+        let mut clients: Vec<_> = (0..8).map(|_| Peer::connect(guard.address())).collect();
+        clients.iter_mut().for_each(|client| client.send(http::chat_request()));
+        let expected = format!("{word} and more. ").repeat(20);
+        for client in &mut clients {
+            let reply = client.until(|reply| reply.content().len() >= expected.len());
+            assert_eq!(reply.unwrap().content(), expected);
+        }
+    }
 }

@@ -128,9 +128,15 @@ pub(super) fn plain(mut text: &[u8], out: &mut Vec<u8>) {
 
 /// The characters of `text` in their ASCII forms, without those that are invisible.
 pub(crate) fn folded(text: &str) -> impl Iterator<Item = char> {
-    text.chars()
-        .filter(|&own| !is_invisible(own))
-        .map(|own| ascii_form(own).map_or(own, char::from))
+    let mut follows_kana = false;
+    text.chars().filter(|&own| !is_invisible(own)).map(move |own| {
+        // After kana, a length mark is a letter of the word and no hyphen.
+        follows_kana = match own {
+            'ー' | 'ｰ' => follows_kana,
+            _ => matches!(own, 'ぁ'..='ヺ' | 'ｦ'..='ﾟ'),
+        };
+        ascii_form(own).filter(|_| !follows_kana).map_or(own, char::from)
+    })
 }
 
 /// One character for one, whatever stands around it.

@@ -9,6 +9,7 @@ mod canary;
 mod character;
 mod decode;
 mod deferred;
+mod destinations;
 mod dfa;
 mod exempt;
 mod links;
@@ -28,8 +29,8 @@ mod window;
 
 pub(crate) use self::character::{folded, is_invisible};
 pub(crate) use self::decode::Syntax;
+pub(crate) use self::destinations::Destinations;
 pub(crate) use self::exempt::Exempt;
-pub(crate) use self::links::Destinations;
 pub(crate) use self::masker::Masker;
 pub(crate) use self::pattern::{Options, Pattern, PatternError};
 use self::program::Program;

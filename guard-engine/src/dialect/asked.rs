@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::walk::{is_label, is_payload};
+use super::prompt::{
+    FRAMES, INSTRUCTIONS, PROMPTS, elements, implied_role, lists, members, strings,
+};
 use crate::check::Turn;
-use crate::wire::value::{self, OVERRIDDEN};
+use crate::wire::value;
 
 #[derive(Clone, Default)]
 pub(crate) struct Asked {
@@ -32,15 +34,14 @@ impl Asked {
         for part in [request].into_iter().chain(nested.into_iter().flatten().flat_map(elements)) {
             self.read_turns(part);
             has_schemas |= self.read_tools(part);
-            if let Some(schema) = json_schema(part) {
+            if let Some(schema) = json_schema(part).filter(|own| self.json.as_deref() != Some(own))
+            {
                 (self.json, has_schemas) = (Some(Arc::new(schema)), true);
             }
         }
         let is_new = has_schemas || self.turns.len() > turns;
         if is_new {
-            let texts = self.turns.iter().map(|turn| size_of::<Turn>() + turn.text.len());
-            let schemas = self.tools.values().chain(&self.json).map(|own| size(own));
-            self.size = texts.chain(schemas).chain(self.tools.keys().map(String::len)).sum();
+            self.weigh();
         }
         is_new
     }
@@ -54,26 +55,23 @@ impl Asked {
         self.turns.retain(is_system);
         self.turns.dedup();
         self.json = None;
+        self.weigh();
+    }
+
+    fn weigh(&mut self) {
+        let texts = self.turns.iter().map(|turn| size_of::<Turn>() + turn.text.len());
+        let schemas = self.tools.values().chain(&self.json).map(|own| size(own));
+        self.size = texts.chain(schemas).chain(self.tools.keys().map(String::len)).sum();
     }
 
     fn read_turns(&mut self, request: &Value) {
-        for key in ["system", "instructions"] {
+        for key in INSTRUCTIONS {
             members(request, key).for_each(|text| self.say("system", text));
         }
-        const PROMPTS: &str = "template chat_template documents input_extra input_prefix messages \
-                               input item prompt inputs text_input text suffix input_suffix";
-        for key in PROMPTS.split(' ') {
-            // Under `text`, an object is the Responses API's format.
-            let values = members(request, key).filter(|value| key != "text" || !value.is_object());
-            for message in values.flat_map(elements) {
-                let kind = message["type"].as_str().unwrap_or_default();
-                let role = match members(message, "role").last().and_then(Value::as_str) {
-                    Some(role) => role,
-                    None if kind.ends_with("_output") => "tool",
-                    None if kind.ends_with("_call") || kind == "reasoning" => "assistant",
-                    None => "user",
-                };
-                self.say(role, message);
+        for key in FRAMES.into_iter().chain(PROMPTS) {
+            for message in lists(request, key).flat_map(elements) {
+                let role = members(message, "role").last().and_then(Value::as_str);
+                self.say(role.or(implied_role(message)).unwrap_or("user"), message);
             }
         }
     }
@@ -86,7 +84,7 @@ impl Asked {
         }
     }
 
-    /// Returns whether there were any.
+    /// Returns whether any was new or changed.
     fn read_tools(&mut self, request: &Value) -> bool {
         let tools = members(request, "tools").chain(members(request, "functions"));
         let named = tools.flat_map(elements).filter_map(|tool| {
@@ -95,31 +93,11 @@ impl Asked {
             let schema = schema.filter(|schema| !schema.is_null()).cloned().unwrap_or(true.into());
             Some((tool["name"].as_str()?.to_owned(), Arc::new(schema)))
         });
-        named.map(|(name, schema)| self.tools.insert(name, schema)).count() > 0
-    }
-}
-
-/// Appends every string that is neither a label nor an encoded file.
-pub(crate) fn strings<'a>(value: &'a Value, out: &mut Vec<&'a str>) {
-    strings_under("", value, out);
-}
-
-/// Words with hyphens between them look like a file too, so only the key can tell.
-fn strings_under<'a>(key: &str, value: &'a Value, out: &mut Vec<&'a str>) {
-    const LABELS: &str = "role type id call_id tool_call_id tool_use_id status detail media_type";
-    const FILES: &str = "url data image images image_url image_data audio audio_url video_url \
-                         file_data multimodal_data b64_json embedding signature encrypted_content";
-    let is_among = |keys: &str| keys.split(' ').any(|own| own == key);
-    match value {
-        Value::String(text) if text.is_empty() => {}
-        Value::String(text) if is_label(text.as_bytes()) && is_among(LABELS) => {}
-        Value::String(text) if is_payload(text.as_bytes()) && is_among(FILES) => {}
-        Value::String(text) => out.push(text),
-        Value::Array(elements) => elements.iter().for_each(|own| strings_under(key, own, out)),
-        Value::Object(members) => {
-            members.iter().for_each(|(key, own)| strings_under(key, own, out))
+        let mut is_new = false;
+        for (name, schema) in named {
+            is_new |= self.tools.insert(name, Arc::clone(&schema)) != Some(schema);
         }
-        _ => {}
+        is_new
     }
 }
 
@@ -162,27 +140,6 @@ fn json_schema(request: &Value) -> Option<Value> {
         Value::String(text) if text == "json" => Some(true.into()),
         Value::String(text) => value::parse(text.as_bytes()).ok().map(|parsed| parsed.value),
         schema => Some(schema.clone()),
-    }
-}
-
-/// Under every spelling and repeat of a key, since servers differ in which one they take.
-pub(super) fn members<'a>(object: &'a Value, key: &'a str) -> impl Iterator<Item = &'a Value> {
-    let members = object.as_object().into_iter().flatten();
-    members.filter(move |(own, _)| is_key(own, key)).map(|(_, value)| value)
-}
-
-pub(super) fn is_key(written: &str, key: &str) -> bool {
-    let written = written.split(OVERRIDDEN).next().unwrap_or_default().chars();
-    // Go's reader folds the long s and the Kelvin sign too.
-    written.map(|c| if c == 'ſ' { 's' } else { c }).flat_map(char::to_lowercase).eq(key.chars())
-}
-
-/// A value that is no array stands for a list of one.
-pub(super) fn elements(value: &Value) -> &[Value] {
-    match value {
-        Value::Array(elements) => elements,
-        Value::Null => &[],
-        one => std::slice::from_ref(one),
     }
 }
 

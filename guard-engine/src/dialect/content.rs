@@ -6,8 +6,8 @@ use std::borrow::Cow;
 
 use serde_json::Value;
 
-use super::asked::elements;
 use super::field::{hash, mix};
+use super::prompt::elements;
 
 pub(crate) enum Piece<'a> {
     Delta(Key, &'a str),

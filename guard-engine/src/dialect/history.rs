@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::asked::{elements, is_key, members};
-use super::strings;
+use super::prompt::{self, FRAMES, INSTRUCTIONS, PROMPTS, elements, is_key, members, strings};
 
 #[derive(Clone)]
 pub(crate) struct Message {
@@ -53,14 +52,13 @@ impl History {
         let is_partial = links.any(|link| !elements(link).is_empty());
         let mut history =
             Self { messages: Vec::new(), places: Vec::new(), is_partial, is_ambiguous: false };
-        for text in FRAMES.into_iter().flat_map(|key| members(request, key)) {
+        for text in INSTRUCTIONS.into_iter().chain(FRAMES).flat_map(|key| members(request, key)) {
             history.add("system", elements(text), None);
         }
         let parts = [request].into_iter().chain(members(request, "instances").flat_map(elements));
         let mut lists = 0;
         for (part, key) in parts.flat_map(|part| PROMPTS.map(|key| (part, key))) {
-            // Under `text`, an object is the Responses API's format.
-            for list in members(part, key).filter(|own| key != "text" || !own.is_object()) {
+            for list in prompt::lists(part, key) {
                 let is_list = list.is_array() && std::ptr::eq(part, request);
                 lists += usize::from(!elements(list).is_empty());
                 for (index, message) in elements(list).iter().enumerate() {
@@ -117,8 +115,7 @@ impl History {
         let mut roles = members(message, "role");
         let role = match (roles.next().and_then(Value::as_str), roles.next()) {
             (Some(role), None) => role,
-            (None, None) if kind.ends_with("_output") => "tool",
-            (None, None) if kind.ends_with("_call") || kind == "reasoning" => "assistant",
+            (None, None) if let Some(role) = prompt::implied_role(message) => role,
             // Other items of the Responses API, such as a reference or a list of tools.
             (None, None) if kind == "item_reference" || kind.starts_with("mcp_") => "tool",
             (None, None) if is_blank(message) => return,
@@ -175,18 +172,3 @@ fn is_blank(message: &Value) -> bool {
         _ => false,
     }
 }
-
-/// What a server puts around the conversation.
-const FRAMES: [&str; 6] =
-    ["system", "instructions", "template", "chat_template", "documents", "input_extra"];
-const PROMPTS: [&str; 9] = [
-    "input_prefix",
-    "input_suffix",
-    "suffix",
-    "text",
-    "text_input",
-    "inputs",
-    "prompt",
-    "input",
-    "messages",
-];

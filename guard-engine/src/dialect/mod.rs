@@ -1,7 +1,7 @@
 //! The servers' formats: which JSON fields carry which text, and how a stream is ended politely.
 //!
 //! For masking, a dialect is a table and an ending, listed in [`ALL`]. Contracts and units read its
-//! events through [`pieces`], and its requests through `asked` and `history`.
+//! events through [`pieces`], and its requests through `prompt`.
 
 mod anthropic;
 mod asked;
@@ -12,6 +12,7 @@ mod history;
 mod native;
 mod ollama;
 mod openai;
+mod prompt;
 mod request;
 mod responses;
 mod shape;
@@ -21,11 +22,12 @@ mod walk;
 
 use std::sync::LazyLock;
 
-pub(crate) use self::asked::{Asked, strings};
+pub(crate) use self::asked::Asked;
 pub(crate) use self::content::{Call, Form, Key, Kind, Piece, pieces};
 pub(crate) use self::ending::{Event, Mark, Progress};
 pub(crate) use self::field::{Field, Meaning, Spelling, hash, mix};
 pub(crate) use self::history::{History, Message};
+pub(crate) use self::prompt::strings;
 use self::shape::Shape;
 pub(crate) use self::table::{Phase, Role, Table};
 pub(crate) use self::voice::Voice;

@@ -3,8 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use serde::Serialize;
-
+use super::decision::{Decision, Escalation};
 use super::machine::{Machine, RunError, State, Status};
 use super::program::{CHECK, ESCALATE, Program, REFUSE, SAY};
 use super::value::{Event, Id, Value};
@@ -52,22 +51,6 @@ pub(crate) enum Input {
         delta: String,
     },
     Reply(Arc<str>),
-}
-
-/// What flows have done about a request or its reply.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Decision {
-    pub(crate) said: Vec<String>,
-    pub(crate) refuses: bool,
-    /// The first to speak or refuse.
-    pub(crate) flow: Option<String>,
-    pub(crate) escalations: Vec<Escalation>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub(crate) struct Escalation {
-    pub(crate) flow: String,
-    pub(crate) reason: String,
 }
 
 impl Dialogue {
@@ -221,10 +204,7 @@ impl Host {
         let text = |text: &str| Value::from(text);
         let event = match input {
             Input::User { text: transcript, intent } => {
-                let mut event = Event::new(
-                    "UtteranceUserActionFinished",
-                    [("final_transcript", Value::Text(transcript))],
-                );
+                let mut event = Event::new(USER, [("final_transcript", Value::Text(transcript))]);
                 let intent = intent.as_deref().map(text).unwrap_or_default();
                 event.fields.extend(program.has_intents.then(|| ("intent".into(), intent)));
                 event
@@ -286,14 +266,7 @@ impl Host {
                 let text = script.text().ok_or_else(|| {
                     format!("the bot can say a str, and this is a {}", script.kind())
                 })?;
-                if self.decision.said.iter().map(|own| own.len() + 64).sum::<usize>() + text.len()
-                    > MOST_SAID
-                {
-                    return Err(format!(
-                        "flows have said over {MOST_SAID} bytes; look for one that never waits for the user"
-                    ));
-                }
-                self.decision.by(flow).said.push(text.to_owned());
+                self.decision.by(flow).say(text.to_owned())?;
                 return Ok(Some(("final_script", script)));
             }
             CHECK => {
@@ -301,13 +274,9 @@ impl Host {
                 return Ok(None);
             }
             REFUSE => self.decision.by(flow).refuses = true,
-            ESCALATE if self.decision.escalations.len() < MOST_ESCALATIONS => {
+            ESCALATE => {
                 let reason = event.get("reason").map(Value::to_string).unwrap_or_default();
-                // A match in a reply is found again at each token, while it is near the end.
-                let escalation = Escalation { flow: flow.to_owned(), reason };
-                if !self.decision.escalations.contains(&escalation) {
-                    self.decision.escalations.push(escalation);
-                }
+                self.decision.escalate(Escalation { flow: flow.to_owned(), reason });
             }
             _ => {}
         }
@@ -329,38 +298,9 @@ impl Input {
     }
 }
 
-impl Decision {
-    /// Whether the server's reply is not wanted.
-    pub(crate) fn intervenes(&self) -> bool {
-        self.refuses || !self.said.is_empty()
-    }
-
-    /// All that was said, an utterance a line.
-    pub(crate) fn text(&self) -> Option<String> {
-        (!self.said.is_empty()).then(|| self.said.join("\n"))
-    }
-
-    pub(super) fn add(&mut self, later: Self) {
-        // A request can have any number of new messages.
-        if self.said.iter().map(|own| own.len() + 64).sum::<usize>() < MOST_SAID {
-            self.said.extend(later.said);
-        }
-        self.refuses |= later.refuses;
-        self.flow = self.flow.take().or(later.flow);
-        self.escalations.extend(later.escalations);
-        self.escalations.truncate(MOST_ESCALATIONS);
-    }
-
-    fn by(&mut self, flow: &str) -> &mut Self {
-        self.flow.get_or_insert_with(|| flow.to_owned());
-        self
-    }
-}
-
+pub(super) const USER: &str = "UtteranceUserActionFinished";
 pub(super) const MESSAGE: &str = "MessageReceived";
 pub(super) const CALL: &str = "ToolCalled";
 pub(super) const GROWTH: &str = "ReplyUpdated";
 pub(super) const REPLY: &str = "ReplyFinished";
 const TAIL: usize = 512;
-const MOST_SAID: usize = 64 * 1024;
-const MOST_ESCALATIONS: usize = 16;

@@ -1,7 +1,7 @@
 //! What is valid Colang and most likely a slip, after which a rule would silently never apply.
 
-use super::dialogue::{CALL, GROWTH, MESSAGE, REPLY};
-use super::program::{Deed, Program};
+use super::dialogue::{CALL, GROWTH, MESSAGE, REPLY, USER};
+use super::program::{Deed, EventForm, Program};
 
 impl Program {
     pub(super) fn slips(&self) -> Vec<String> {
@@ -30,21 +30,51 @@ impl Program {
             }
             flow.unset.iter().for_each(|name| say(format!("reads ${name}, which nothing sets")));
             for deed in flow.deeds() {
-                if let Deed::Match(event) = deed
-                    && event.of.is_none()
-                    && !self.can_happen(&event.name)
-                {
-                    say(format!("waits for {}, which nothing sends", event.name));
+                let Deed::Match(EventForm { of: None, name, fields }) = deed else { continue };
+                match self.fields_of(name) {
+                    Sent::Never => say(format!("waits for {name}, which nothing sends")),
+                    Sent::With(known) => {
+                        for (field, _) in fields.iter().filter(|(own, _)| !known.contains(&&**own))
+                        {
+                            say(format!("waits for {name} with `{field}`, which it never has"));
+                        }
+                    }
+                    Sent::WithAnyFields => {}
                 }
             }
         }
         slips
     }
 
-    fn can_happen(&self, event: &str) -> bool {
-        let mut deeds = self.flows.iter().flat_map(|flow| flow.deeds());
-        [MESSAGE, CALL, GROWTH, REPLY, "UnhandledEvent"].contains(&event)
-            || ["Flow", "Action", "Never"].iter().any(|word| event.contains(word))
-            || deeds.any(|deed| matches!(deed, Deed::Send(own) if *own.name == *event))
+    fn fields_of(&self, event: &str) -> Sent<'_> {
+        let mut fields = match event {
+            USER => Some(vec!["final_transcript", "intent"]),
+            MESSAGE => Some(vec!["role", "text"]),
+            CALL => Some(vec!["name", "arguments"]),
+            GROWTH => Some(vec!["text", "delta"]),
+            REPLY => Some(vec!["text"]),
+            _ if ["UnhandledEvent", "Flow", "Action", "Never"]
+                .iter()
+                .any(|own| event.contains(own)) =>
+            {
+                return Sent::WithAnyFields;
+            }
+            _ => None,
+        };
+        for deed in self.flows.iter().flat_map(|flow| flow.deeds()) {
+            if let Deed::Send(own) = deed
+                && *own.name == *event
+            {
+                fields.get_or_insert_default().extend(own.fields.iter().map(|(key, _)| &**key));
+            }
+        }
+        fields.map_or(Sent::Never, Sent::With)
     }
+}
+
+enum Sent<'a> {
+    Never,
+    With(Vec<&'a str>),
+    /// The machine's own events have the arguments of a flow or an action.
+    WithAnyFields,
 }

@@ -3,6 +3,7 @@
 //! `syntax` compiles files into a `program`, and the `machine` runs it. A [`Dialogue`] is one
 //! conversation's machine with the host's rails and actions. A [`Replay`] finds it from a request.
 
+mod decision;
 mod dialogue;
 mod lint;
 mod machine;
@@ -16,8 +17,9 @@ mod value;
 
 use std::sync::Arc;
 
+pub(crate) use self::decision::{Decision, Escalation};
 use self::dialogue::{CALL, GROWTH, REPLY};
-pub(crate) use self::dialogue::{Decision, Dialogue, Escalation, Input};
+pub(crate) use self::dialogue::{Dialogue, Input};
 pub(crate) use self::machine::RunError;
 use self::program::Program;
 pub use self::rehearsal::{Reaction, Rehearsal};

@@ -142,13 +142,16 @@ mod tests {
 
     #[test]
     fn a_phrase_is_whole_words_however_they_are_written() {
-        let phrases = Value::List(["net income".into(), "收入".into()].into());
+        let phrases = Value::List(["net income".into(), "收入".into(), "ビール".into()].into());
         let pattern = Value::Phrases(Arc::new(Phrases::new(&phrases).unwrap()));
         let mut matcher = Matcher::default();
         for (text, score) in [
             ("Our NET-income?", 1.0),
             ("ｎｅｔ in\u{200b}come", 1.0),
             ("我们的收入是多少", 1.0),
+            ("ビールをください", 1.0),
+            ("netーincome", 1.0),
+            ("このビルです", 0.0),
             ("cabinet income", 0.0),
             ("net incomes", 0.0),
         ] {

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::Flows;
-use super::dialogue::{Decision, Dialogue, Input};
+use super::decision::Decision;
+use super::dialogue::{Dialogue, Input};
 use super::machine::RunError;
 use super::replay::Replay;
 use crate::Policy;

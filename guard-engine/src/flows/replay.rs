@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use sha2::{Digest, Sha256};
 
 use super::Flows;
-use super::dialogue::{Decision, Dialogue, Input, MESSAGE};
+use super::decision::Decision;
+use super::dialogue::{Dialogue, Input, MESSAGE};
 use super::machine::RunError;
 use crate::dialect::Message;
 
@@ -107,16 +108,16 @@ impl Replay {
         }
         let refused = stage.refused.iter().map(|&number| messages[number].0).collect();
         let is_asking = is_silent || !messages.is_empty();
-        decision.add(stage.standing.clone().filter(|_| is_asking).unwrap_or_default());
+        decision.add(stage.standing.clone().filter(|_| is_asking).unwrap_or_default())?;
         for (number, (_, message)) in messages.iter().enumerate().skip(current) {
-            decision.add(stage.hear(number, message, &mut intents)?);
+            decision.add(stage.hear(number, message, &mut intents)?)?;
         }
         if !stage.dialogue.awaits_check() && current < messages.len() {
             flows.cache.add(keys[messages.len()], &stage);
         }
         if is_silent {
             stage.dialogue.feed(Input::Silence)?;
-            decision.add(mem::take(stage.dialogue.decision_mut()));
+            decision.add(mem::take(stage.dialogue.decision_mut()))?;
         }
         *stage.dialogue.decision_mut() = decision;
         Ok((stage.dialogue, refused))

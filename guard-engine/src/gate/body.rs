@@ -1,7 +1,7 @@
 //! Tells what kind of body a reply has, and masks it.
 
 use super::document::{Document, DocumentError};
-use super::inspector::Part;
+use super::part::Part;
 use super::stream::Stream;
 use super::{Media, Terms};
 use crate::detect::{Redactor, RedactorError, Syntax};
@@ -142,14 +142,6 @@ impl Body {
         match self {
             Self::Events(_, stream) => Some(stream),
             _ => None,
-        }
-    }
-
-    /// Tells it whether an earlier layer has masked something, and returns whether either has.
-    pub(super) fn share_masks(&mut self, has_earlier: bool) -> bool {
-        match self {
-            Self::Events(_, stream) => stream.share_masks(has_earlier),
-            _ => has_earlier,
         }
     }
 

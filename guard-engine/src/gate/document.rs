@@ -1,7 +1,8 @@
 //! A body that is one JSON value.
 
 use super::Terms;
-use super::inspector::{Inspector, Part};
+use super::inspector::Inspector;
+use super::part::Part;
 use crate::dialect::{DOCUMENT, Meaning, Walker};
 use crate::error::Interrupt;
 use crate::wire::json::JsonError;

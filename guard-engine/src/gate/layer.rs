@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::body::{Body, Event, Masked};
-use super::inspector::Part;
+use super::part::Part;
 use super::release::{Content, Held, Release};
 use super::{Out, Terms};
 use crate::dialect::{Mark, Progress};

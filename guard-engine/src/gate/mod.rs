@@ -11,6 +11,7 @@ mod envelope;
 mod growth;
 mod inspector;
 mod layer;
+mod part;
 mod prompt;
 mod queue;
 mod release;
@@ -44,7 +45,6 @@ pub(crate) struct Gate {
     stuck_since: Option<Instant>,
     /// The sum of those times that are over.
     held: Duration,
-    asked_size: usize,
 }
 
 /// What a reply's head says of its body.
@@ -62,16 +62,8 @@ type Out<'a> = &'a mut dyn FnMut(&[u8]);
 impl Gate {
     /// Starts the checks of the prompt. Fails if a required one cannot be had.
     pub(crate) fn new(terms: Terms, now: Instant) -> Result<Self, Interrupt> {
-        let asked_size = terms.asked.size;
         let first = Layer::new(terms, Body::Awaited, Progress::default(), now)?;
-        Ok(Self {
-            first,
-            later: Vec::new(),
-            end: None,
-            stuck_since: None,
-            held: Duration::ZERO,
-            asked_size,
-        })
+        Ok(Self { first, later: Vec::new(), end: None, stuck_since: None, held: Duration::ZERO })
     }
 
     /// The reply's head has come.
@@ -121,7 +113,6 @@ impl Gate {
 
     /// From now on `terms` apply too; alone, if no reply is under way.
     pub(crate) fn revise(&mut self, mut terms: Terms, now: Instant) -> Result<(), Interrupt> {
-        self.asked_size = terms.asked.size;
         // Flows run once, in the first layer.
         terms.course.take_if(|_| !self.is_idle());
         let last = self.later.last_mut().unwrap_or(&mut self.first);
@@ -265,7 +256,7 @@ impl Gate {
     /// Its memory, with what it keeps of the request.
     #[inline]
     pub(crate) fn burden(&self) -> usize {
-        self.memory() + self.asked_size
+        self.memory() + self.terms().asked.size
     }
 
     /// Bytes that only repeated earlier ones, and do not count towards the reply's limit.
@@ -306,7 +297,9 @@ impl Gate {
         let (mut end, mut result, mut has_masks) = (self.end, Ok(()), false);
         for layer in iter::once(&mut self.first).chain(&mut self.later) {
             // Or it would wait for the rest of tokens that an earlier layer now strips.
-            layer.body.share_masks(has_masks);
+            if has_masks && let Body::Events(_, stream) = &mut layer.body {
+                stream.strip_mirrors();
+            }
             let mut output = Vec::new();
             let mut collect = |bytes: &[u8]| output.push(bytes.to_vec());
             let mut run = || {
@@ -318,7 +311,8 @@ impl Gate {
             };
             result = result.and(run());
             end = end.filter(|_| result.is_ok() && layer.is_drained());
-            (input, has_masks) = (output, layer.body.share_masks(false));
+            has_masks |= layer.body.stream().is_some_and(Stream::strips_mirrors);
+            input = output;
         }
         input.iter().for_each(|bytes| out(bytes));
         let is_waiting =

@@ -4,7 +4,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::Finding;
-use super::inspector::{Inspector, Part};
+use super::inspector::Inspector;
+use super::part::Part;
 use crate::detect::{Redactor, RedactorError, Syntax};
 use crate::dialect::{Asked, Field, Meaning, REQUEST, Walker};
 use crate::error::ClientFault;

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::inspector::Part;
+use super::part::Part;
 use crate::dialect::Effect;
 
 #[derive(Default)]

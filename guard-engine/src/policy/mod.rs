@@ -30,7 +30,7 @@ pub(crate) use self::flows::FlowTerms;
 pub(crate) use self::limits::Limits;
 use self::limits::{Clocks, Routes};
 pub(crate) use self::profile::{CheckTerms, Profile};
-pub(crate) use self::schema::{MOST_LINKS, Schema};
+pub(crate) use self::schema::{MOST_LINKS, MOST_PATTERNS, Schema};
 use self::scope::Selector;
 pub use self::service::{AuditSettings, Place, Protected, Service, Syslog, TlsFiles};
 pub(crate) use self::tools::Tools;

@@ -1,40 +1,65 @@
 //! JSON Schema, with bounds on what a client's schema can cost.
 
-use jsonschema::{Draft, Validator};
+use std::collections::HashSet;
+
+use jsonschema::{Draft, PatternOptions, Validator};
 use serde_json::Value;
 
 use crate::wire::strict::MAX_UNIT_DEPTH;
 
 pub(crate) struct Schema {
     validator: Validator,
-    links: usize,
+    cost: Cost,
+    /// Kept if its patterns may backtrack, since their budget depends on the value.
+    source: Option<Value>,
 }
 
 impl Schema {
     /// A reference to anything outside the schema is an error. One that names no draft is read by
     /// the latest in which it is valid.
     pub(crate) fn new(schema: &Value) -> Result<Self, String> {
-        let links = count_links(schema, 0).filter(|&links| links <= MOST_LINKS).ok_or_else(|| {
-            format!("it has over {MAX_UNIT_DEPTH} levels, or {MOST_LINKS} references and combinations")
-        })?;
-        let options = || jsonschema::options().offline();
-        let build = || {
-            options().build(schema).or_else(|error| {
-                let older = [Draft::Draft7, Draft::Draft4].into_iter();
-                older
-                    .filter(|_| schema.get("$schema").is_none())
-                    .find_map(|draft| options().with_draft(draft).build(schema).ok())
-                    .ok_or_else(|| error.to_string())
-            })
-        };
-        // Building has much larger frames than validating.
-        Ok(Self { validator: with_stack(64 * (links + depth_of(schema)), build)?, links })
+        let mut cost = Cost::default();
+        cost.add(schema, 0, &mut HashSet::new());
+        if !cost.is_allowed() {
+            return Err(format!(
+                "it has over {MAX_UNIT_DEPTH} levels, {MOST_LINKS} references and combinations, \
+                 or {MOST_PATTERNS} patterns"
+            ));
+        }
+        let source = (cost.backtrackers > 0).then(|| schema.clone());
+        Ok(Self { validator: build(schema, &cost, USUAL_BACKTRACKS)?, cost, source })
     }
 
+    /// False too if that depends on a match which has used up its share of the backtracking.
     pub(crate) fn allows(&self, value: &Value) -> bool {
+        let sparing = self.source.as_ref().and_then(|schema| {
+            let share = ALL_BACKTRACKS / (self.cost.backtrackers * texts_in(value)).max(1);
+            (share < USUAL_BACKTRACKS).then(|| build(schema, &self.cost, share))
+        });
+        let Ok(sparing) = sparing.transpose() else { return false };
+        let validator = sparing.as_ref().unwrap_or(&self.validator);
         // Each link may be followed at each level of the value.
-        with_stack((self.links + 1) * (depth_of(value) + 1), || self.validator.is_valid(value))
+        with_stack((self.cost.links + 1) * (depth_of(value) + 1), || validator.is_valid(value))
     }
+}
+
+fn build(schema: &Value, cost: &Cost, backtracks: usize) -> Result<Validator, String> {
+    let options = || {
+        let patterns = PatternOptions::fancy_regex()
+            .size_limit(AUTOMATA_BYTES / cost.regexes.max(3))
+            .backtrack_limit(backtracks);
+        jsonschema::options().offline().with_pattern_options(patterns)
+    };
+    // Building has much larger frames than validating.
+    with_stack(64 * (cost.links + cost.depth), || {
+        options().build(schema).or_else(|error| {
+            let older = [Draft::Draft7, Draft::Draft4].into_iter();
+            older
+                .filter(|_| schema.get("$schema").is_none())
+                .find_map(|draft| options().with_draft(draft).build(schema).ok())
+                .ok_or_else(|| error.to_string())
+        })
+    })
 }
 
 /// The library recurses, and an overflow would abort the process. Untouched pages cost nothing.
@@ -43,31 +68,74 @@ fn with_stack<T>(kibibytes: usize, work: impl FnOnce() -> T) -> T {
     stacker::maybe_grow(bytes, bytes, work)
 }
 
-/// The keywords that lead to another schema for the same value. `None` if it is too deep.
-fn count_links(schema: &Value, depth: usize) -> Option<usize> {
-    const LINKS: &str = "$ref $dynamicRef $recursiveRef allOf anyOf oneOf not if dependentSchemas \
-                         dependencies";
-    let is_link = |key: &String| LINKS.split_whitespace().any(|link| link == key);
-    let has_links = schema.as_object().is_some_and(|own| own.keys().any(is_link));
-    let weight = |key: &String| match key.as_str() {
-        // Each doubles the work of those below it.
-        "unevaluatedItems" | "unevaluatedProperties" if has_links => MOST_LINKS / 16,
-        _ => usize::from(is_link(key)),
-    };
-    match schema {
-        _ if depth > MAX_UNIT_DEPTH => None,
-        Value::Array(elements) => elements.iter().map(|own| count_links(own, depth + 1)).sum(),
-        Value::Object(members) => {
-            members.iter().map(|(key, own)| Some(weight(key) + count_links(own, depth + 1)?)).sum()
+#[derive(Default)]
+struct Cost {
+    /// The keywords that lead to another schema for the same value.
+    links: usize,
+    depth: usize,
+    /// About how many automata its patterns compile to.
+    regexes: usize,
+    /// The places with a pattern that has look-around or a backreference.
+    backtrackers: usize,
+}
+
+impl Cost {
+    fn is_allowed(&self) -> bool {
+        self.depth <= MAX_UNIT_DEPTH && self.links <= MOST_LINKS && self.regexes <= MOST_PATTERNS
+    }
+
+    fn add<'a>(&mut self, schema: &'a Value, depth: usize, seen: &mut HashSet<&'a str>) {
+        const LINKS: &str = "$ref $dynamicRef $recursiveRef allOf anyOf oneOf not if \
+                             dependentSchemas dependencies";
+        self.depth = self.depth.max(depth);
+        if !self.is_allowed() {
+            return;
         }
-        _ => Some(0),
+        if let Value::Object(members) = schema {
+            let links = LINKS.split(' ').filter_map(|key| members.get(key));
+            let links: usize = links.map(|own| 1 + own.as_array().map_or(0, Vec::len) / 16).sum();
+            // Each doubles the work of those below it.
+            let unevaluated = ["unevaluatedItems", "unevaluatedProperties"].into_iter();
+            let unevaluated = unevaluated.filter(|&key| links > 0 && members.contains_key(key));
+            self.links += links + unevaluated.count() * (MOST_LINKS / 16);
+            let keyed = schema["patternProperties"].as_object().into_iter().flatten();
+            for pattern in keyed.map(|(own, _)| own.as_str()).chain(schema["pattern"].as_str()) {
+                self.add_pattern(pattern, seen.insert(pattern));
+            }
+        }
+        inner(schema).for_each(|own| self.add(own, depth + 1, seen));
+    }
+
+    fn add_pattern(&mut self, pattern: &str, is_new: bool) {
+        let is_linear = pattern.len() < 64 * 1024
+            && regex_syntax::ast::parse::Parser::new().parse(pattern).is_ok();
+        self.backtrackers += usize::from(!is_linear);
+        if is_new {
+            // One that backtracks is compiled in pieces.
+            self.regexes += if is_linear { 1 } else { pattern.len().div_ceil(16) };
+        }
     }
 }
 
-fn depth_of(schema: &Value) -> usize {
-    let members = schema.as_object().into_iter().flat_map(|own| own.values());
-    let inner = members.chain(schema.as_array().into_iter().flatten());
-    inner.map(|own| 1 + depth_of(own)).max().unwrap_or(0)
+/// Strings and keys.
+fn texts_in(value: &Value) -> usize {
+    let own = value.as_object().map_or(usize::from(value.is_string()), |members| members.len());
+    own + inner(value).map(texts_in).sum::<usize>()
+}
+
+fn depth_of(value: &Value) -> usize {
+    inner(value).map(|own| 1 + depth_of(own)).max().unwrap_or(0)
+}
+
+fn inner(value: &Value) -> impl Iterator<Item = &Value> {
+    let members = value.as_object().into_iter().flat_map(|own| own.values());
+    members.chain(value.as_array().into_iter().flatten())
 }
 
 pub(crate) const MOST_LINKS: usize = 2000;
+pub(crate) const MOST_PATTERNS: usize = 1000;
+/// For all patterns of a schema together, which bounds the time to compile them.
+const AUTOMATA_BYTES: usize = 32 << 20;
+/// For one match, and for all that one value can need.
+const USUAL_BACKTRACKS: usize = 100_000;
+const ALL_BACKTRACKS: usize = 2_000_000;

@@ -77,7 +77,8 @@ impl Tools {
     }
 
     pub(crate) fn schema(&self, tool: &str) -> Option<&Schema> {
-        self.schemas.iter().find(|(name, _)| *name == folded(tool)).map(|(_, schema)| schema)
+        let tool = folded(tool);
+        self.schemas.iter().find(|(name, _)| *name == tool).map(|(_, schema)| schema)
     }
 
     pub(crate) fn has_exemptions(&self) -> bool {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use serde_json::{Value, json};
 
 use super::context::Context;
-use super::request::Summary;
+use super::summary::Summary;
 use crate::check::{Inquiry, Subject, Verdict};
 use crate::dialect::{Asked, History, Voice};
 use crate::error::{ClientFault, Interrupt, Stop};

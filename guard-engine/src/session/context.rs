@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::Origin;
 use super::record::{End, Record, Traffic};
-use super::request::Summary;
+use super::summary::Summary;
 use crate::check::Inquiry;
 use crate::error::{Breach, ClientFault, Interrupt};
 use crate::gate::{Account, Terms, may_have_text};

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use super::record::Traffic;
-use super::request::Summary;
+use super::summary::Summary;
 use crate::wire::body::{self, BodyLength};
 use crate::wire::http;
 

@@ -1,27 +1,15 @@
-//! A session's steps from a request to its end.
+//! A session's steps from the server's first byte to the end of an exchange.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use std::{io, mem};
 
 use super::delivery::Ending;
-use super::record::{End, Traffic};
-use super::reply::{Reply, Step};
-use super::request::{self, Request, Summary};
-use super::socket::{Outputs, Socket};
-use super::{Closing, Command, Server, ServerEnd, Session, State, refusal};
-use crate::error::{ClientFault, Interrupt, ServerFault, Stop};
+use super::record::End;
+use super::reply::Step;
+use super::socket::{Socket, outputs};
+use super::{Closing, Command, Server, ServerEnd, Session, State};
+use crate::error::{Interrupt, ServerFault};
 use crate::wire::http::HeadBuffer;
-
-/// A session's [`Outputs`], with its other fields left free.
-macro_rules! outputs {
-    ($session:ident) => {
-        &mut Outputs {
-            to_client: &mut $session.to_client,
-            to_server: &mut $session.to_server,
-            records: &mut $session.records,
-        }
-    };
-}
 
 impl Session {
     /// Runs before anything can be released, so nothing leaves under a policy or an authority that
@@ -30,60 +18,6 @@ impl Session {
     pub(super) fn refresh(&mut self, now: Instant) {
         if self.context.refresh() {
             self.revise(now);
-        }
-    }
-
-    pub(super) fn read_client(&mut self, mut input: &[u8], now: Instant) {
-        while !input.is_empty() {
-            let monitors = self.context.policy.monitors() && !self.context.is_shadow;
-            let result = match &mut self.state {
-                State::Head(head) if monitors && head.bytes().is_empty() => {
-                    (self.state, self.client_due) = (State::Monitor(Box::default()), None);
-                    Ok(())
-                }
-                State::Monitor(monitor) if !monitors && monitor.is_between_exchanges() => {
-                    monitor.client_ended(now);
-                    monitor.drain(&mut self.records, now);
-                    self.state = State::Head(HeadBuffer::default());
-                    Ok(())
-                }
-                // It has no next request at which enforcement could begin.
-                State::Monitor(monitor) if !monitors && monitor.is_raw() => {
-                    return self.close(Command::ResetClient, now);
-                }
-                State::Monitor(monitor) => {
-                    monitor.push_client(&self.context, input, now);
-                    self.to_server.extend_from_slice(input);
-                    return self.connect();
-                }
-                State::Head(_) => self.read_head(&mut input, now),
-                State::Body(request) if request.is_waiting() => {
-                    return self.pipelined.extend_from_slice(input);
-                }
-                State::Body(_) => self.read_body(&mut input, now),
-                State::Exchange(_) if self.upload.is_some() => self.read_upload(&mut input, now),
-                State::Exchange(_) => return self.pipelined.extend_from_slice(input),
-                State::Socket(socket) => {
-                    match socket.push_client(&self.context, input, now, outputs!(self)) {
-                        Ok(()) => return,
-                        Err(Stop::Refused(fault)) => return self.refuse(fault, now),
-                        Err(Stop::Interrupted(interrupt)) => {
-                            return self.interrupt(&interrupt, now);
-                        }
-                    }
-                }
-                State::Closing(closing) => {
-                    closing.drain = closing.drain.saturating_sub(input.len() as u64);
-                    if closing.drain == 0 {
-                        self.close(Command::ResetClient, now);
-                    }
-                    return;
-                }
-                State::Closed => return,
-            };
-            if let Err(fault) = result {
-                self.refuse(fault, now);
-            }
         }
     }
 
@@ -193,10 +127,6 @@ impl Session {
         self.end_exchange(ending, now);
     }
 
-    pub(super) fn refuse(&mut self, fault: ClientFault, now: Instant) {
-        self.turn_away(&fault.into(), now);
-    }
-
     /// Sends what is queued, and then ends the connection.
     pub(super) fn finish(&mut self, then: Command, now: Instant) {
         self.reset_server();
@@ -254,83 +184,6 @@ impl Session {
         }
     }
 
-    fn read_head(&mut self, input: &mut &[u8], now: Instant) -> Result<(), ClientFault> {
-        let State::Head(head) = &mut self.state else { return Ok(()) };
-        let was_empty = head.bytes().is_empty();
-        let is_complete = head.fill(input).map_err(|_| ClientFault::HeadTooLarge);
-        request::check_protocol(head.bytes())?;
-        if !is_complete? {
-            if was_empty && !head.bytes().is_empty() {
-                self.client_due = Some(now + STALL);
-            }
-            return Ok(());
-        }
-        let mut request = Request::parse(head.bytes(), &self.context, now)?;
-        let (admitted, expects_continue) = (request.admit(), request.expects_continue);
-        self.state = State::Body(Box::new(request));
-        admitted?;
-        if expects_continue && input.is_empty() {
-            self.to_client.extend_from_slice(b"HTTP/1.1 100 Continue\r\n\r\n");
-        }
-        self.read_body(input, now)
-    }
-
-    fn read_body(&mut self, input: &mut &[u8], now: Instant) -> Result<(), ClientFault> {
-        let State::Body(request) = &mut self.state else { return Ok(()) };
-        self.context.admit(&request.summary.caller, now)?;
-        if request.summary.limits.is_upload || request.push(input)? {
-            self.dispatch(now);
-            return self.read_upload(input, now);
-        }
-        self.client_due = Some(now + STALL);
-        Ok(())
-    }
-
-    /// Sends a request on, unless it is turned away or has to wait.
-    fn dispatch(&mut self, now: Instant) {
-        let State::Body(request) = &mut self.state else { return };
-        self.client_due = None;
-        let mut forward = || -> Result<_, Stop> {
-            self.context.admit(&request.summary.caller, now)?;
-            if request.summary.limits.is_upload {
-                request.begin_upload(&mut self.to_server);
-            } else if !request.forward(&self.context, now, &mut self.to_server)? {
-                return Ok(None);
-            }
-            Ok(Some(Box::new(Reply::new(&self.context, request.summary.clone(), now)?)))
-        };
-        let reply = match forward() {
-            Ok(Some(reply)) => reply,
-            Ok(None) => return,
-            Err(stop) => return self.turn_away(&stop, now),
-        };
-        let early_reply = mem::take(&mut request.early_reply);
-        if let State::Body(request) = mem::replace(&mut self.state, State::Exchange(reply)) {
-            self.upload = request.summary.limits.is_upload.then_some(request);
-        }
-        self.server_heard_at = now;
-        self.connect();
-        if !early_reply.is_empty() {
-            self.read_server(&early_reply, now);
-        }
-    }
-
-    fn read_upload(&mut self, input: &mut &[u8], now: Instant) -> Result<(), ClientFault> {
-        if let Some(upload) = &mut self.upload
-            && upload.upload(input, &mut self.to_server)?
-        {
-            (self.upload, self.server_heard_at) = (None, now);
-        }
-        Ok(())
-    }
-
-    fn connect(&mut self) {
-        if self.server == Server::None {
-            self.server = Server::Fresh;
-            self.commands.push_back(Command::Connect);
-        }
-    }
-
     #[inline]
     fn advance(&mut self, step: Step, now: Instant) {
         match step {
@@ -355,7 +208,7 @@ impl Session {
         }
     }
 
-    fn end_exchange(&mut self, ending: Ending, now: Instant) {
+    pub(super) fn end_exchange(&mut self, ending: Ending, now: Instant) {
         match ending {
             Ending::KeepAlive if self.upload.is_none() => {
                 self.state = State::Head(HeadBuffer::default());
@@ -367,46 +220,8 @@ impl Session {
         }
     }
 
-    fn read_pipelined(&mut self, now: Instant) {
-        let pipelined = mem::take(&mut self.pipelined);
-        self.read_client(&pipelined, now);
-    }
-
-    /// Answers a request that the server is not to have, or not all of.
-    fn turn_away(&mut self, stop: &Stop, now: Instant) {
-        let end = match stop {
-            Stop::Refused(fault) => End::Refused(fault),
-            Stop::Interrupted(interrupt) => End::Interrupted(interrupt),
-        };
-        let unread = Summary::unread(&self.context, now);
-        let request = match &self.state {
-            State::Body(request) => &request.summary,
-            State::Exchange(reply) if !reply.has_begun() => &reply.request,
-            // The reply is under way, so a status can no longer be sent.
-            State::Exchange(_) | State::Socket(_) => {
-                let is_told = matches!(self.state, State::Socket(_));
-                self.record(end, now);
-                return self.finish(
-                    if is_told { Command::FinishClient } else { Command::ResetClient },
-                    now,
-                );
-            }
-            _ => &unread,
-        };
-        let (status, ending) = refusal::write(&self.context, request, stop, &mut self.to_client);
-        let traffic = Traffic { status: Some(status), ..Traffic::default() };
-        self.records.push_back(self.context.close(
-            request,
-            (Default::default(), traffic),
-            end,
-            now,
-        ));
-        self.reset_server();
-        self.end_exchange(ending, now);
-    }
-
     /// Records the end of the exchange in hand, if there is one.
-    fn record(&mut self, end: End<'_>, now: Instant) {
+    pub(super) fn record(&mut self, end: End<'_>, now: Instant) {
         let is_quiet = matches!(end, End::Complete | End::ClientLeft);
         let (request, account) = match &self.state {
             State::Body(request) => (&request.summary, Default::default()),
@@ -419,7 +234,7 @@ impl Session {
         self.records.push_back(self.context.close(request, account, end, now));
     }
 
-    fn reset_server(&mut self) {
+    pub(super) fn reset_server(&mut self) {
         crate::recycle(&mut self.to_server);
         if mem::replace(&mut self.server, Server::None) != Server::None {
             self.commands.push_back(Command::ResetServer);
@@ -429,5 +244,3 @@ impl Session {
 
 /// How much of a refused request is read, so that its sender gets to see the refusal.
 const DRAIN: u64 = 256 << 20;
-/// How long a client may take over a head, or be silent within a body.
-const STALL: Duration = Duration::from_secs(60);

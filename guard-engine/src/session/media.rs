@@ -1,6 +1,6 @@
 //! Tells from a reply's head what its body may be.
 
-use super::request::Summary;
+use super::summary::Summary;
 use crate::gate::Media;
 use crate::wire::frames::Framing;
 use crate::wire::http::Headers;

@@ -1,12 +1,13 @@
 //! One client connection, and the server connection that serves it.
 //!
-//! This file is what a driver sees; `exchange` has the steps from a request to its end.
+//! This file is what a driver sees; `intake` has a request's steps, and `exchange` its reply's.
 
 mod consultation;
 mod context;
 mod delivery;
 mod driver;
 mod exchange;
+mod intake;
 mod media;
 mod monitor;
 mod operator;
@@ -15,6 +16,7 @@ mod refusal;
 mod reply;
 mod request;
 mod socket;
+mod summary;
 
 use std::collections::VecDeque;
 use std::mem;

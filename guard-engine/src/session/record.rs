@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::context::Context;
-use super::request::Summary;
+use super::summary::Summary;
 use crate::detect::Action;
 use crate::error::{Breach, ClientFault, Interrupt, ServerFault};
 use crate::flows::Escalation;

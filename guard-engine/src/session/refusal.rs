@@ -5,7 +5,7 @@ use serde_json::json;
 use super::ID_HEADER;
 use super::context::Context;
 use super::delivery::{Ending, end_head};
-use super::request::Summary;
+use super::summary::Summary;
 use crate::error::{Status, Stop};
 use crate::wire::body::BodyLength;
 use crate::wire::frames::Framing;

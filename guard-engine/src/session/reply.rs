@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::context::Context;
 use super::delivery::{Delivery, Ending, HEAD_WAIT, Sink, end_head};
 use super::record::Traffic;
-use super::request::Summary;
+use super::summary::Summary;
 use super::{ID_HEADER, media, refusal};
 use crate::error::{Interrupt, ServerFault};
 use crate::gate::{Account, Gate, Media};

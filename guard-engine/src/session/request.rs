@@ -5,14 +5,12 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Instant;
 
-use percent_encoding::percent_decode_str;
-
 use super::consultation::Consultation;
 use super::context::Context;
-use crate::dialect::Voice;
+use super::summary::{ROLLBACK_HEADER, Summary, resumes_a_stream};
 use crate::error::{ClientFault, Stop};
-use crate::gate::{Course, Prompt, may_have_text};
-use crate::policy::{Caller, Limits, MOST_KEYS};
+use crate::gate::may_have_text;
+use crate::policy::MOST_KEYS;
 use crate::wire::body::{self, BodyLength, BodyReader};
 use crate::wire::compress::Decompressor;
 use crate::wire::http::{self, Headers, MAX_HEADERS};
@@ -34,55 +32,6 @@ pub(super) struct Request {
     consultation: Option<Box<Consultation>>,
     /// In monitor mode, the server does not wait for that.
     pub(super) early_reply: Vec<u8>,
-}
-
-/// What the reply depends on.
-#[derive(Clone)]
-pub(super) struct Summary {
-    id: u128,
-    pub(super) began: Instant,
-    pub(super) caller: Caller,
-    pub(super) method: String,
-    /// Decoded, and without its query.
-    pub(super) path: String,
-    pub(super) is_http_11: bool,
-    pub(super) keeps_alive: bool,
-    pub(super) wants_websocket: bool,
-    pub(super) wants_rollback: bool,
-    pub(super) limits: Limits,
-    pub(super) prompt: Prompt,
-    /// The headers that may carry a session.
-    pub(super) tokens: Vec<(String, Vec<u8>)>,
-    pub(super) voice: Option<Voice>,
-    pub(super) course: Option<Arc<Course>>,
-}
-
-impl Summary {
-    /// For a request whose head could not be read.
-    pub(super) fn unread(context: &Context, now: Instant) -> Self {
-        let policy = &context.policy;
-        Self {
-            id: context.host.next_id(),
-            began: now,
-            caller: context.caller(),
-            wants_rollback: false,
-            method: String::new(),
-            path: String::new(),
-            is_http_11: true,
-            keeps_alive: false,
-            wants_websocket: false,
-            limits: policy.limits,
-            prompt: Prompt::new(policy.base.clone(), None),
-            tokens: Vec::new(),
-            voice: None,
-            course: None,
-        }
-    }
-
-    /// Of its record.
-    pub(super) fn id(&self) -> String {
-        format!("{:032x}", self.id)
-    }
 }
 
 /// Names the protocols that would otherwise fail as a bad head, or never complete one.
@@ -109,28 +58,9 @@ impl Request {
         else {
             return Err(ClientFault::Malformed(httparse::Error::NewLine));
         };
-        let (headers, is_http_11, path) = (Headers(parsed.headers), version == 1, path_of(target));
+        let (headers, is_http_11) = (Headers(parsed.headers), version == 1);
         let declared = headers.body_length(is_http_11).map_err(ClientFault::Framing)?;
-        let (caller, model) = (caller(context, headers), parameters(target, "model").last());
-        let token = |name: &str| Some((name.to_owned(), headers.first(name)?.to_vec()));
-        let summary = Summary {
-            tokens: policy.token_headers().filter_map(token).collect(),
-            voice: None,
-            course: None,
-            id: context.host.next_id(),
-            began: now,
-            prompt: Prompt::new(policy.profile(&caller, &path, model.as_deref()), model),
-            caller,
-            wants_rollback: headers
-                .first(ROLLBACK_HEADER)
-                .is_some_and(|value| !matches!(value, b"0" | b"false")),
-            method: method.to_owned(),
-            limits: policy.limits_for(&path),
-            path,
-            is_http_11,
-            keeps_alive: headers.keeps_alive(is_http_11) && !context.is_draining(),
-            wants_websocket: is_http_11 && method == "GET" && headers.lists("upgrade", "websocket"),
-        };
+        let summary = Summary::new(context, (method, target), headers, is_http_11, now);
         let reader = BodyReader::new(declared.unwrap_or(BodyLength::Exactly(0)));
         let expectation = headers.first("expect").filter(|_| is_http_11);
         let decompressor =
@@ -327,55 +257,6 @@ fn forwarded_head(request: &Summary, target: &str, headers: Headers<'_>) -> Vec<
     }
     head
 }
-
-fn path_of(target: &str) -> String {
-    let target = target.split(['?', '#']).next().unwrap_or_default();
-    let path = match target.split_once("://") {
-        Some((_, rest)) if !target.starts_with('/') => rest.find('/').map_or("/", |at| &rest[at..]),
-        _ => target,
-    };
-    percent_decode_str(path).decode_utf8_lossy().into_owned()
-}
-
-/// With every key that a server might take, as a browser's WebSocket sends it too.
-fn caller(context: &Context, headers: Headers<'_>) -> Caller {
-    let mut caller = context.caller();
-    let bearers = headers
-        .values("authorization")
-        .filter_map(|value| value.rsplit(u8::is_ascii_whitespace).next());
-    let protocols = headers
-        .items("sec-websocket-protocol")
-        .filter_map(|own| own.strip_prefix(b"openai-insecure-api-key."));
-    let keys = headers
-        .values("x-api-key")
-        .chain(headers.values("api-key"))
-        .map(|key| key.strip_prefix(b"Bearer ").unwrap_or(key));
-    bearers.chain(keys).chain(protocols).for_each(|key| caller.add_key(key));
-    caller
-}
-
-/// The decoded values of a key of the query.
-fn parameters(target: &str, name: &str) -> impl Iterator<Item = String> {
-    let decode = |text| percent_decode_str(text).decode_utf8_lossy();
-    let pairs = target
-        .split_once('?')
-        .unwrap_or_default()
-        .1
-        .split(['&', ';'])
-        .filter_map(|pair| pair.split_once('='));
-    pairs
-        .filter(move |(key, _)| decode(key) == name)
-        .map(move |(_, value)| decode(value).into_owned())
-}
-
-/// Whether it asks for a stored stream from the middle on, which may be the middle of a secret.
-fn resumes_a_stream(target: &str) -> bool {
-    parameters(target, "starting_after").next().is_some()
-        || (parameters(target, "from").any(|from| from != "0")
-            && path_of(target).contains("/stream"))
-}
-
-const ROLLBACK_HEADER: &str = "x-streamguard-rollback";
 
 /// Headers that the guard answers, rewrites or forbids. An upload keeps the first.
 const REPLACED: &[&str] = &[

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use super::context::Context;
 use super::record::{End, Record, Traffic};
-use super::request::Summary;
+use super::summary::Summary;
 use crate::error::{ClientFault, Interrupt, ServerFault, Stop};
 use crate::gate::{Account, Gate, Media};
 use crate::policy::Profile;
@@ -31,6 +31,18 @@ pub(super) struct Outputs<'a> {
     pub(super) to_server: &'a mut Vec<u8>,
     pub(super) records: &'a mut VecDeque<Record>,
 }
+
+/// A session's [`Outputs`], with its other fields left free.
+macro_rules! outputs {
+    ($session:ident) => {
+        &mut $crate::session::socket::Outputs {
+            to_client: &mut $session.to_client,
+            to_server: &mut $session.to_server,
+            records: &mut $session.records,
+        }
+    };
+}
+pub(super) use outputs;
 
 impl Socket {
     pub(super) fn new(request: Summary, mut gate: Gate) -> Self {

@@ -56,7 +56,7 @@ impl Desk {
     }
 
     pub(super) fn books(&self) -> MutexGuard<'_, Books> {
-        self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+        guard_verdict::lock(&self.0)
     }
 
     pub(super) fn answer_one(&self, rng: &mut Rng, manner: Manner) {

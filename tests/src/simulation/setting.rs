@@ -1,7 +1,6 @@
 //! The policies that schedules run under.
 
-use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::Arc;
 
 use fastrand::Rng;
 use guard_engine::Policy;
@@ -10,7 +9,7 @@ use super::desk::DEADLINE;
 use super::story::{CANARY, DECOY, LATE};
 use crate::memory;
 
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Setting {
     pub(super) contract: &'static str,
     /// How many of [`CHECKS`] there are.
@@ -29,10 +28,7 @@ impl Setting {
 
     /// From the first reload on, it also masks [`LATE`].
     pub(super) fn policy(self, reloads: usize) -> Arc<Policy> {
-        type Policies = HashMap<(Setting, usize), Arc<Policy>>;
-        static COMPILED: LazyLock<Mutex<Policies>> = LazyLock::new(Mutex::default);
-        let compile = || memory::policy(&self.source(reloads));
-        COMPILED.lock().unwrap().entry((self, reloads)).or_insert_with(compile).clone()
+        memory::policy(&self.source(reloads))
     }
 
     fn source(self, reloads: usize) -> String {

@@ -29,6 +29,12 @@ pub(crate) struct RunError {
     message: String,
 }
 
+impl From<String> for RunError {
+    fn from(message: String) -> Self {
+        Self { place: String::new(), message }
+    }
+}
+
 /// The work on one outside event, with all that follows from it.
 pub(super) struct Machine<'a> {
     program: &'a Program,

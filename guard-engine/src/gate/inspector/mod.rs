@@ -1,7 +1,8 @@
-//! Scans the fields of each event, knows when an event is settled, and rewrites it if a finding
-//! touches it.
+//! Scans the fields of each event, and knows when an event is settled.
 
-use std::ops::Range;
+mod render;
+mod whole;
+
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -9,11 +10,11 @@ use rustc_hash::FxHashMap;
 use super::Terms;
 use super::channels::Channels;
 use super::growth::Growth;
+use super::part::{Part, Place};
 use super::tooling::Tooling;
-use crate::detect::{Detector, Masker, Scanner, Syntax};
-use crate::dialect::{Field, Mark, Meaning, Phase, Spelling, mix};
+use crate::detect::{Detector, Scanner, Syntax};
+use crate::dialect::{Field, Meaning, Phase, mix};
 use crate::error::{Breach, Interrupt, ServerFault};
-use crate::wire::strict::JsonPrefix;
 
 pub(super) struct Inspector {
     channels: Channels,
@@ -31,50 +32,6 @@ pub(super) struct Inspector {
     decoded: Vec<u8>,
     masked: Vec<u8>,
     rendered: Vec<u8>,
-}
-
-/// Something in an event that it has to wait for, or that may have to be rewritten.
-pub(super) enum Part {
-    Delta {
-        place: Place,
-        channel: usize,
-        range: Range<usize>,
-    },
-    /// A delta or all the text so far, with where it lies in the channel of each reading.
-    Growing {
-        place: Place,
-        key: u64,
-        epoch: u32,
-        whole: (usize, usize),
-        delta: Option<(usize, Range<usize>)>,
-    },
-    Mirror {
-        span: Range<usize>,
-        choice: usize,
-        reach: Option<usize>,
-    },
-    /// Text inside a mirror, up to this offset of its channel.
-    Token {
-        channel: usize,
-        end: usize,
-    },
-    /// A whole text, already masked.
-    Replace {
-        span: Range<usize>,
-        with: Vec<u8>,
-    },
-    /// The event names a tool.
-    Call,
-    /// The event belongs to this choice.
-    Choice {
-        key: u64,
-        ends: bool,
-    },
-}
-
-pub(super) struct Place {
-    span: Range<usize>,
-    spelling: Spelling,
 }
 
 impl Inspector {
@@ -192,12 +149,15 @@ impl Inspector {
     /// Generation has failed with text in doubt. Later events may not repeat that text either.
     pub(super) fn break_off(&mut self) {
         self.has_broken_off = true;
+        self.strip_mirrors();
+    }
+
+    /// Something is hidden, as by an earlier layer, so no more mirrors leave.
+    pub(super) fn strip_mirrors(&mut self) {
         self.channels.findings.has_masks = true;
     }
 
-    /// Once it or an earlier layer has masked something, no more mirrors leave. Returns that.
-    pub(super) fn share_masks(&mut self, has_earlier: bool) -> bool {
-        self.channels.findings.has_masks |= has_earlier;
+    pub(super) fn strips_mirrors(&self) -> bool {
         self.channels.findings.has_masks
     }
 
@@ -222,33 +182,6 @@ impl Inspector {
             Part::Token { channel, end } => is_past(*channel, *end),
             Part::Replace { .. } | Part::Call | Part::Choice { .. } => true,
         }
-    }
-
-    /// The bytes that leave for a settled event: its own, unless a finding touches it.
-    pub(super) fn render<'a>(
-        &'a mut self,
-        event: &'a [u8],
-        parts: &[Part],
-    ) -> Result<&'a [u8], Interrupt> {
-        let mut edits: Vec<_> = parts.iter().filter_map(|part| self.edit(event, part)).collect();
-        if edits.is_empty() {
-            return Ok(event);
-        }
-        // Only now does a streamed call turn out to be masked.
-        self.verdict()?;
-        edits.sort_by_key(|(span, _)| span.start);
-        crate::recycle(&mut self.rendered);
-        let mut at = 0;
-        for (span, with) in edits {
-            // An edit inside a stripped mirror has gone with it.
-            if span.start >= at {
-                self.rendered.extend_from_slice(&event[at..span.start]);
-                self.rendered.extend_from_slice(&with);
-                at = span.end;
-            }
-        }
-        self.rendered.extend_from_slice(&event[at..]);
-        Ok(&self.rendered)
     }
 
     pub(super) fn matched(&self) -> &[usize] {
@@ -282,69 +215,6 @@ impl Inspector {
             false if self.tooling.must_refuse() => Err(Breach::CallMasked.into()),
             false => Ok(()),
         }
-    }
-
-    fn whole(
-        &mut self,
-        event: &[u8],
-        field: &Field,
-        mut syntax: Syntax,
-        has_items: bool,
-    ) -> Option<Part> {
-        if field.span.len() > 4 * PIECE && self.is_clean(event, field) {
-            return None;
-        }
-        let text = field.spelling.decode(&event[field.span.clone()], &mut self.decoded);
-        let is_argument = matches!(field.meaning, Meaning::Argument(..));
-        if self.answers_json && !is_argument && JsonPrefix::default().push(text).is_ok() {
-            syntax = Syntax::Json;
-        }
-        let Channels { detector, findings, .. } = &mut self.channels;
-        let mut record = findings.recorder(detector);
-        self.whole.reset(syntax);
-        if is_argument {
-            self.whole.exempt(self.tooling.exempt(field, has_items));
-        }
-        self.whole.push(detector, text, &mut record);
-        let kept = if self.has_broken_off && field.spelling != Spelling::Number {
-            self.whole.settled()
-        } else {
-            text.len()
-        };
-        self.whole.settle(detector, &mut record);
-        if kept == text.len() && !self.whole.touches(0..kept) {
-            return None;
-        }
-        self.tooling.has_masked |= is_argument;
-        self.masked.clear();
-        Masker::default().write(detector, &self.whole, 0, &text[..kept], &mut self.masked);
-        let mut with = Vec::new();
-        field.spelling.encode(&self.masked, &mut with);
-        Some(Part::Replace { span: field.span.clone(), with })
-    }
-
-    /// Spares a long prompt its decoded copy. If in doubt, it says no.
-    fn is_clean(&mut self, event: &[u8], field: &Field) -> bool {
-        let is_usual = !self.answers_json && !self.has_broken_off;
-        if !is_usual
-            || (field.meaning, field.spelling) != (Meaning::Whole(Syntax::Plain), Spelling::Escaped)
-        {
-            return false;
-        }
-        let Channels { detector, findings, .. } = &mut self.channels;
-        let (mut record, mut rest) = (findings.recorder(detector), &event[field.span.clone()]);
-        self.whole.reset(Syntax::Plain);
-        while !rest.is_empty() && !self.whole.touches(0..usize::MAX) {
-            // No escape has a space in it.
-            let space = rest.get(PIECE..).and_then(|later| memchr::memchr(b' ', later));
-            let (piece, later) = rest.split_at(space.map_or(rest.len(), |at| PIECE + at));
-            self.whole.push(detector, field.spelling.decode(piece, &mut self.decoded), &mut record);
-            rest = later;
-        }
-        if rest.is_empty() {
-            self.whole.settle(detector, &mut record);
-        }
-        !self.whole.touches(0..usize::MAX)
     }
 
     fn delta(
@@ -429,101 +299,4 @@ impl Inspector {
         self.channels.channels[channel].scanner.forget_before(end);
         Ok(Part::Token { channel, end })
     }
-
-    fn edit(&mut self, event: &[u8], part: &Part) -> Option<(Range<usize>, Vec<u8>)> {
-        let place = match part {
-            Part::Delta { place, channel, range } => {
-                self.mask_delta(event, place, *channel, range).then_some(place)?
-            }
-            Part::Growing { place, key, epoch, whole: (whole, length), delta } => {
-                let has_grown = self.cumulative(*key, *epoch).is_some_and(Growth::has_grown);
-                let is_certain = self.cumulative(*key, *epoch).is_some_and(Growth::is_certain);
-                let as_delta = delta.as_ref().filter(|_| !is_certain);
-                let masked_delta = as_delta
-                    .is_some_and(|(channel, range)| self.mask_delta(event, place, *channel, range));
-                let scanner = &self.channels.channels[*whole].scanner;
-                if (has_grown || !masked_delta)
-                    && self.cumulative(*key, *epoch).is_some()
-                    && scanner.touches(0..*length)
-                {
-                    let text = place.spelling.decode(&event[place.span.clone()], &mut self.decoded);
-                    self.masked.clear();
-                    Masker::default().write(
-                        &self.channels.detector,
-                        scanner,
-                        0,
-                        text,
-                        &mut self.masked,
-                    );
-                } else if !masked_delta {
-                    return None;
-                }
-                place
-            }
-            Part::Mirror { span, .. } if self.channels.findings.has_masks => {
-                let blank: &[u8] = match event[span.start] {
-                    b'[' => b"[]",
-                    b'{' => b"null",
-                    b'"' => b"\"\"",
-                    _ => b"0",
-                };
-                return Some((span.clone(), blank.to_vec()));
-            }
-            Part::Replace { span, with } => return Some((span.clone(), with.clone())),
-            Part::Mirror { .. } | Part::Token { .. } | Part::Call | Part::Choice { .. } => {
-                return None;
-            }
-        };
-        let mut with = Vec::new();
-        place.spelling.encode(&self.masked, &mut with);
-        Some((place.span.clone(), with))
-    }
-
-    /// Returns whether masking changes the delta, and if so leaves the result in `masked`.
-    fn mask_delta(
-        &mut self,
-        event: &[u8],
-        place: &Place,
-        channel: usize,
-        range: &Range<usize>,
-    ) -> bool {
-        let channel = &mut self.channels.channels[channel];
-        if channel.scanner.syntax() == Syntax::Plain && !channel.scanner.touches(range.clone()) {
-            channel.masker.skip_plain();
-            return false;
-        }
-        let text = place.spelling.decode(&event[place.span.clone()], &mut self.decoded);
-        self.masked.clear();
-        channel.masker.write(
-            &self.channels.detector,
-            &channel.scanner,
-            range.start,
-            text,
-            &mut self.masked,
-        );
-        channel.scanner.forget_before(range.end);
-        let is_changed = self.masked != text;
-        self.tooling.has_masked |= is_changed && channel.phase == Some(Phase::ToolInput);
-        is_changed
-    }
 }
-
-impl Part {
-    #[inline]
-    pub(super) fn mark(&self) -> Option<Mark> {
-        match *self {
-            Self::Delta { .. } | Self::Growing { .. } | Self::Call => Some(Mark::Text),
-            Self::Choice { key, ends } => Some(Mark::Choice { key, ends }),
-            _ => None,
-        }
-    }
-}
-
-impl Place {
-    fn of(field: &Field) -> Self {
-        Self { span: field.span.clone(), spelling: field.spelling }
-    }
-}
-
-/// A little under a block of the scanner.
-const PIECE: usize = 4000;
