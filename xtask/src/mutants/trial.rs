@@ -1,0 +1,117 @@
+//! Runs each woven mutant against the tests that reach its function, the likeliest first.
+
+use std::collections::{HashMap, HashSet};
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use super::weave::Mutant;
+use super::{FAIL_FAST, Outcomes};
+use crate::shell::Run;
+
+pub(super) struct Trials {
+    /// The quickest first.
+    tests: Vec<Test>,
+    /// For each function, the tests that have caught one of its mutants.
+    catchers: Mutex<HashMap<String, Vec<usize>>>,
+}
+
+struct Test {
+    program: PathBuf,
+    name: String,
+    seconds: f64,
+    sites: HashSet<String>,
+}
+
+impl Trials {
+    /// Runs each test with no mutant on. All must pass.
+    pub(super) fn survey(programs: &[PathBuf], filters: &str) -> Result<Self> {
+        let mut tests = Vec::new();
+        for program in programs {
+            let list =
+                Command::new(program).arg("--list").args(filters.split_whitespace()).read()?;
+            for name in list.lines().filter_map(|line| line.strip_suffix(": test")) {
+                let start = Instant::now();
+                let output = command(program, 600.0).args(["--nocapture", name]).output()?;
+                let told = String::from_utf8_lossy(&output.stderr);
+                ensure!(output.status.success(), "{name} fails with no mutant:\n{told}");
+                let sites = told.lines().filter_map(|line| line.strip_prefix("reached "));
+                tests.push(Test {
+                    program: program.clone(),
+                    name: name.to_owned(),
+                    seconds: start.elapsed().as_secs_f64(),
+                    sites: sites.map(str::to_owned).collect(),
+                });
+            }
+        }
+        tests.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        let seconds: f64 = tests.iter().map(|test| test.seconds).sum();
+        eprintln!("xtask: {} tests pass in {seconds:.0} s", tests.len());
+        Ok(Self { tests, catchers: Mutex::default() })
+    }
+
+    pub(super) fn run(&self, mutants: &[Mutant]) -> Result<Outcomes> {
+        let (next, outcomes) = (AtomicUsize::new(0), Mutex::new(Outcomes::new()));
+        let work = || loop {
+            let number = next.fetch_add(1, Ordering::Relaxed);
+            let Some(mutant) = mutants.get(number) else { return anyhow::Ok(()) };
+            let outcome = self.judge(number, &mutant.site())?;
+            eprintln!("{}/{} {outcome} {}", number + 1, mutants.len(), mutant.name);
+            outcomes.lock().unwrap().entry(outcome).or_default().push(mutant.name.clone());
+        };
+        let cores = thread::available_parallelism()?.get();
+        thread::scope(|scope| {
+            let workers: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
+            workers.into_iter().try_for_each(|worker| worker.join().unwrap())
+        })?;
+        Ok(outcomes.into_inner()?)
+    }
+
+    fn judge(&self, number: usize, site: &str) -> Result<&'static str> {
+        let likely = self.catchers.lock().unwrap().get(site).cloned().unwrap_or_default();
+        let (likely, others): (Vec<_>, Vec<_>) = (0..self.tests.len())
+            .filter(|&test| self.tests[test].sites.contains(site))
+            .partition(|test| likely.contains(test));
+        // Tests in one process share their compiled policies, but run in the order of their names.
+        let class =
+            |&test: &usize| (&self.tests[test].program, self.tests[test].seconds.log(4.0).floor());
+        let is_alike = |a: &usize, b: &usize| class(a) == class(b);
+        for batch in likely.chunk_by(is_alike).chain(others.chunk_by(is_alike)) {
+            let tests = || batch.iter().map(|&test| &self.tests[test]);
+            let seconds = 3.0 + 3.0 * tests().map(|test| test.seconds).sum::<f64>();
+            let mut command = command(&self.tests[batch[0]].program, seconds);
+            command.args(tests().map(|test| &test.name)).env("MUTANT", number.to_string());
+            let output = command.output()?;
+            if output.status.signal() == Some(libc::SIGKILL) {
+                return Ok("timeout");
+            }
+            if !output.status.success() {
+                let told = String::from_utf8_lossy(&output.stdout);
+                let has_failed =
+                    |&test: &usize| told.contains(&format!("{} ... FAILED", self.tests[test].name));
+                let mut catchers = self.catchers.lock().unwrap();
+                catchers
+                    .entry(site.to_owned())
+                    .or_default()
+                    .extend(batch.iter().copied().find(has_failed));
+                return Ok("caught");
+            }
+        }
+        Ok("missed")
+    }
+}
+
+/// The time is the CPU's, so that other work on the machine catches no mutant.
+fn command(program: &Path, seconds: f64) -> Command {
+    let mut command = Command::new("prlimit");
+    command.args([&format!("--cpu={}", seconds.ceil()), "--data=4000000000", "--core=0"]);
+    command.arg(program).args(FAIL_FAST).args(["--exact", "--test-threads=1"]).current_dir("tests");
+    command.env("RUSTC_BOOTSTRAP", "1").env("RUST_BACKTRACE", "0");
+    command
+}

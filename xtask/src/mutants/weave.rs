@@ -1,0 +1,164 @@
+//! Puts many mutants into one build. A function's body becomes a `match` on the number in the
+//! environment, with a copy for each mutant, changed just as cargo-mutants would change it.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::process::Stdio;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Tree;
+
+/// As `cargo mutants --list --json` gives it.
+#[derive(Deserialize)]
+pub(super) struct Mutant {
+    pub(super) name: String,
+    file: String,
+    function: Option<Function>,
+    span: Span,
+    replacement: String,
+}
+
+#[derive(Deserialize)]
+struct Function {
+    return_type: String,
+    span: Span,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+struct Span {
+    start: Place,
+    end: Place,
+}
+
+/// From 1, in characters.
+#[derive(Clone, Copy, Deserialize)]
+struct Place {
+    line: usize,
+    column: usize,
+}
+
+impl Mutant {
+    /// A constant cannot read the switch, and the arms of a `match` need one type.
+    pub(super) fn can_be_woven(&self) -> bool {
+        let is_constant = |function: &Function| {
+            let source = fs::read_to_string(&self.file).unwrap_or_default();
+            source[function.span.bytes(&source)].contains("const fn ")
+        };
+        self.function
+            .as_ref()
+            .is_some_and(|own| !own.return_type.contains("impl ") && !is_constant(own))
+    }
+
+    /// What a survey prints when its function is first called.
+    pub(super) fn site(&self) -> String {
+        format!("{}:{}", self.file, self.function.as_ref().map_or(0, |own| own.span.start.line))
+    }
+}
+
+/// Gives the tests' programs, and the names of the mutants that do not compile. Those are removed;
+/// each of the others is switched on by its place in the list.
+pub(super) fn build(tree: &Tree, mutants: &mut Vec<Mutant>) -> Result<(Vec<PathBuf>, Vec<String>)> {
+    let library = "guard-engine/src/lib.rs";
+    fs::write(tree.root.join(library), fs::read_to_string(library)? + SWITCH)?;
+    let files: HashSet<_> = mutants.iter().map(|own| own.file.clone()).collect();
+    let mut unviable = Vec::new();
+    loop {
+        eprintln!("xtask: building {} mutants", mutants.len());
+        let mut arms = BTreeMap::new();
+        for file in &files {
+            let woven = weave(file, mutants, arms.entry(file.as_str()).or_default())?;
+            fs::write(tree.root.join(file), woven)?;
+        }
+        let mut cargo = tree.cargo_test();
+        cargo.args(["--quiet", "--no-run", "--message-format=json"]).stderr(Stdio::null());
+        let output = cargo.output()?;
+        let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
+        let messages: Vec<Value> = messages.collect::<Result<_, _>>()?;
+        if output.status.success() {
+            let programs = messages.iter().filter_map(|own| own["executable"].as_str());
+            return Ok((programs.map(PathBuf::from).collect(), unviable));
+        }
+
+        let errors =
+            messages.iter().map(|own| &own["message"]).filter(|own| own["level"] == "error");
+        let culprit = |span: &Value| {
+            let (arms, at) = (arms.get(span["file_name"].as_str()?)?, span["byte_start"].as_u64()?);
+            Some(arms.iter().find(|(_, arm)| arm.contains(&(at as usize)))?.0)
+        };
+        let spans = errors.clone().flat_map(|own| own["spans"].as_array().into_iter().flatten());
+        // An error in a macro is shown where that is defined.
+        let spans = spans
+            .filter(|own| own["is_primary"] == true)
+            .flat_map(|own| [own, &own["expansion"]["span"]]);
+        let culprits: HashSet<_> = spans.filter_map(culprit).collect();
+        let told = String::from_iter(errors.filter_map(|own| own["rendered"].as_str()));
+        ensure!(!culprits.is_empty(), "the tests do not build:\n{told}");
+        let mut numbers = 0..;
+        let removed =
+            mutants.extract_if(.., |_| numbers.next().is_some_and(|own| culprits.contains(&own)));
+        unviable.extend(removed.map(|own| own.name));
+    }
+}
+
+/// Also tells the number of each mutant, and where its arm lies.
+fn weave(file: &str, mutants: &[Mutant], arms: &mut Vec<(usize, Range<usize>)>) -> Result<String> {
+    let (source, mut functions) = (fs::read_to_string(file)?, BTreeMap::<_, Vec<_>>::new());
+    for (number, mutant) in mutants.iter().enumerate().filter(|(_, own)| own.file == file) {
+        let body = mutant.function.as_ref().and_then(|own| own.body(&source));
+        let body = body.with_context(|| format!("cannot find the body around {}", mutant.name))?;
+        functions.entry((body.start, body.end)).or_default().push((number, mutant));
+    }
+    let (mut woven, mut done) = (String::new(), 0);
+    for ((start, end), own) in functions {
+        woven += source.get(done..start).context("one function lies within another")?;
+        woven += &format!("{{ match crate::switch!({:?}) {{\n", own[0].1.site());
+        for (number, mutant) in own {
+            let (at, span) = (woven.len(), mutant.span.bytes(&source));
+            let (before, after) = (&source[start..span.start], &source[span.end..end]);
+            woven += &format!("{number} => {before}{} {after}\n", mutant.replacement);
+            arms.push((number, at..woven.len()));
+        }
+        woven += &format!("_ => {} }} }}", &source[start..end]);
+        done = end;
+    }
+    Ok(woven + &source[done..])
+}
+
+impl Function {
+    /// With its braces. rustfmt ends a line with the first.
+    fn body(&self, source: &str) -> Option<Range<usize>> {
+        let all = self.span.bytes(source);
+        Some(all.start + source[all.clone()].find("{\n")?..all.end)
+    }
+}
+
+impl Span {
+    fn bytes(self, source: &str) -> Range<usize> {
+        let offset = |Place { line, column }| {
+            let start: usize = source.split_inclusive('\n').take(line - 1).map(str::len).sum();
+            start + source[start..].chars().take(column - 1).map(char::len_utf8).sum::<usize>()
+        };
+        offset(self.start)..offset(self.end)
+    }
+}
+
+/// Without a number it switches none on, and says which functions are reached.
+const SWITCH: &str = r#"
+static MUTANT: std::sync::LazyLock<usize> =
+    std::sync::LazyLock::new(|| std::env::var("MUTANT").map_or(usize::MAX, |own| own.parse().unwrap()));
+macro_rules! switch {
+    ($site:literal) => {{
+        static REACHED: std::sync::Once = std::sync::Once::new();
+        if *crate::MUTANT == usize::MAX {
+            REACHED.call_once(|| eprintln!("reached {}", $site));
+        }
+        *crate::MUTANT
+    }};
+}
+use switch;
+"#;
