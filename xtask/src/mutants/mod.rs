@@ -28,6 +28,9 @@ pub(crate) struct Options {
     /// Only those that the last run missed
     #[arg(long)]
     again: bool,
+    /// Stop the slow tests early, which may miss more
+    #[arg(long)]
+    hurry: bool,
     /// Let cargo-mutants build and run each one
     #[arg(long)]
     unwoven: bool,
@@ -58,7 +61,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
     let (alone, mut woven): (Vec<_>, Vec<_>) = mutants.into_iter().partition(is_alone);
     if !woven.is_empty() {
         let (programs, unviable) = weave::build(&tree, &mut woven)?;
-        outcomes = Trials::survey(&programs, tests)?.run(&woven)?;
+        outcomes = Trials::survey(&programs, tests, options.hurry)?.run(&woven)?;
         outcomes.insert("unviable", unviable);
     }
     if !alone.is_empty() {
@@ -141,11 +144,13 @@ const OUTCOMES: [&str; 4] = ["caught", "timeout", "missed", "unviable"];
 const FILES: &str = "guard-engine/src/{gate,detect}/**";
 const SABOTAGE: &str = "replace (Inspector::is_settled|Checks::has_passed_prompt) -> bool with true\
                         |replace (Texts::barrier|Matcher::earliest) .* with None";
-const BUILD: [&str; 7] = [
+const BUILD: [&str; 9] = [
     "--no-default-features",
     "--lib",
     "--test=suite",
     "--config=profile.dev.debug=false",
+    "--config=profile.dev.debug-assertions=false",
+    "--config=profile.dev.package.guard-engine.opt-level=2",
     "--config=profile.dev.package.guard-tests.opt-level=1",
     "--config=profile.dev.package.regex.opt-level=1",
     "--config=target.'cfg(all())'.runner='env RUSTC_BOOTSTRAP=1 prlimit --data=4000000000'",

@@ -18,6 +18,8 @@ use crate::shell::Run;
 pub(super) struct Trials {
     /// The quickest first.
     tests: Vec<Test>,
+    /// Whether a slow test that has not failed at once counts as passed.
+    hurries: bool,
     /// For each function, the tests that have caught one of its mutants.
     catchers: Mutex<HashMap<String, Vec<usize>>>,
 }
@@ -31,14 +33,14 @@ struct Test {
 
 impl Trials {
     /// Runs each test with no mutant on. All must pass.
-    pub(super) fn survey(programs: &[PathBuf], filters: &str) -> Result<Self> {
+    pub(super) fn survey(programs: &[PathBuf], filters: &str, hurries: bool) -> Result<Self> {
         let mut tests = Vec::new();
         for program in programs {
             let list =
                 Command::new(program).arg("--list").args(filters.split_whitespace()).read()?;
             for name in list.lines().filter_map(|line| line.strip_suffix(": test")) {
                 let start = Instant::now();
-                let output = command(program, 600.0).args(["--nocapture", name]).output()?;
+                let output = command(program, 600.0, false).args(["--nocapture", name]).output()?;
                 let told = String::from_utf8_lossy(&output.stderr);
                 ensure!(output.status.success(), "{name} fails with no mutant:\n{told}");
                 let sites = told.lines().filter_map(|line| line.strip_prefix("reached "));
@@ -53,7 +55,7 @@ impl Trials {
         tests.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
         let seconds: f64 = tests.iter().map(|test| test.seconds).sum();
         eprintln!("xtask: {} tests pass in {seconds:.0} s", tests.len());
-        Ok(Self { tests, catchers: Mutex::default() })
+        Ok(Self { tests, hurries, catchers: Mutex::default() })
     }
 
     pub(super) fn run(&self, mutants: &[Mutant]) -> Result<Outcomes> {
@@ -79,19 +81,21 @@ impl Trials {
             .filter(|&test| self.tests[test].sites.contains(site))
             .partition(|test| likely.contains(test));
         // Tests in one process share their compiled policies, but run in the order of their names.
-        let class =
-            |&test: &usize| (&self.tests[test].program, self.tests[test].seconds.log(4.0).floor());
-        let is_alike = |a: &usize, b: &usize| class(a) == class(b);
+        let class = |&test: &usize| {
+            (&self.tests[test].program, self.tests[test].seconds.log(4.0).floor().max(-2.0))
+        };
+        let is_cut = |&test: &usize| self.hurries && self.tests[test].seconds > 2.0 * GLANCE;
+        let is_alike = |a: &usize, b: &usize| class(a) == class(b) && !is_cut(a) && !is_cut(b);
         for batch in likely.chunk_by(is_alike).chain(others.chunk_by(is_alike)) {
             let tests = || batch.iter().map(|&test| &self.tests[test]);
-            let seconds = 3.0 + 3.0 * tests().map(|test| test.seconds).sum::<f64>();
-            let mut command = command(&self.tests[batch[0]].program, seconds);
+            let seconds = 1.0 + 3.0 * tests().map(|test| test.seconds).sum::<f64>();
+            let mut command = command(&self.tests[batch[0]].program, seconds, is_cut(&batch[0]));
             command.args(tests().map(|test| &test.name)).env("MUTANT", number.to_string());
             let output = command.output()?;
             if output.status.signal() == Some(libc::SIGKILL) {
                 return Ok("timeout");
             }
-            if !output.status.success() {
+            if !output.status.success() && output.status.code() != Some(TIMED_OUT) {
                 let told = String::from_utf8_lossy(&output.stdout);
                 let has_failed =
                     |&test: &usize| told.contains(&format!("{} ... FAILED", self.tests[test].name));
@@ -108,10 +112,18 @@ impl Trials {
 }
 
 /// The time is the CPU's, so that other work on the machine catches no mutant.
-fn command(program: &Path, seconds: f64) -> Command {
+fn command(program: &Path, seconds: f64, is_cut: bool) -> Command {
     let mut command = Command::new("prlimit");
     command.args([&format!("--cpu={}", seconds.ceil()), "--data=4000000000", "--core=0"]);
+    if is_cut {
+        command.args(["timeout", &GLANCE.to_string()]);
+    }
     command.arg(program).args(FAIL_FAST).args(["--exact", "--test-threads=1"]).current_dir("tests");
     command.env("RUSTC_BOOTSTRAP", "1").env("RUST_BACKTRACE", "0");
     command
 }
+
+/// Seconds. The slow tests are loops, and mostly fail in their first rounds.
+const GLANCE: f64 = 0.5;
+/// The exit code of `timeout`.
+const TIMED_OUT: i32 = 124;

@@ -49,9 +49,8 @@ impl Mutant {
             let source = fs::read_to_string(&self.file).unwrap_or_default();
             source[function.span.bytes(&source)].contains("const fn ")
         };
-        self.function
-            .as_ref()
-            .is_some_and(|own| !own.return_type.contains("impl ") && !is_constant(own))
+        let has_one_type = |own: &Function| own.iterates() || !own.return_type.contains("impl ");
+        self.function.as_ref().is_some_and(|own| has_one_type(own) && !is_constant(own))
     }
 
     /// What a survey prints when its function is first called.
@@ -117,19 +116,32 @@ fn weave(file: &str, mutants: &[Mutant], arms: &mut Vec<(usize, Range<usize>)>) 
     for ((start, end), own) in functions {
         woven += source.get(done..start).context("one function lies within another")?;
         woven += &format!("{{ match crate::switch!({:?}) {{\n", own[0].1.site());
+        let (open, close) = match own[0].1.function.as_ref().is_some_and(Function::iterates) {
+            true => ("Vec::from_iter(", ").into_iter(),"),
+            false => ("", ""),
+        };
+        // The true body comes first, so that an arm of another type is the one at fault.
+        let numbers = Vec::from_iter(own.iter().map(|(number, _)| number.to_string())).join("|");
+        woven +=
+            &format!("on if !matches!(on, {numbers}) => {open}{}{close}\n", &source[start..end]);
         for (number, mutant) in own {
             let (at, span) = (woven.len(), mutant.span.bytes(&source));
             let (before, after) = (&source[start..span.start], &source[span.end..end]);
-            woven += &format!("{number} => {before}{} {after}\n", mutant.replacement);
+            woven += &format!("{number} => {open}{before}{} {after}{close}\n", mutant.replacement);
             arms.push((number, at..woven.len()));
         }
-        woven += &format!("_ => {} }} }}", &source[start..end]);
+        woven += "_ => unreachable!() } }";
         done = end;
     }
     Ok(woven + &source[done..])
 }
 
 impl Function {
+    /// Its arms get one type by way of a `Vec`.
+    fn iterates(&self) -> bool {
+        self.return_type.starts_with("-> impl ") && self.return_type.contains("Iterator<")
+    }
+
     /// With its braces. rustfmt ends a line with the first.
     fn body(&self, source: &str) -> Option<Range<usize>> {
         let all = self.span.bytes(source);
