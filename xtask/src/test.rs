@@ -1,6 +1,7 @@
 //! Formatting, lints and all tests.
 
 use std::process::Command;
+use std::thread;
 
 use anyhow::{Result, ensure};
 
@@ -9,6 +10,31 @@ use crate::{ebpf, tools};
 
 /// With a filter, runs only the tests whose names contain it.
 pub(crate) fn run(filter: Option<&str>) -> Result<()> {
+    tools::llama_build_tools()?;
+    if let Some(filter) = filter {
+        return equipped_tests()?.arg(filter).run();
+    }
+    cargo("fmt --all --check").run()?;
+    // Downloads leave the cores idle.
+    let mut tests = thread::scope(|scope| {
+        let tests = scope.spawn(equipped_tests);
+        cargo("clippy --workspace --all-targets --locked -- -D warnings").run()?;
+        tests.join().expect("the installation has panicked")
+    })?;
+    lint_python()?;
+    if tools::rust_version()? == ebpf::RUST {
+        ebpf::check()?;
+    } else {
+        let reason =
+            format!("the eBPF object can be compared with its source only on Rust {}", ebpf::RUST);
+        ensure!(std::env::var_os("CI").is_none(), reason);
+        eprintln!("\n!!! NOT RUN: {reason}\n");
+    }
+    tests.run()
+}
+
+/// Installs the programs and models that the tests use, and tells the tests where they are.
+fn equipped_tests() -> Result<Command> {
     let python = tools::python()?;
     let mut tests = cargo("test --workspace --locked --no-fail-fast");
     if rustix::process::geteuid().is_root() {
@@ -28,7 +54,6 @@ pub(crate) fn run(filter: Option<&str>) -> Result<()> {
             tools::system("/usr/share/javascript/marked/marked.min.js", "libjs-marked")?,
         );
     }
-    tools::llama_build_tools()?;
     tools::system("curl", "curl")?;
     if find("apt-get").is_some() {
         tests.env("STREAMGUARD_TEST_PROMTOOL", tools::promtool()?);
@@ -37,11 +62,11 @@ pub(crate) fn run(filter: Option<&str>) -> Result<()> {
     tests.env("STREAMGUARD_TEST_EMBEDDINGS", tools::model(tools::EMBEDDING_MODEL)?);
     tests.env("STREAMGUARD_TEST_LLAMA_SERVER", tools::llama_server()?);
     tests.env("STREAMGUARD_TEST_PYTHON", python.join("python"));
-    if let Some(filter) = filter {
-        return tests.arg(filter).run();
-    }
+    Ok(tests)
+}
 
-    cargo("fmt --all --check").run()?;
+fn lint_python() -> Result<()> {
+    let python = tools::python()?;
     Command::new(python.join("ruff")).args(["format", "--check", "tests", "gpu-verdict"]).run()?;
     Command::new(python.join("ruff")).args(["check", "tests", "gpu-verdict"]).run()?;
     Command::new(python.join("mypy")).args(["--strict", "tests/python"]).run()?;
@@ -54,15 +79,5 @@ pub(crate) fn run(filter: Option<&str>) -> Result<()> {
             "tests/flows",
             "gpu-verdict/recipe",
         ])
-        .run()?;
-    cargo("clippy --workspace --all-targets --locked -- -D warnings").run()?;
-    if tools::rust_version()? == ebpf::RUST {
-        ebpf::check()?;
-    } else {
-        let reason =
-            format!("the eBPF object can be compared with its source only on Rust {}", ebpf::RUST);
-        ensure!(std::env::var_os("CI").is_none(), reason);
-        eprintln!("\n!!! NOT RUN: {reason}\n");
-    }
-    tests.run()
+        .run()
 }

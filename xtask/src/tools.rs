@@ -41,8 +41,8 @@ pub(crate) fn bpf_linker() -> Result<PathBuf> {
         for link in [file_name.as_str(), "libLLVM.so"] {
             symlink(libraries.join(&file_name), llvm.join("lib").join(link))?;
         }
-        cargo("install bpf-linker --locked --no-default-features --features llvm-22 --version")
-            .args([BPF_LINKER, "--root"])
+        cargo("install bpf-linker --debug --locked --no-default-features --features llvm-22")
+            .args(["--version", BPF_LINKER, "--root"])
             .arg(folder)
             .env("LLVM_PREFIX", llvm)
             .env("RUSTFLAGS", format!("-C link-arg=-Wl,-rpath,{}", libraries.display()))

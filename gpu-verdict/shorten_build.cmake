@@ -9,6 +9,14 @@ function(empty_unused_libraries)
   endforeach()
 endfunction()
 
+# The arithmetic is in ggml, which stays optimised. The rest compiles sooner if it is not.
+function(hurry_debug_build)
+  if("$ENV{OPT_LEVEL}" STREQUAL "0")
+    target_compile_options(llama PRIVATE -Og)
+  endif()
+endfunction()
+
 if(PROJECT_NAME STREQUAL "llama.cpp" AND CMAKE_VERSION VERSION_GREATER_EQUAL 3.19)
   cmake_language(DEFER CALL empty_unused_libraries)
+  cmake_language(DEFER CALL hurry_debug_build)
 endif()
