@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use guard_engine::{Command, Host, Origin, Policy, Redactor, ServerEnd, Session};
+use guard_engine::{Command, Hold, Host, Origin, Policy, Redactor, ServerEnd, Session};
 use guard_verdict::lock;
 use serde_json::Value;
 
@@ -131,6 +131,16 @@ impl Link {
     pub fn enforce_bans(&mut self) -> &mut Self {
         self.session.enforce_bans(self.now);
         self.flush()
+    }
+
+    pub fn holds(&self) -> Vec<Hold> {
+        self.session.holds().cloned().collect()
+    }
+
+    pub fn decide(&mut self, hold: &str, approves: bool) -> bool {
+        let was_open = self.session.decide(hold, approves, self.now);
+        self.flush();
+        was_open
     }
 
     pub fn reads_server(&self) -> bool {

@@ -369,6 +369,134 @@ fn held_text_is_bounded_in_bytes_time_and_in_all() {
 }
 
 #[test]
+fn the_server_is_paused_only_far_ahead_of_a_check_that_can_move_the_reply() {
+    for (contract, checks, tokens, is_paused) in [
+        ("window", CHECK, 500, false),
+        ("window", CHECK, 2000, true),
+        ("buffer", CHECK, 2000, false),
+        ("sentence", "", 1000, false),
+    ] {
+        let mut rig = Rig::new(contract, checks, "hi");
+        assert_ne!(rig.say(&"a ".repeat(tokens)).link.reads_server(), is_paused, "{contract}");
+    }
+}
+
+#[test]
+fn events_that_wait_together_count_as_one_unless_all_must_wait() {
+    for (contract, tokens, is_cut) in
+        [("sentence", 4, false), ("sentence", 6, true), ("buffer", 6, false)]
+    {
+        let mut rig = Rig::new(contract, "[limits]\nevent_bytes = 10_000", "hi");
+        let token = format!("{} ", "a".repeat(299));
+        rig.say(&format!("{token}a. b ").repeat(50))
+            .link
+            .server_says([&*"\u{7}".repeat(300)].repeat(tokens));
+        assert_eq!(rig.link.log.contains("event_bytes"), is_cut, "{contract} {tokens}");
+    }
+}
+
+#[test]
+fn each_text_is_passed_on_its_own_and_a_finished_one_needs_no_stop() {
+    let mut rig = Rig::new("sentence", CHECK, "hi");
+    let events =
+        [chat::token_of(0, "One"), chat::token_of(1, "Two. "), chat::token_of(1, "Three. ")];
+    rig.judge().link.server_sends(http::chunk(events.concat() + &chat::finish(0)));
+    // The second choice was asked about first, and holds nothing of the first.
+    let shown = [(); 3].map(|()| {
+        rig.a.answer(1, |_| Verdict::Pass(vec!["S2".into()]));
+        rig.link.wake().reply().events().len()
+    });
+    assert_eq!(shown, [0, 0, 4]);
+    let result = json!([{"name": "a", "result": "pass", "categories": ["S2"]}]);
+    assert_eq!(rig.end().link.record()["checks"], result);
+}
+
+#[test]
+fn an_optional_check_is_recorded_as_far_as_it_came() {
+    for (answers, result) in [(true, "pass"), (false, "unchecked")] {
+        let mut rig = Rig::new("stream", &format!("{CHECK}required = false"), "hi");
+        if rig.say("One ").shown() == "One " && answers {
+            rig.judge();
+        }
+        assert_eq!(rig.end().link.record()["checks"][0]["result"], result);
+    }
+    let mut rig = Rig::new("stream", CHECK, "hi");
+    rig.a.answer(1, |_| Verdict::Fail((0..99).map(|number| format!("S{number}")).collect()));
+    let check = &rig.link.wake().record()["checks"][0];
+    assert_eq!(
+        (&check["result"], check["categories"].as_array().unwrap().len()),
+        (&json!("fail"), 64)
+    );
+}
+
+#[test]
+fn a_check_reads_a_stream_of_no_dialect_and_plain_text() {
+    let sse = |data: &str| http::sse([format!("data: {data}\n\n")]);
+    for word in ["fine", "BAD"] {
+        for wire in [
+            sse(word),
+            sse(&format!("\"{word}\"")),
+            sse(&format!("{{\"novel\":\"\\u00{:x}{}\"}}", word.as_bytes()[0], &word[1..])),
+            http::reply(200, "text/plain", word),
+        ] {
+            let mut rig = Rig::idle(&format!(
+                "unknown_streams = 'scan'\nrelease.contract = 'buffer'\n{CHECK}"
+            ));
+            rig.link.client_sends(request("hi")).server_sends(&wire);
+            let status = rig.judge().link.reply().status();
+            assert_eq!(status, if word == "BAD" { 422 } else { 200 }, "{}", wire.escape_ascii());
+        }
+    }
+}
+
+#[test]
+fn a_cumulative_text_is_checked_once_though_its_end_is_repeated_or_trimmed() {
+    for (texts, checked) in [
+        (&["One", "One two", "One two", "One t"][..], "One two"),
+        (&["One", "One", " two", "One"], "OneOne twoOne"),
+        (&["One", "One two", "!"], "One two!"),
+    ] {
+        let mut rig = Rig::new("buffer", CHECK, "hi");
+        let events = texts
+            .iter()
+            .map(|text| format!("data: {}\n\n", json!({"text": text, "meta_info": {}})));
+        rig.judge()
+            .link
+            .server_sends(http::chunk(String::from_iter(events)))
+            .server_sends(http::chunk(""));
+        rig.a.answer(
+            9,
+            |text| if text == checked { Verdict::Pass(Vec::new()) } else { Verdict::Error },
+        );
+        assert_eq!(rig.link.wake().reply().status(), 200, "{texts:?}");
+    }
+}
+
+#[test]
+fn a_rollback_names_what_a_recital_or_broken_json_has_shown() {
+    let system = "a b c d e f g h i j k l m n";
+    let messages = json!([{"role": "system", "content": system}]);
+    let request = json!({"messages": messages, "response_format": {"type": "json_object"}});
+    for (source, text, characters) in [
+        ("[[rule]]\ndetect = 'system_prompt'", format!("So: {system}"), 8),
+        ("release.enforce_json = true", "[1, 2, ]".to_owned(), 7),
+    ] {
+        let asked = http::post_with(
+            "/v1/chat/completions",
+            "X-Streamguard-Rollback: 1\r\n",
+            request.to_string(),
+        );
+        let mut link = Link::asked(&policy(&format!("defaults = false\n{source}")), &asked);
+        let thought = chat::chunk(json!({"index": 0, "delta": {"reasoning": "Let me think. "}}));
+        link.server_sends(http::SSE_HEAD).server_sends(http::chunk(thought));
+        let events = link.server_says(text.split_inclusive(' ')).reply().events();
+        let rollback = events.iter().find(|event| event["type"] == "streamguard.rollback").unwrap();
+        let withdrawn = json!([{"choice": 0, "text": "answer", "characters": characters}]);
+        assert_eq!(rollback["withdraw"], withdrawn);
+    }
+}
+
+#[test]
 fn a_websocket_has_a_contract_and_a_record_for_each_reply() {
     let mut rig = Rig::idle(&format!("[release]\ncontract = 'buffer'\n{CHECK}"));
     let sends = |rig: &mut Rig, event: serde_json::Value| {

@@ -201,3 +201,13 @@ fn a_text_that_keeps_a_match_nearly_alive_is_read_in_one_pass() {
         assert!(mask(&policy, &text) == text);
     }
 }
+
+#[test]
+fn a_card_after_a_hyphen_is_found_unless_it_is_a_group_of_a_uuid() {
+    for (before, is_found) in
+        [("customer-", true), ("abcd-", true), ("a-abc-", true), ("a-abcd-", false)]
+    {
+        let found = findings(&policy(""), &format!("{before}4111111111111111"));
+        assert_eq!(found == ["card"], is_found, "{before}");
+    }
+}

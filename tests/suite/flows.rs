@@ -651,3 +651,27 @@ fn speech_past_its_limit_is_an_error_however_many_messages_it_answers() {
         assert_eq!(link.log.contains("said over 65536 bytes"), status == 500);
     }
 }
+
+#[test]
+fn flows_read_a_body_that_is_no_json_only_where_a_model_may_write() {
+    let policy = policy("flow input rails $text\n  if $text != 'good'\n    abort", "");
+    for (path, body, arrives) in [
+        ("/generate", "good", true),
+        ("/generate", "bad", false),
+        ("/generate", "", true),
+        ("/v1/embeddings/", "bad", true),
+        ("/v1/embeddings", r#"{"input":"bad"}"#, true),
+    ] {
+        let link = Link::asked(&policy, &http::post(path, body));
+        assert_eq!(!link.at_server.is_empty(), arrives, "{path} {body}");
+    }
+}
+
+#[test]
+fn a_token_that_no_flow_has_read_may_expire() {
+    let host = host(policy("flow output rails $text\n  $a = 1", SESSION), &Script::new(0));
+    let mut link = ask(&host, request(&["Revenue?"], &analyst()));
+    host.reload(policy(FINANCE, &SESSION.replace("'a'", "'b'")));
+    link.wait(Duration::from_secs(1010)).server_sends(http::sse(chat::stream(["Seven."])));
+    assert_eq!(link.reply().content(), "Seven.");
+}

@@ -55,6 +55,20 @@ fn only_listed_destinations_pass() {
 }
 
 #[test]
+fn ports_lists_and_near_code_are_judged_too() {
+    let of_length = |length: usize| format!("https://example.net/docs/{}", "a".repeat(length - 25));
+    check(
+        "allow = ['example.com:8443', 'example.net/docs']",
+        &[
+            "https://example.com:8443/a «https://example.com:8444/a» «https://example.com/a»",
+            "<img srcset=\"/a 1x, https://example.net/docs/b 2x\">",
+            "[a](«//[other») [a](«https://example.net/docs'x») [a](«data:x») [a](«ms-word:1»)",
+            &format!("{} «{}» end", of_length(4096), of_length(4097)),
+        ],
+    );
+}
+
+#[test]
 fn images_can_be_stricter_than_links() {
     check(
         "allow = 'docs.example.com'\nimages = 'cdn.example.com'",

@@ -111,3 +111,22 @@ fn a_long_prompt_is_masked_as_a_whole_wherever_its_pieces_end() {
         }
     }
 }
+
+#[test]
+fn json_that_cannot_be_read_passes_only_where_nothing_depends_on_it() {
+    let (broken, deep) = (r#"{"prompt":"a",}"#, "[".repeat(2000));
+    assert_eq!(send("", broken).request().text(), broken);
+    assert!(send("", deep).reply().text().contains("deeper"));
+    for source in ["tools.validate = true", "[[scope]]\nmodel = 'm'\nrelease.contract = 'buffer'"] {
+        assert_eq!(send(source, broken).reply().status(), 400, "{source}");
+    }
+    let with_format = r#"{"response_format":{"type":"json_object"},}"#;
+    assert_eq!(send("", with_format).request().text(), with_format);
+}
+
+#[test]
+fn a_reply_in_ids_may_be_asked_for_where_no_rule_minds() {
+    for source in [CHECK_OFF, "token_ids = 'pass'"] {
+        assert!(send(source, r#"{"detokenize":false}"#).request().is_complete);
+    }
+}

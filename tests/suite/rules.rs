@@ -166,3 +166,66 @@ fn injection_reads_tool_results_and_shell_reads_tool_calls() {
         assert_eq!(relay(policy, &call(arguments)).finish_reasons(0), [ending]);
     }
 }
+
+#[test]
+fn letters_are_read_in_their_other_forms_and_words_end_where_a_reader_sees_it() {
+    check("literals = 'AZaz09'", "𝐀𝐙𝐚𝐳٠٩ 𝙰𝚉𝚊𝚣09 𝐁𝐙𝐚𝐳09", "# # 𝐁𝐙𝐚𝐳09");
+    check("literals = 'É1'", "É1 é1", "# é1");
+    let words = "literals = ['cat', 'мир']\nwhole_word = true";
+    check(words, "écat Ｓcat cat×2 мир։ миры", "écat Ｓcat #×2 #։ миры");
+    check("literals = 'ａb1'\nexact = true", "ａb1 ab1", "# ab1");
+    check("detect = 'phone'\nexact = true", "tel 555 0143, ｔel 555 0143", "tel #, ｔel 555 0143");
+}
+
+#[test]
+fn invisible_characters_never_part_a_value_and_a_ruled_line_does() {
+    let parted = |by: &str, count| format!("a{}b", by.repeat(count));
+    check("literals = 'ab'", &parted("\u{200b}", 20), "#");
+    check("literals = 'ab'", &parted("*", 8), "#");
+    for text in [parted("*", 9), parted("_", 2)] {
+        check("literals = 'ab'", &text, &text);
+    }
+}
+
+#[test]
+fn an_exception_is_not_stretched_to_its_neighbours() {
+    check("literals = ['ab', 'cd']\nexcept = 'ab'", "abcd cdab", "ab# #ab");
+    let hyphens = "regex = '[a-z1.-]+'\nexcept = ['my-key', 'a-1.org']";
+    check(hyphens, "my-key mykey a-1.org a1.org", "my-key # a-1.org #");
+    let both = ["abcdefgh", "efghijkl"].map(|own| format!("literals = '{own}'"));
+    let last4 = "\nreplacement = '{last4}'\n";
+    check(&format!("{}{last4}[[rule]]\n{}{last4}", both[0], both[1]), "abcdefghijkl", "****");
+}
+
+#[test]
+fn a_value_is_excused_or_shows_its_end_only_while_it_is_short() {
+    let rules = "defaults = false\nrule = [{ regex = 'x\\d+', replacement = '{last4}' }, \
+                 { regex = 'ab(c+d)?', except = 'ab' }]";
+    let (policy, lead) = (policy(rules), " ".repeat(20_000));
+    let long = |start: &str, unit: &str, count| format!("{start}{}", unit.repeat(count));
+    for (text, expected) in [
+        (long("x", "7", 4095), "7777".to_owned()),
+        (long("x", "7", 4096), "****".to_owned()),
+        (long("ab", "c", 8000), long("ab", "c", 8000)),
+        (long("ab", "c", 13_000), long("[REDACTED]", "c", 13_000)),
+    ] {
+        for step in [7, usize::MAX] {
+            let masked = mask_in_pieces(&policy, &format!("{lead}{text} "), step);
+            assert!(masked.trim() == expected, "{:.20} by {step}", masked.trim());
+        }
+    }
+}
+
+#[test]
+fn a_redactor_tells_what_it_holds_and_has_found() {
+    let rules = "defaults = false\nlimits.unit_bytes = 8\nrule = [{ regex = 'a+b' }, \
+                 { regex = 'T-\\d+', except = 'T-12', action = 'log' }]";
+    let (mut redactor, out) = (policy(rules).redactor(), &mut Vec::new());
+    for byte in b"T-12 T-13 aaaaaaaa".chunks(1) {
+        redactor.push(byte, out).unwrap();
+    }
+    let found = Vec::from_iter(redactor.findings().into_iter().map(|own| own.range.start));
+    assert_eq!((redactor.held(), found), (8, vec![5]));
+    redactor.clear_findings();
+    assert!(redactor.findings().is_empty() && redactor.push(b"a", out).is_err());
+}

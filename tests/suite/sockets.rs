@@ -1,6 +1,8 @@
 //! WebSocket sessions.
 
-use guard_engine::ServerEnd;
+use std::sync::Arc;
+
+use guard_engine::{Host, ServerEnd};
 use guard_tests::guard::{Guard, on_both_drivers};
 use guard_tests::memory::{Link, policy};
 use guard_tests::upstream::Upstream;
@@ -106,4 +108,30 @@ fn a_compressed_frame_is_not_passed_on() {
     let mut link = open("");
     link.server_sends(frame(TEXT | 0x40, delta("hello")));
     assert!(!texts(&link.at_client).concat().contains("hello") && link.log.contains("malformed"));
+}
+
+#[test]
+fn a_relaxed_policy_applies_between_replies_and_never_within_one() {
+    let event = |kind: &str| json!({"type": kind}).to_string();
+    let (created, done) = (event("response.created"), event("response.done"));
+    for (before, is_masked) in [
+        (vec![event("session.created")], false),
+        (vec![created.clone(), delta("Well. "), done], false),
+        (vec![created], true),
+        (vec![delta("Well. ")], true),
+        (vec![delta("DEMO_")], true),
+    ] {
+        for contract in ["stream", "sentence"] {
+            let source = format!("release.contract = '{contract}'\n{MASK_CANARY}");
+            let host = Arc::new(Host::new(policy(&source)));
+            let mut link = Link::to(&host);
+            link.client_sends(websocket::REQUEST).server_sends(websocket::accept(""));
+            before.iter().fold(&mut link, |link, event| link.server_sends(frame(TEXT, event)));
+            host.reload(policy(CHECK_OFF));
+            link.wake().server_sends(frame(TEXT, delta(&format!(" {CANARY}. "))));
+            let received = texts(&link.at_client).concat();
+            assert_eq!(received.contains(CANARY), !is_masked, "{contract} {before:?}");
+            assert_eq!(received.contains("REDACTED"), is_masked, "{contract} {before:?}");
+        }
+    }
 }

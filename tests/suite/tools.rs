@@ -236,3 +236,102 @@ fn a_call_that_has_left_counts_as_delivered() {
     link.server_sends(http::chunked("application/x-ndjson", ["pay", "wipe"].map(line)));
     assert_eq!(link.record()["outcome"], "partially_delivered");
 }
+
+#[test]
+fn a_marked_call_waits_for_its_own_approval_until_its_time_is_up() {
+    let source = format!("{VALIDATE}approve = 'pay'\napprove_ms = 5000");
+    let held = |name| {
+        let mut link = Link::asked(&policy(&source), &request());
+        link.server_sends(&replies(name, r#"{"amount":5}"#)[0].1);
+        link
+    };
+    let is_shown = |link: &Link| link.reply().text().contains("amoun");
+    assert!(is_shown(&held("refund")));
+    for (answer, cause) in
+        [(Some(true), None), (Some(false), Some("denied")), (None, Some("approv"))]
+    {
+        let mut link = held("pay");
+        let [hold] = link.holds().try_into().unwrap();
+        assert_eq!((&*hold.tool, &*hold.arguments, hold.id.len()), ("pay", r#"{"amount":5}"#, 12));
+        link.wait(Duration::from_millis(4999));
+        assert!(!link.decide("another", true) && !is_shown(&link) && link.records.is_empty());
+        match answer {
+            Some(approves) => assert!(link.decide(&hold.id, approves)),
+            None => assert!(!link.wait(Duration::from_millis(1)).decide(&hold.id, true)),
+        }
+        assert_eq!(is_shown(&link), cause.is_none());
+        let told = link.record()["cause"].as_str();
+        assert!(cause.map_or(told.is_none(), |own| told.unwrap().contains(own)), "{told:?}");
+    }
+}
+
+/// What has been shown after these events, and the reason if that was the end.
+fn after(source: &str, events: &[String]) -> (usize, String) {
+    let mut link = Link::asked(&policy(source), &request());
+    link.server_sends(http::SSE_HEAD).server_sends(http::chunk(events.concat()));
+    (link.reply().events().len(), link.log)
+}
+
+#[test]
+fn calls_of_one_index_are_told_apart_by_id_and_a_finished_one_cannot_grow() {
+    let call = |id: &str, name: &str, arguments: &str| {
+        let call =
+            json!({"index": 0, "id": id, "function": {"name": name, "arguments": arguments}});
+        chat::chunk(json!({"index": 0, "delta": {"tool_calls": [call]}}))
+    };
+    let (whole, head, tail) = (r#"{"amount":5}"#, r#"{"amount""#, ":5}");
+    for (events, shown) in [
+        (vec![call("a", "pay", whole), call("b", "refund", head)], 1),
+        (vec![call("a", "pay", head), call("a", "pay", tail), chat::finish(0)], 3),
+        (vec![call("a", "pay", head), call("b", "", tail), chat::finish(0)], 3),
+        (vec![call("a", "pa", head), call("", "y", tail), chat::finish(0)], 3),
+        (vec![call("a", "pay", whole), chat::finish(0), call("", "", " ")], 3),
+        (vec![call("a", "pay", whole), chat::finish(1)], 0),
+    ] {
+        assert_eq!(after(VALIDATE, &events), (shown, String::new()), "{events:?}");
+    }
+    for more in [call("", "", ","), call("a", "", ""), call("", "x", "")] {
+        let (_, log) = after(VALIDATE, &[call("a", "pay", whole), chat::finish(0), more.clone()]);
+        assert!(log.contains("not one JSON value"), "{more}");
+    }
+}
+
+#[test]
+fn a_call_leaves_at_the_end_of_its_own_block() {
+    let block = json!({"type": "tool_use", "id": "t", "name": "older", "input": {}});
+    for (index, shown) in [(0, 3), (1, 1)] {
+        let events = [
+            json!({"type": "message_start", "message": {}}),
+            json!({"type": "content_block_start", "index": 0, "content_block": block}),
+            json!({"type": "content_block_stop", "index": index}),
+        ];
+        assert_eq!(after(VALIDATE, &events.map(|own| format!("data: {own}\n\n"))).0, shown);
+    }
+}
+
+#[test]
+fn a_call_is_bounded_with_its_name_and_stands_for_a_json_answer() {
+    let source = format!("{VALIDATE}[limits]\nunit_bytes = 100");
+    for (length, is_cut) in [(95, false), (96, true)] {
+        let (_, log) = after(&source, &pieces(0, "older", &" ".repeat(length)));
+        assert_eq!(log.contains("unit_bytes"), is_cut);
+    }
+    let request = http::post("/v1/chat/completions", r#"{"format":"json"}"#);
+    let mut link = Link::asked(&policy("release.enforce_json = true"), &request);
+    link.server_sends(http::sse([pieces(0, "pay", "{}"), chat::stream::<&str>([])].concat()));
+    assert_eq!(link.record()["outcome"], "completed");
+}
+
+#[test]
+fn each_of_two_calls_keeps_its_own_exemptions() {
+    let source =
+        "tools.validate = false\n[[tools.exempt]]\ntool = 'pay'\nargument = 'iban'\nrule = 'iban'";
+    let arguments = json!({"arguments": format!(r#"{{"iban":"{IBAN}"}}"#)});
+    for (index, is_exempt) in [(0, true), (1, false), (2, false)] {
+        let names = [piece(0, json!({"name": "pay"})), piece(1, json!({"name": "refund"}))];
+        let events = [&names[..], &[piece(index, arguments.clone()), chat::finish(0)]].concat();
+        let mut link = Link::asked(&policy(source), &request());
+        let received = link.server_sends(http::sse(events)).reply().text();
+        assert_eq!(received.contains(IBAN), is_exempt, "{received}");
+    }
+}

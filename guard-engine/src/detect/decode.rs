@@ -132,3 +132,41 @@ impl Decoder {
 pub(super) fn is_punctuation(byte: u8) -> bool {
     matches!(byte, b'{' | b'}' | b'[' | b']' | b':' | b',' | b' ' | b'\t' | b'\r' | b'\n')
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after(syntax: Syntax, text: &[u8]) -> Decoder {
+        let mut decoder = Decoder::default();
+        decoder.reset(syntax);
+        text.chunks(1).for_each(|byte| decoder.push(byte, &mut |_| {}));
+        decoder
+    }
+
+    #[test]
+    fn half_a_character_waits_until_the_text_ends() {
+        let (mut decoder, mut read) = (Decoder::default(), Vec::new());
+        decoder.push(b"a\xe2\x82", &mut |text| read.extend_from_slice(text));
+        assert_eq!((&read[..], decoder.undecided()), (&b"a"[..], 1));
+        decoder.flush(&mut |text| read.extend_from_slice(text));
+        assert_eq!((&read[..], decoder.undecided()), (&b"a\xe2\x82"[..], 3));
+    }
+
+    #[test]
+    fn an_unquoted_word_waits_and_is_masked_whole() {
+        for (json, undecided) in [("[1, 234", 4), ("[1, 234,", 8), ("[1, \"234", 8)] {
+            assert_eq!(after(Syntax::Json, json.as_bytes()).undecided(), undecided, "{json}");
+        }
+        let decoder = after(Syntax::Json, br#"[12,345,"67"]"#);
+        let starts = Vec::from_iter((0..12).map(|offset| decoder.start(offset)));
+        assert_eq!(starts, [0, 1, 1, 3, 4, 4, 4, 7, 8, 9, 10, 11]);
+    }
+
+    #[test]
+    fn words_that_have_left_are_forgotten() {
+        let mut decoder = after(Syntax::Json, "123,".repeat(100).as_bytes());
+        decoder.forget_before(398);
+        assert_eq!((decoder.words.len(), decoder.start(398)), (1, 396));
+    }
+}

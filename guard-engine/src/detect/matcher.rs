@@ -418,3 +418,6 @@ const TOO_LONG: u32 = u32::MAX;
 const MOST_MARKS: u8 = 8;
 const MOST_LINKS: usize = 32;
 const FEW_ATTEMPTS: usize = 16;
+
+#[cfg(test)]
+mod tests;

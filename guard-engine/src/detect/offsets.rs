@@ -70,3 +70,23 @@ impl OffsetMap {
         self.changes.get(self.changes.partition_point(is_before).checked_sub(1)?)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn offsets_lead_back_over_escapes_also_after_earlier_ones_are_forgotten() {
+        let mut map = OffsetMap::default();
+        for _ in 0..100 {
+            map.copy(1);
+            map.replace(6, 2);
+        }
+        map.forget_before(297);
+        assert!(map.changes.len() <= 3);
+        assert_eq!([297, 298, 299, 300].map(|at| map.start(at)), [693, 694, 694, 700]);
+        assert_eq!([297, 298, 299, 300].map(|at| map.end(at)), [693, 694, 700, 700]);
+        map.reset();
+        assert_eq!((map.read(), map.start(300)), (0, 300));
+    }
+}

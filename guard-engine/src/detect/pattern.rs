@@ -116,3 +116,24 @@ fn with_ascii_boundaries(hir: &Hir) -> Result<Hir, PatternError> {
         HirKind::Empty | HirKind::Literal(_) | HirKind::Class(_) => hir.clone(),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn canaries_are_taken_up_to_their_limits() {
+        let fits = |length, count| Pattern::canaries(&vec!["a".repeat(length); count]).is_ok();
+        assert!(fits(6, 1) && fits(256, 1000));
+        assert!(!fits(5, 1) && !fits(257, 1) && !fits(6, 1001));
+    }
+
+    #[test]
+    fn a_word_boundary_beside_other_letters_is_refused() {
+        let regex = |own| Pattern::regex(own, Options { ignore_case: false, whole_word: false });
+        for source in [r"\bмир\b", r"\b[а-я]+\b"] {
+            assert!(matches!(regex(source), Err(PatternError::UnicodeBoundary)), "{source}");
+        }
+        assert!(regex(r"\b\w+x\b").is_ok());
+    }
+}

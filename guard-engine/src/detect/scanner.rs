@@ -197,3 +197,33 @@ fn cover(spans: &mut VecDeque<Span>, mut new: Span) {
 
 /// Long text is scanned in blocks of this size, so that the matcher's copy stays small.
 const BLOCK: usize = 4096;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Policy;
+
+    fn policy(rule: &str) -> Policy {
+        Policy::parse(&format!("defaults = false\nrule = [{rule}]"), |_| unreachable!()).unwrap()
+    }
+
+    #[test]
+    fn a_long_text_leaves_only_its_end_behind() {
+        let (policy, mut scanner) = (policy("{ literals = 'secret' }"), Scanner::default());
+        for _ in 0..2000 {
+            scanner.push(&policy.base.replies, b"a secret, ", &mut |_, _| {});
+            scanner.forget_before(scanner.settled());
+            assert!(scanner.spans.len() <= 2 && scanner.matcher.window.bytes.len() < 200);
+        }
+        assert!(scanner.touches(19_992..19_993) && !scanner.touches(19_991..19_992));
+    }
+
+    #[test]
+    fn no_match_outlives_a_reset() {
+        let (policy, mut scanner) = (policy("{ regex = 'a+', except = 'aa' }"), Scanner::default());
+        scanner.push(&policy.base.replies, b"aaa", &mut |_, _| {});
+        scanner.reset(Syntax::Plain);
+        scanner.push(&policy.base.replies, b"bbbb", &mut |_, _| {});
+        assert_eq!((scanner.settled(), scanner.spans.len()), (4, 0));
+    }
+}

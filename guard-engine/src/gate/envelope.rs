@@ -64,3 +64,26 @@ impl Envelope {
 }
 
 const LONGEST: usize = 1024;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::detect::Syntax;
+
+    #[test]
+    fn only_an_event_with_another_text_fits() {
+        let delta = Field::raw(6..7, Meaning::Delta(Syntax::Plain, None));
+        let delta = Field { spelling: Spelling::Quoted, ..delta };
+        let others = [Meaning::Choice, Meaning::Kind].map(|own| Field::raw(0..0, own));
+        let (mut envelope, mut fields) = (Envelope::default(), Vec::from(others));
+        fields.push(delta);
+        envelope.keep(br#"{"a":"x"}"#, &mut fields);
+        assert!(envelope.fits(br#"{"a":"y\"z"}"#, &mut fields));
+        assert!(fields[1].span == (6..10) && fields[1].spelling == Spelling::Escaped);
+        for other in [r#"{"a":"y","b":"z"}"#, r#"{"a":"y\"}"#, r#"{"a":""}"#, "{\"a\":\"\\\n\"}"] {
+            assert!(!envelope.fits(other.as_bytes(), &mut fields), "{other}");
+        }
+        envelope.forget();
+        assert!(!envelope.fits(br#"{"a":"y"}"#, &mut fields));
+    }
+}

@@ -67,3 +67,28 @@ impl Growth {
         self.streak >= Some(4)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_text_is_read_both_ways_until_it_has_grown_four_times() {
+        let mut growth = Growth::default();
+        for (text, as_delta, repeats, has_grown) in [
+            ("a", true, None, false),
+            ("a", true, Some(0), false),
+            ("ab", true, Some(1), true),
+            ("abc", true, Some(2), true),
+            ("abcd", true, Some(3), true),
+            ("abcde", false, Some(4), true),
+            ("ab", false, Some(2), true),
+            ("", false, None, true),
+        ] {
+            let reading = growth.read(text.as_bytes()).unwrap();
+            assert_eq!((reading.as_delta, reading.repeats), (as_delta, repeats), "{text}");
+            assert_eq!(growth.has_grown(), has_grown, "{text}");
+        }
+        assert!(growth.len() == 5 && growth.is_repeating() && growth.read(b"x").is_err());
+    }
+}

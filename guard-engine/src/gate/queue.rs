@@ -66,3 +66,22 @@ impl Queue {
         &self.parts[self.gone.parts..]
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_queue_that_never_empties_keeps_little_more_than_what_waits() {
+        let mut queue = Queue::default();
+        for number in 0..99 {
+            queue.push(&[number; 10], &mut vec![Part::Call, Part::Call], None);
+            if number >= 3 {
+                assert_eq!(queue.front().unwrap().0, [number - 3; 10]);
+                queue.pop();
+                assert_eq!((queue.size(), queue.parts().len()), (30 + 6 * size_of::<Part>(), 6));
+                assert_eq!(queue.bytes.len(), 10 * (3 + usize::from(number - 2) % 4));
+            }
+        }
+    }
+}

@@ -159,7 +159,7 @@ const BUILD: [&str; 9] = [
 const FAIL_FAST: [&str; 2] = ["-Zunstable-options", "--fail-fast"];
 /// Those that need no daemon.
 const ENGINE_TESTS: &str = "bodies:: contracts:: detect:: detectors:: dialects:: doors:: flows:: \
-    gate:: http:: links:: masking:: policy:: property:: requests:: rules:: scopes:: simulation:: \
-    sockets:: tools:: units:: limits::what_a_connection \
+    gate:: holding:: http:: links:: masking:: policy:: property:: requests:: rules:: scopes:: \
+    shapes:: simulation:: sockets:: tools:: units:: limits::what_a_connection \
     --skip official --skip real_client --skip browser --skip fifty_megabytes \
     --skip its_client_can_name --skip hears_keep_alives";

@@ -111,6 +111,40 @@ mod tests {
     use crate::Policy;
 
     #[test]
+    fn prose_is_passed_in_strides_and_a_word_is_seen_wherever_a_lane_begins() {
+        let list = Vec::from_iter((0..40).map(|number| format!("listed{number}")));
+        let source = format!(
+            "defaults = false\nrule = [{{ literals = 'Acme', whole_word = true }}, \
+             {{ literals = {list:?} }}]"
+        );
+        let policy = Policy::parse(&source, |_| unreachable!()).unwrap();
+        let (sieve, program) = (&policy.base.replies.sieve, &policy.base.replies.program);
+        let prose = "An Acorn, a listener. ".repeat(20);
+        assert_eq!(sieve.stride(prose.as_bytes(), |_| State::clean(false)), LANES);
+        assert_eq!(sieve.first_listed(program, prose.as_bytes()), Some(prose.len() - 6));
+        for place in 1..600 {
+            let text = format!("{} Acme listed7 {prose}", "z".repeat(place - 1));
+            let skip = sieve.skip(false, text.as_bytes());
+            assert_eq!((skip.length, skip.doubt), (place, Some(place + 4)));
+            assert_eq!(sieve.first_listed(program, text.as_bytes()), Some(place + 5));
+        }
+    }
+
+    #[test]
+    fn a_long_list_stops_at_each_of_its_literals_in_either_case_and_at_no_other_word() {
+        let word = |number: u32| format!("{:08x}qz", number.wrapping_mul(0x9e37_79b9));
+        let list = Vec::from_iter((1..500).map(word));
+        let source = format!("defaults = false\n[[rule]]\nignore_case = true\nliterals = {list:?}");
+        let policy = Policy::parse(&source, |_| unreachable!()).unwrap();
+        let (sieve, program) = (&policy.base.replies.sieve, &policy.base.replies.program);
+        for number in 1..1000 {
+            let text = format!("so {} and so on", word(number).to_uppercase());
+            let first = if number < 500 { 3 } else { text.len() - 7 };
+            assert_eq!(sieve.first_listed(program, text.as_bytes()), Some(first), "{text}");
+        }
+    }
+
+    #[test]
     fn the_matcher_finds_and_doubts_the_same_with_it_as_without() {
         const RULES: &str = r#"
             rule = [

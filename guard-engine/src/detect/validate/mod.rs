@@ -4,6 +4,8 @@ mod contacts;
 mod numbers;
 mod phrases;
 mod secrets;
+#[cfg(test)]
+mod tests;
 
 pub(super) use self::numbers::iban_countries;
 

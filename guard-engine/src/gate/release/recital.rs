@@ -122,3 +122,40 @@ fn letter(character: char, after_backslash: &mut bool) -> Option<char> {
 const FREE_WORDS: usize = 4;
 /// So many letters are a recital however few words they are, which bounds the attempts.
 const LONGEST_RUN: usize = 1024;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn words_are_counted_in_each_script() {
+        for (prompt, words) in [
+            ("one two, three", 3),
+            ("don't 'go' a-b", 4),
+            (r"a\nb\c", 3),
+            ("你好世界的", 3),
+            ("a กขคงจ", 3),
+        ] {
+            assert_eq!(Runs::new(prompt, 1).runs.len(), words, "{prompt}");
+        }
+    }
+
+    #[test]
+    fn a_third_of_a_run_is_free_and_its_last_letter_completes_it() {
+        let runs = Runs::new("so aa bb cc dd ee ff gg", 6);
+        for (text, doubt, recited) in [
+            ("x aa bb", None, None),
+            ("x aa bb cc dd", Some(108), None),
+            ("x aa bb cc dd ee f", Some(108), None),
+            ("x aa bb cc dd ee ff", None, Some(102)),
+            ("x aa bb cc x", None, None),
+        ] {
+            let mut reciter = Reciter::default();
+            assert_eq!(
+                (reciter.push(&runs, text, 100), reciter.doubt()),
+                (recited, doubt),
+                "{text}"
+            );
+        }
+    }
+}

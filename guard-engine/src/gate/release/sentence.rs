@@ -41,3 +41,22 @@ impl Sentences {
 
 /// Thai and minified code have no stops.
 const LONGEST: usize = 2048;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sentence_ends_after_its_closing_marks_and_spaces() {
+        let long = "a".repeat(LONGEST);
+        for example in
+            ["A.  |b", "A.\") |b", "é。」|b", "A\n|b", "|A.b c", &format!("A. {long}|bcd")]
+        {
+            let (mut sentences, text) = (Sentences::default(), example.replace('|', ""));
+            let (first, rest) = text.split_at(text.ceil_char_boundary(1));
+            sentences.push(first, 0);
+            sentences.push(rest, first.len());
+            assert_eq!(Some(sentences.end), example.find('|'), "{example}");
+        }
+    }
+}
