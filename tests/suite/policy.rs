@@ -26,6 +26,7 @@ fn a_mistake_is_named_with_its_line() {
         ("[[rule]]\nliterals = [' ']", 2, "blank literal"),
         ("[[rule]]\nliterals_file = 'gone.txt'", 2, "cannot read gone.txt"),
         ("[[rule]]\ndetect = ['cards']", 2, "no detector \"cards\""),
+        ("disable = 'rule-1'\n[[rule]]\nliterals = 'a'", 1, "only if it has a `name`"),
         ("\nmode =\u{a0}'monitor'", 2, "a no-break space"),
         ("[release]\nwindow = 33", 2, "from 6 to 32"),
         ("[release]\ncontract = 'word'", 2, "expected one of `stream`"),
@@ -116,4 +117,32 @@ fn a_list_of_literals_is_read_however_it_was_saved() {
             Policy::parse("[[rule]]\nliterals_file = 'list.txt'", |_| Ok(bytes.to_vec())).unwrap();
         assert_eq!(mask(&policy, "alpha, béta, gamma"), "[REDACTED], [REDACTED], [REDACTED]");
     }
+}
+
+#[test]
+fn what_would_silently_not_apply_earns_a_warning() {
+    let trial = "[[rule]]\ndetect = 'card'\naction = 'abort'\nmode = 'monitor'\n";
+    let kept = format!("{trial}[[rule]]\ndetect = 'card'");
+    let topic = "[[verdict.topic]]\nname = 'a'\nexamples = 'b'";
+    let scope = "[[scope]]\nport = 1\n";
+    for (source, warning) in [
+        (trial, Some("the default that masks card;")),
+        (&format!("{scope}{}", trial.replace("rule", "scope.rule")), Some("masks card;")),
+        (&kept, None),
+        (&format!("{trial}on = 'request'"), None),
+        (&format!("disable = 'card'\n{trial}"), None),
+        (&format!("defaults = false\n{trial}"), None),
+        (&trial.replace("card", "email"), None),
+        (r#"rule = [{ regex = "\bA-[0-9]+" }]"#, Some("rule-1 has a backspace")),
+        (r"rule = [{ regex = '\bA-[0-9]+' }]", None),
+        ("release.window = 9", Some("window does nothing")),
+        (&format!("release.window = 9\n{scope}release.contract = 'window'"), None),
+        (&format!("[verdict]\nsocket = 'v'\non = []\n{topic}"), Some("topics never apply")),
+        (&format!("[verdict]\nsocket = 'v'\n{topic}"), None),
+    ] {
+        let warnings = String::from_iter(policy(source).warnings());
+        let is_right = warning.map_or(warnings.is_empty(), |own| warnings.contains(own));
+        assert!(is_right, "{source}: {warnings}");
+    }
+    assert_eq!(mask(&policy(&kept), "4111 1111 1111 1111"), "[REDACTED]");
 }

@@ -9,6 +9,7 @@ mod rules;
 mod schema;
 mod scope;
 mod service;
+mod slips;
 mod token;
 mod tools;
 mod values;
@@ -55,6 +56,7 @@ pub struct Policy {
     pub(crate) abort: Abort,
     unknown_streams: UnknownStreams,
     token_ids: TokenIds,
+    slips: BTreeSet<String>,
 }
 
 /// How a client learns that a rule has aborted its reply.
@@ -114,10 +116,11 @@ impl Policy {
         self.profiles().flat_map(|profile| &profile.checks).map(|check| check.name.as_str())
     }
 
-    /// What is valid in its flows, and was most likely not meant.
+    /// What is valid in it or its flows, and was most likely not meant.
     pub fn warnings(&self) -> BTreeSet<String> {
         let all = self.profiles().filter_map(|profile| profile.flows.as_ref());
-        all.flat_map(|own| own.flows.slips(own.verifier.is_some())).collect()
+        let in_flows = all.flat_map(|own| own.flows.slips(own.verifier.is_some()));
+        in_flows.chain(self.slips.iter().cloned()).collect()
     }
 
     /// Masks one text by the top level's rules for replies.
@@ -191,7 +194,7 @@ impl Policy {
         }
         let verdict =
             file.verdict.as_ref().map(|table| VerdictSettings::new(table, read)).transpose()?;
-        let policy = Self {
+        let mut policy = Self {
             verdict,
             service: Service::new(&file, read)?,
             quarantine: QuarantineTerms::new(file.quarantine.as_ref())?,
@@ -209,7 +212,9 @@ impl Policy {
             },
             unknown_streams: file.unknown_streams,
             token_ids: file.token_ids,
+            slips: BTreeSet::new(),
         };
+        policy.slips = slips::find(&policy, &file);
         let is_changed =
             |message: &String| policy.profiles().any(|own| own.would_change(message.as_bytes()));
         match file.abort.message.filter(|message| is_changed(message.get_ref())) {

@@ -54,12 +54,7 @@ impl Profile {
         base: Option<&Self>,
         read: ReadFile<'_>,
     ) -> Result<Self, Misplaced> {
-        let sources = Sources {
-            tables: file.rule.iter().chain(&scope.rule).collect(),
-            defaults: scope.defaults.or(file.defaults).unwrap_or(true),
-            disabled: file.disable.iter().chain(&scope.disable).collect(),
-            urls: scope.urls.as_ref().or(file.urls.as_ref()),
-        };
+        let sources = Sources::new(file, scope);
         let changes_rules = !scope.rule.is_empty()
             || scope.defaults.is_some()
             || scope.disable.is_some()

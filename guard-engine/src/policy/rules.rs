@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use toml::Spanned;
 
-use super::file::{Mode, RuleTable, Side, UrlsTable};
+use super::file::{Mode, PolicyFile, RuleTable, ScopeTable, Side, UrlsTable};
 use super::profile::Recital;
 use super::values::List;
 use super::{Misplaced, ReadFile, read_text};
@@ -22,9 +22,18 @@ pub(super) struct Sources<'a> {
     pub(super) urls: Option<&'a Spanned<UrlsTable>>,
 }
 
-impl Sources<'_> {
+impl<'a> Sources<'a> {
+    pub(super) fn new(file: &'a PolicyFile, scope: &'a ScopeTable) -> Self {
+        Self {
+            tables: file.rule.iter().chain(&scope.rule).collect(),
+            defaults: scope.defaults.or(file.defaults).unwrap_or(true),
+            disabled: file.disable.iter().chain(&scope.disable).collect(),
+            urls: scope.urls.as_ref().or(file.urls.as_ref()),
+        }
+    }
+
     /// The rules that are not disabled by name, each with its place among all.
-    fn enabled(&self) -> impl Iterator<Item = (usize, &Spanned<RuleTable>)> {
+    pub(super) fn enabled(&self) -> impl Iterator<Item = (usize, &Spanned<RuleTable>)> {
         let is_disabled = |name| self.disabled.iter().any(|list| list.get_ref().0.contains(name));
         let tables = self.tables.iter().copied().enumerate();
         tables.filter(move |(_, table)| !table.get_ref().name.as_ref().is_some_and(is_disabled))
@@ -43,7 +52,10 @@ pub(super) fn compile(
         sources.tables.iter().any(|table| table.get_ref().name.as_deref() == Some(name))
     };
     for list in &sources.disabled {
-        replaced.extend(builtins(list, is_rule)?);
+        replaced.extend(builtins(list, is_rule).map_err(|mut error| {
+            error.message += "; a rule can be disabled only if it has a `name`";
+            error
+        })?);
     }
     for (index, spanned) in sources.enabled() {
         let table = spanned.get_ref();
@@ -67,8 +79,7 @@ pub(super) fn compile(
             }
         }
         if !own.is_empty() {
-            let name = table.name.clone().unwrap_or_else(|| format!("rule-{}", index + 1));
-            rules.push((rule(table, &name)?, own));
+            rules.push((rule(table, &name(table, index))?, own));
         }
         spans.resize(rules.len(), spanned.span());
     }
@@ -219,9 +230,6 @@ fn builtins(
     list: &Spanned<List<String>>,
     is_other: impl Fn(&str) -> bool,
 ) -> Result<Vec<&'static Builtin>, Misplaced> {
-    let is_called = |builtin: &Builtin, name: &String| {
-        builtin.name == *name || builtin.group.as_ref() == Some(name)
-    };
     let names = &list.get_ref().0;
     if let Some(name) = names
         .iter()
@@ -234,7 +242,20 @@ fn builtins(
         );
         return Err(Misplaced::new(list.span(), message));
     }
-    Ok(builtin::ALL.iter().filter(|b| names.iter().any(|name| is_called(b, name))).collect())
+    Ok(builtin::ALL.iter().filter(|builtin| lists(list, builtin)).collect())
+}
+
+pub(super) fn lists(list: &Spanned<List<String>>, builtin: &Builtin) -> bool {
+    list.get_ref().0.iter().any(|name| is_called(builtin, name))
+}
+
+fn is_called(builtin: &Builtin, name: &str) -> bool {
+    builtin.name == name || builtin.group.as_deref() == Some(name)
+}
+
+/// `index` is its place among all rules.
+pub(super) fn name(table: &RuleTable, index: usize) -> String {
+    table.name.clone().unwrap_or_else(|| format!("rule-{}", index + 1))
 }
 
 /// An empty list would make a rule that silently never applies.

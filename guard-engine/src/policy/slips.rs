@@ -1,0 +1,64 @@
+//! What is valid in a policy, and was most likely not meant.
+
+use std::collections::BTreeSet;
+
+use super::file::{Mode, PolicyFile, RuleTable, Side};
+use super::rules::{self, Sources};
+use super::{Contract, Policy, VerdictSettings};
+use crate::detect::builtin::{self, Builtin};
+
+pub(super) fn find(policy: &Policy, file: &PolicyFile) -> BTreeSet<String> {
+    let mut slips = BTreeSet::new();
+    slips.extend(in_rules(&Sources::new(file, &Default::default())));
+    slips.extend(file.scope.iter().flat_map(|own| in_rules(&Sources::new(file, own.get_ref()))));
+
+    let mut releases = file.scope.iter().map(|own| &own.get_ref().release).chain([&file.release]);
+    if releases.any(|own| own.window.is_some())
+        && policy.profiles().all(|profile| profile.contract != Contract::Window)
+    {
+        slips.insert("window does nothing without contract = \"window\"".into());
+    }
+    let mut flows = policy.profiles().filter_map(|profile| profile.flows.as_ref());
+    if policy.verdict().is_some_and(|own| !own.topics.is_empty())
+        && !policy.checks().any(|name| name == VerdictSettings::CHECK)
+        && !flows.any(|own| own.flows.needs.checks)
+    {
+        slips.insert("topics never apply, since nothing asks for a verdict; see its `on`".into());
+    }
+    slips
+}
+
+fn in_rules(sources: &Sources<'_>) -> Vec<String> {
+    let tables = || sources.enabled().map(|(number, table)| (number, table.get_ref()));
+    let has_backspace = |table: &RuleTable| {
+        table.regex.iter().flat_map(|list| &list.get_ref().0).any(|own| own.contains('\u{8}'))
+    };
+    let backspaces = tables().filter(|(_, table)| has_backspace(table)).map(|(number, table)| {
+        let name = rules::name(table, number);
+        format!("the regex of {name} has a backspace; for \\b, write it in single quotes")
+    });
+
+    let is_detected = |builtin: &Builtin, mode: Mode| {
+        tables().any(|(_, table)| {
+            table.mode == mode
+                && table.on.as_ref().is_none_or(|on| on.get_ref().0.contains(&Side::Response))
+                && table.detect.as_ref().is_some_and(|list| rules::lists(list, builtin))
+        })
+    };
+    let only_monitored = builtin::ALL.iter().filter(|own| {
+        own.is_default
+            && sources.defaults
+            && is_detected(own, Mode::Monitor)
+            && !is_detected(own, Mode::Enforce)
+            && !sources.disabled.iter().any(|list| rules::lists(list, own))
+    });
+    let names = Vec::from_iter(only_monitored.map(|own| own.name.as_str()));
+    let unmasked = (!names.is_empty()).then(|| {
+        format!(
+            "a rule in monitor mode takes the place of the default that masks {}; to keep the mask, \
+             detect it in a second rule",
+            names.join(", ")
+        )
+    });
+    backspaces.chain(unmasked).collect()
+}
