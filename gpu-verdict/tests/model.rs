@@ -329,6 +329,10 @@ fn flows_hear_the_nearest_intent() {
     let answers = ["Please refund the parcel", "The package never came", OTHER[0]]
         .map(|text| ask(guard.address(), text).content());
     assert_eq!(answers, ["R", "L", OTHER[0]]);
+
+    // Nothing is there to give a verdict, which must not count as a pass.
+    let guard = Guard::proxy("auto", &format!("verdict.socket = {socket:?}"), server.address);
+    assert_eq!(ask(guard.address(), OTHER[0]).status(), 503);
 }
 
 #[test]

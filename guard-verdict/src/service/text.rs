@@ -53,8 +53,13 @@ impl Text {
     pub(super) fn extend(self: &Arc<Self>, more: &str) {
         let (inquiry, mut progress) = (&self.inquiry, lock(&self.progress));
         progress.content += if self.number == 0 { inquiry.dialogue.last() } else { more };
+        let is_for_guard = inquiry.setup.settings.topics.is_empty() && !self.wants_intent;
         match &inquiry.service.fast {
-            _ if inquiry.setup.settings.topics.is_empty() && !self.wants_intent => {
+            _ if is_for_guard && inquiry.setup.taxonomy.is_none() => self.fail(&anyhow!(
+                "gpu-verdict was started with --model none, and the policy has no topics; \
+                 for intents alone, set on = [] in [verdict]"
+            )),
+            _ if is_for_guard => {
                 progress.cleared = progress.content.len();
                 self.hand_to_guard(&mut progress);
             }
