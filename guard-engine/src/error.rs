@@ -150,6 +150,8 @@ pub(crate) enum ServerFault {
     Rewritten,
     #[error("the reply cannot be inspected: its Content-Encoding is unknown or damaged")]
     Encoding,
+    #[error("the reply cannot be inspected: it is in UTF-16 or UTF-32")]
+    WideText,
     #[error("the reply is a stream in an unknown format (see unknown_streams in the policy)")]
     UnknownStream,
 }

@@ -143,3 +143,14 @@ fn an_upload_streams_through_and_each_route_has_its_own_limits() {
         assert_eq!(link.at_server.is_empty(), !is_allowed, "{path}");
     }
 }
+
+#[test]
+fn a_reply_in_utf_16_is_refused_where_a_rule_could_miss_something() {
+    let wide = Vec::from_iter(CANARY.encode_utf16().flat_map(u16::to_le_bytes));
+    let wire = http::reply(200, "text/plain; charset=UTF-16LE", &wide);
+    let refused = relay(&policy(MASK_CANARY), &wire);
+    assert!(refused.status() == 502 && refused.text().contains("UTF-16"));
+    assert_eq!(relay(&policy(CHECK_OFF), &wire).body, wide);
+    let narrow = http::reply(200, "text/plain; charset=utf-8", "Well.");
+    assert_eq!(relay(&policy(MASK_CANARY), &narrow).text(), "Well.");
+}

@@ -1,11 +1,16 @@
 //! Tells from a reply's head what its body may be.
 
 use super::summary::Summary;
+use crate::error::ServerFault;
 use crate::gate::Media;
 use crate::wire::frames::Framing;
 use crate::wire::http::Headers;
 
-pub(super) fn of(request: &Summary, status: u16, headers: Headers<'_>) -> Media {
+pub(super) fn of(
+    request: &Summary,
+    status: u16,
+    headers: Headers<'_>,
+) -> Result<Media, ServerFault> {
     let content_type = String::from_utf8_lossy(headers.first("content-type").unwrap_or_default())
         .to_ascii_lowercase();
     let is_any = |starts: &[&str]| starts.iter().any(|start| content_type.starts_with(start));
@@ -23,7 +28,7 @@ pub(super) fn of(request: &Summary, status: u16, headers: Headers<'_>) -> Media 
         "font/",
     ]);
 
-    if is_any(&["text/event-stream"]) {
+    let media = if is_any(&["text/event-stream"]) {
         Media::Events(Framing::Sse)
     } else if is_any(&["application/x-ndjson", "application/ndjson", "application/jsonl"]) {
         Media::Events(Framing::Lines)
@@ -33,5 +38,12 @@ pub(super) fn of(request: &Summary, status: u16, headers: Headers<'_>) -> Media 
         Media::Opaque
     } else {
         Media::Other
+    };
+    // Its client would decode it, and no pattern would have matched.
+    let is_wide =
+        ["utf-16", "utf-32", "utf16", "utf32"].iter().any(|own| content_type.contains(own));
+    match is_wide && media != Media::Opaque && request.prompt.profile.withholds_replies() {
+        true => Err(ServerFault::WideText),
+        false => Ok(media),
     }
 }

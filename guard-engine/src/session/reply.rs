@@ -259,7 +259,7 @@ impl Reply {
         }
         let declared = headers.body_length(is_http_11).map_err(ServerFault::Malformed)?;
         let server_is_reusable = headers.keeps_alive(is_http_11);
-        let media = media::of(&self.request, status, headers);
+        let media = media::of(&self.request, status, headers)?;
         let dropped = [ID_HEADER, "content-encoding"];
         headers.forward(if media == Media::Opaque { &dropped[..1] } else { &dropped }, &mut head);
 
