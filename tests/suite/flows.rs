@@ -675,3 +675,24 @@ fn a_token_that_no_flow_has_read_may_expire() {
     link.wait(Duration::from_secs(1010)).server_sends(http::sse(chat::stream(["Seven."])));
     assert_eq!(link.reply().content(), "Seven.");
 }
+
+#[test]
+fn the_record_says_why_a_token_was_ignored() {
+    let host = host(policy(FINANCE, SESSION), &Script::new(0));
+    let changed = |changes| signed(&claims(changes), Algorithm::HS256, SECRET);
+    for (headers, flaw) in [
+        (String::new(), None),
+        (changed(json!({"role": "another"})), None),
+        ("X-Session-Token: a\r\n".to_owned(), Some("format")),
+        (signed(&claims(json!({})), Algorithm::HS256, &SECRET.to_uppercase()), Some("signature")),
+        (signed(&claims(json!({})), Algorithm::HS384, SECRET), Some("alg")),
+        (changed(json!({"iss": "j"})), Some("iss")),
+        (changed(json!({"aud": "b"})), Some("aud")),
+        (changed(json!({"exp": 999})), Some("exp")),
+        (changed(json!({"exp": null})), Some("exp")),
+        (changed(json!({"nbf": 1500})), Some("nbf")),
+    ] {
+        let link = ask(&host, request(&["Our revenue?"], &headers));
+        assert_eq!(link.record()["bad_token"].as_str(), flaw, "{headers}");
+    }
+}

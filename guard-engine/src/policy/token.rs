@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use jsonwebtoken::errors::{Error, ErrorKind};
 use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
 use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey, Validation};
 use serde::Deserialize;
@@ -62,19 +63,47 @@ impl Verifier {
         })
     }
 
-    /// The claims of a valid token, and how much longer it is valid.
-    pub(crate) fn verify(&self, header: &[u8], time: SystemTime) -> Option<(Value, Duration)> {
-        let token = header.trim_ascii().rsplit(u8::is_ascii_whitespace).next()?;
-        let wanted = jsonwebtoken::decode_header(token).ok()?.kid;
-        let mut keys =
+    /// The claims of a valid token, and how much longer it is valid. An error names the part that
+    /// is wrong, and quotes nothing.
+    pub(crate) fn verify(
+        &self,
+        header: &[u8],
+        time: SystemTime,
+    ) -> Result<(Value, Duration), &'static str> {
+        let token = header.trim_ascii().rsplit(u8::is_ascii_whitespace).next().unwrap_or_default();
+        let wanted = jsonwebtoken::decode_header(token).map_err(|_| "format")?.kid;
+        let keys =
             self.keys.iter().filter(|(own, _)| own.is_none() || wanted.is_none() || *own == wanted);
-        let claims = keys
-            .find_map(|(_, key)| jsonwebtoken::decode::<Value>(token, key, &self.validation).ok())?
-            .claims;
-        let now = time.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs_f64();
-        let has_begun = claims.get("nbf").map_or(Some(0.0), Value::as_f64)? <= now + SKEW;
-        let left = (claims["exp"].as_f64()? - now).min(LONGEST);
-        (has_begun && left > 0.0).then(|| (claims, Duration::from_secs_f64(left)))
+        let mut decoded = Err("kid");
+        for (_, key) in keys {
+            let own = jsonwebtoken::decode::<Value>(token, key, &self.validation).map_err(flaw);
+            // The key that has signed it knows best what is wrong.
+            if own.is_ok() || matches!(decoded, Err("kid" | "signature")) {
+                decoded = own;
+            }
+            if decoded.is_ok() {
+                break;
+            }
+        }
+        let claims = decoded?.claims;
+        let now = time.duration_since(SystemTime::UNIX_EPOCH).map_err(|_| "clock")?.as_secs_f64();
+        let begins = claims.get("nbf").map_or(Some(0.0), Value::as_f64);
+        begins.filter(|&begins| begins <= now + SKEW).ok_or("nbf")?;
+        let ends = claims["exp"].as_f64().filter(|&ends| ends > now).ok_or("exp")?;
+        Ok((claims, Duration::from_secs_f64((ends - now).min(LONGEST))))
+    }
+}
+
+fn flaw(error: Error) -> &'static str {
+    match error.kind() {
+        ErrorKind::InvalidAlgorithm => "alg",
+        ErrorKind::InvalidIssuer => "iss",
+        ErrorKind::InvalidAudience => "aud",
+        ErrorKind::MissingRequiredClaim(name) | ErrorKind::InvalidClaimFormat(name) => {
+            ["iss", "aud", "exp", "nbf"].into_iter().find(|own| own == name).unwrap_or("format")
+        }
+        ErrorKind::InvalidToken | ErrorKind::Base64(_) | ErrorKind::Json(_) => "format",
+        _ => "signature",
     }
 }
 

@@ -78,11 +78,13 @@ impl Context {
         Record::new(self, request, account, end, now)
     }
 
-    /// The claims of a request's token, and how long after the request's start they hold.
-    pub(super) fn verify(&self, request: &Summary) -> Option<(serde_json::Value, Duration)> {
+    /// The claims of a request's token, and how long after the request's start they hold. Why a
+    /// token is ignored is kept for the record.
+    pub(super) fn verify(&self, request: &mut Summary) -> Option<(serde_json::Value, Duration)> {
         let verifier = request.prompt.profile.flows.as_ref()?.verifier.as_ref()?;
         let (_, token) = request.tokens.iter().find(|(header, _)| *header == verifier.header)?;
-        verifier.verify(token, self.host.date(request.began)?)
+        let verified = verifier.verify(token, self.host.date(request.began)?);
+        verified.inspect_err(|&flaw| request.token_flaw = Some(flaw)).ok()
     }
 
     /// The sidecar, for questions that need no conversation.

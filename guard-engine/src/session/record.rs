@@ -39,6 +39,9 @@ pub struct Record {
     flow: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     escalations: Vec<Escalation>,
+    /// The part of the session's token for which it was ignored.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bad_token: Option<&'static str>,
     unknown_stream: bool,
     bytes_released: u64,
     /// A stream's, which are about its tokens.
@@ -221,6 +224,7 @@ impl Record {
             cause,
             flow: decision.and_then(|own| own.flow.clone()),
             escalations: escalations.iter().map(escalation).collect(),
+            bad_token: request.token_flaw,
             checks: account.checks,
             unknown_stream: account.is_unknown_stream,
             bytes_released: traffic.released,

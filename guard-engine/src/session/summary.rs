@@ -28,6 +28,7 @@ pub(super) struct Summary {
     pub(super) prompt: Prompt,
     /// The headers that may carry a session.
     pub(super) tokens: Vec<(String, Vec<u8>)>,
+    pub(super) token_flaw: Option<&'static str>,
     pub(super) voice: Option<Voice>,
     pub(super) course: Option<Arc<Course>>,
 }
@@ -45,6 +46,7 @@ impl Summary {
         let token = |name: &str| Some((name.to_owned(), headers.first(name)?.to_vec()));
         Self {
             tokens: policy.token_headers().filter_map(token).collect(),
+            token_flaw: None,
             voice: None,
             course: None,
             id: context.host.next_id(),
@@ -79,6 +81,7 @@ impl Summary {
             limits: policy.limits,
             prompt: Prompt::new(policy.base.clone(), None),
             tokens: Vec::new(),
+            token_flaw: None,
             voice: None,
             course: None,
         }
