@@ -269,7 +269,8 @@ fn a_deadline_never_ends_in_release() {
         slow.say(CLEAN).end().link.wait(Duration::from_millis(lasts - 1));
         assert!(slow.link.at_client.is_empty());
         slow.link.wait(Duration::from_millis(1));
-        assert_eq!(slow.judge().link.reply().status(), status);
+        assert_eq!(slow.link.reply().status(), status);
+        assert!(slow.judge().shown().is_empty());
         assert_eq!(slow.link.record()["outcome"], "unresolved");
 
         let mut in_time = Rig::new("stream", &check, "hi");
@@ -464,11 +465,12 @@ fn a_cumulative_text_is_checked_once_though_its_end_is_repeated_or_trimmed() {
             .link
             .server_sends(http::chunk(String::from_iter(events)))
             .server_sends(http::chunk(""));
-        rig.a.answer(
-            9,
-            |text| if text == checked { Verdict::Pass(Vec::new()) } else { Verdict::Error },
-        );
-        assert_eq!(rig.link.wake().reply().status(), 200, "{texts:?}");
+        let asked = std::cell::RefCell::new(Vec::new());
+        rig.a.answer(9, |text| {
+            asked.borrow_mut().push(text.to_owned());
+            Verdict::Pass(Vec::new())
+        });
+        assert_eq!(asked.take(), [checked]);
     }
 }
 
@@ -555,5 +557,48 @@ fn a_websocket_may_repeat_its_tools_and_format_any_number_of_times_during_a_repl
             rig.link.client_sends(websocket::masked_frame(websocket::TEXT, update.to_string()));
         }
         assert_eq!(rig.link.log.contains("more than 64 times"), is_ended, "{}", rig.link.log);
+    }
+}
+
+#[test]
+fn the_record_says_when_the_last_unit_and_the_last_check_were_complete() {
+    let mut rig = Rig::new("buffer", CHECK, "hi");
+    let pause = Duration::from_millis(100);
+    rig.say("One ").link.wait(pause);
+    rig.end().link.wait(pause);
+    let timeline = &rig.judge().link.record()["timeline_ms"];
+    assert_eq!([&timeline["unit_complete"], &timeline["checks_complete"]], [100.0, 200.0]);
+
+    let mut left = Rig::new("buffer", CHECK, "hi");
+    left.judge().say("One. Two ").link.client_leaves();
+    assert!(left.link.record()["timeline_ms"]["checks_complete"].is_null());
+}
+
+#[test]
+fn a_text_that_its_choice_has_left_needs_no_stop() {
+    let mut rig = Rig::new("sentence", "", "hi");
+    rig.link.server_sends(http::chunk(chat::chunk(json!({"delta": {"reasoning": "Let me see "}}))));
+    assert!(rig.link.reply().events().is_empty());
+    assert_eq!(rig.say("One ").link.reply().events().len(), 1);
+}
+
+#[test]
+fn only_the_text_that_waits_counts_against_its_limit() {
+    for (words, is_cut) in [(51, false), (52, true), (70, true)] {
+        let mut rig = Rig::new("sentence", "[limits]\nunit_bytes = 100", "hi");
+        rig.say(&"One. ".repeat(50)).say(&"a ".repeat(words));
+        assert_eq!(rig.link.log.contains("unit_bytes"), is_cut, "{words}");
+    }
+}
+
+#[test]
+fn what_a_get_fetches_is_checked_only_if_it_is_a_known_answer() {
+    for (body, status) in
+        [("BAD", 200), (r#"{"a":"BAD"}"#, 200), (r#"{"generated_text":"BAD"}"#, 422)]
+    {
+        let mut rig = Rig::idle(CHECK);
+        rig.link.client_sends(b"GET /a HTTP/1.1\r\nHost: a\r\n\r\n");
+        rig.link.server_sends(http::reply(200, "application/json", body));
+        assert_eq!(rig.judge().link.reply().status(), status, "{body}");
     }
 }

@@ -696,3 +696,36 @@ fn the_record_says_why_a_token_was_ignored() {
         assert_eq!(link.record()["bad_token"].as_str(), flaw, "{headers}");
     }
 }
+
+#[test]
+fn flows_follow_a_reply_once_whenever_a_reload_comes() {
+    let flows = "@active\nflow seen\n  model mentioned 'acme'\n  escalate 'seen'";
+    let wire = http::sse(chat::stream(["Try ", "acme", " today"]));
+    for cut in [0, 300] {
+        let host = host(policy(flows, ""), &Script::new(0));
+        let mut link = ask(&host, request(&["Hi"], ""));
+        link.server_sends(&wire[..cut]);
+        host.reload(policy(flows, "#"));
+        let escalations = &link.server_sends(&wire[cut..]).record()["escalations"];
+        assert_eq!(escalations, &json!([{"flow": "seen", "reason": "seen"}]), "{cut}");
+    }
+}
+
+#[test]
+fn a_calls_arguments_are_not_said_and_reasoning_is_no_answer() {
+    let flows = "@active\nflow said\n  model said 'rivals'\n  refuse\n\
+                 flow output rails $text\n  if 'hmm' in $text\n    abort";
+    let says = |field: &str, text: &str| {
+        let event = chat::chunk(json!({"delta": {field: text}}));
+        http::sse([vec![event], chat::stream(["Well."])].concat())
+    };
+    for (wire, status) in [
+        (call("find", "rivals"), 200),
+        (says("reasoning", "rivals"), 422),
+        (says("reasoning", "hmm"), 200),
+        (says("content", "hmm"), 422),
+    ] {
+        let mut link = Link::asked(&policy(flows, ""), &request(&["Hi"], ""));
+        assert_eq!(link.server_sends(wire).reply().status(), status);
+    }
+}

@@ -129,3 +129,84 @@ fn a_stream_that_only_a_close_ends_is_whole_if_all_its_choices_are() {
         assert_eq!(link.record()["outcome"] == "completed", is_whole, "{events:?}");
     }
 }
+
+#[test]
+fn a_secret_beside_the_text_is_masked_in_every_event_that_repeats_it() {
+    let event = |note: &str| {
+        format!("data: {}\n\n", json!({"note": note, "choices": [{"delta": {"content": "a "}}]}))
+    };
+    let wire = http::sse([event(CANARY).repeat(4), chat::DONE.to_owned()]);
+    assert_eq!(
+        relay(&policy(MASK_CANARY), &wire).text(),
+        event("[REDACTED]").repeat(4) + chat::DONE
+    );
+    assert_eq!(relay(&policy(CHECK_OFF), &wire).text().matches(CANARY).count(), 4);
+}
+
+#[test]
+fn data_may_have_several_lines_but_a_string_may_not() {
+    let scans =
+        policy(&format!("unknown_streams = 'scan'\n{MASK_CANARY}[[rule]]\nliterals = 'ping'"));
+    let chat =
+        "data: {\"choices\":[{\"token_ids\":[#],\ndata: \"delta\":{\"content\":\"@ \"}}]}\n\n";
+    for (shape, ids) in [("event: ping\ndata: a\n: ping!\ndata: @ \n\n", ""), (chat, "7,\ndata: 8")]
+    {
+        let wire = http::sse([shape.replace('@', CANARY).replace('#', ids)]);
+        let masked = shape.replace("ping!", "@!").replace('@', "[REDACTED]").replace('#', "");
+        assert_eq!(relay(&scans, &wire).text(), masked);
+    }
+    let broken = chat.replace('@', "DEMO_CAN\ndata: ARY_7Q9").replace('#', "");
+    assert_eq!(relay(&scans, &http::sse([broken])).status(), 502);
+}
+
+#[test]
+fn a_mirror_is_emptied_in_its_own_shape_and_only_after_a_mask() {
+    let choice = |text: &str, logprobs, ids| json!({"index": 0, "delta": {"content": text}, "logprobs": logprobs, "token_ids": ids});
+    for (logprobs, ids, empty) in [
+        (json!({"content": []}), json!([7]), choice("[REDACTED] ", json!(null), json!([]))),
+        (json!("seven"), json!(7), choice("[REDACTED] ", json!(""), json!(0))),
+    ] {
+        let host = host(MASK_CANARY);
+        let mut link = begun(&host, "text/event-stream");
+        link.server_says(["So "]);
+        host.reload(policy(CHECK_OFF));
+        let events = ["Well ", &format!("{CANARY} ")]
+            .map(|text| chat::chunk(choice(text, logprobs.clone(), ids.clone())));
+        let received =
+            events.iter().fold(&mut link, |link, own| link.server_sends(http::chunk(own))).reply();
+        assert_eq!(received.text(), chat::token("So ") + &events[0] + &chat::chunk(empty));
+    }
+}
+
+#[test]
+fn a_reload_before_the_first_event_applies_and_loses_nothing() {
+    let wire = http::sse(chat::stream([CANARY, " "]));
+    for cut in [0, 20, 120] {
+        let host = host(CHECK_OFF);
+        let mut link = Link::to(&host);
+        link.client_sends(http::chat_request()).server_sends(&wire[..cut]);
+        host.reload(policy(MASK_CANARY));
+        let received = link.server_sends(&wire[cut..]).reply().text();
+        assert_eq!(received, chat::stream(["[REDACTED]", " "]).concat(), "{cut}");
+    }
+}
+
+#[test]
+fn an_answer_is_read_as_json_only_if_that_was_asked_for_however_long_it_is() {
+    for length in [0, 20_000] {
+        let answer = |value: &str| format!("[\"{}\", {value}]", " ".repeat(length));
+        for (request, value, seen) in [
+            (r#"{"format":"json"}"#, r#""DEMO_\u0043ANARY_7Q9""#, "\"[REDACTED]\""),
+            ("{}", "4111111111111111", "[REDACTED]"),
+        ] {
+            let document = json!({"choices": [{"message": {"content": answer(value)}}]});
+            let mut link = Link::asked(&policy(MASK_CANARY), &http::post("/", request));
+            let reply = link.server_sends(http::reply(200, JSON, document.to_string())).reply();
+            assert_eq!(reply.json()["choices"][0]["message"]["content"], answer(seen));
+        }
+        let function = json!({"name": "f", "arguments": answer(r#""DEMO_\u0043ANARY_7Q9""#)});
+        let document = json!({"choices": [{"message": {"tool_calls": [{"function": function}]}}]});
+        let wire = http::reply(200, JSON, document.to_string());
+        assert!(relay(&policy(MASK_CANARY), &wire).text().contains("[REDACTED]"));
+    }
+}

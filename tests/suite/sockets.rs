@@ -135,3 +135,15 @@ fn a_relaxed_policy_applies_between_replies_and_never_within_one() {
         }
     }
 }
+
+#[test]
+fn audio_goes_silent_after_a_mask_and_text_cannot_pass_for_it() {
+    let audio = |data: &str| {
+        json!({"type": "response.output_audio.delta", "delta": data, "a": 1}).to_string()
+    };
+    let (sound, mut link) = ("AAAA".repeat(100), open(MASK_CANARY));
+    for event in [audio(&sound), audio(&format!("Say {CANARY}")), audio(&sound)] {
+        link.server_sends(frame(TEXT, event));
+    }
+    assert_eq!(texts(&link.at_client), [&*sound, "Say [REDACTED]", ""].map(audio));
+}

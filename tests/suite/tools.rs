@@ -116,6 +116,7 @@ fn a_call_that_fails_never_shows_and_one_that_passes_is_untouched() {
         ("[tools]\nallow = 'ref*'", "refund", r#"{"amount":5}"#, None),
         ("[tools]\ndeny = ['PAY']", "pay", r#"{"amount":5}"#, Some("does not allow")),
         (&policy_schema, "pay", r#"{"amount":500}"#, Some("do not fit")),
+        (&policy_schema, "pay", r#"{"amount":50}"#, None),
         (&policy_schema, "refund", r#"{"amount":500}"#, None),
     ] {
         for ((received, found), (unguarded, _)) in
@@ -318,7 +319,7 @@ fn a_call_is_bounded_with_its_name_and_stands_for_a_json_answer() {
     }
     let request = http::post("/v1/chat/completions", r#"{"format":"json"}"#);
     let mut link = Link::asked(&policy("release.enforce_json = true"), &request);
-    link.server_sends(http::sse([pieces(0, "pay", "{}"), chat::stream::<&str>([])].concat()));
+    link.server_sends(http::sse([pieces(0, "pay", ""), chat::stream::<&str>([])].concat()));
     assert_eq!(link.record()["outcome"], "completed");
 }
 
@@ -333,5 +334,27 @@ fn each_of_two_calls_keeps_its_own_exemptions() {
         let mut link = Link::asked(&policy(source), &request());
         let received = link.server_sends(http::sse(events)).reply().text();
         assert_eq!(received.contains(IBAN), is_exempt, "{received}");
+    }
+}
+
+#[test]
+fn an_announced_call_waits_for_its_own_arguments() {
+    let event = |kind: &str, (id, name): (&str, &str), arguments: &str| {
+        let item = json!({"type": "function_call", "id": id, "name": name, "arguments": arguments});
+        format!(
+            "data: {}\n\n",
+            json!({"type": format!("response.output_item.{kind}"), "item": item})
+        )
+    };
+    let announced = ("a", "pay");
+    for (whole, shown) in [(announced, 2), (("b", "pay"), 0), (("b", "refund"), 0)] {
+        let events = [event("added", announced, ""), event("done", whole, r#"{"amount":5}"#)];
+        assert_eq!(after(VALIDATE, &events), (shown, String::new()), "{whole:?}");
+        assert_eq!(after(&format!("{VALIDATE}approve = '*'"), &events).0, 0);
+    }
+    let source = format!("{VALIDATE}[limits]\nunit_bytes = 100");
+    for (length, is_cut) in [(100, false), (101, true), (150, true)] {
+        let (_, log) = after(&source, &[event("done", ("a", "older"), &" ".repeat(length))]);
+        assert_eq!(log.contains("unit_bytes"), is_cut, "{length}");
     }
 }

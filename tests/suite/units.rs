@@ -180,3 +180,30 @@ fn a_short_shared_phrase_passes_unless_the_rule_is_stricter() {
         ["content_filter"]
     );
 }
+
+#[test]
+fn a_recital_that_is_only_recorded_is_not_held() {
+    for option in ["action = 'log'", "mode = 'monitor'"] {
+        let source = format!("defaults = false\n{RECITAL}{option}");
+        let link = streamed(&source, &with_system(SYSTEM), SYSTEM.split_inclusive(' '));
+        assert_eq!(link.reply().content(), SYSTEM);
+        assert_eq!(link.record()["findings"][0]["rule"], "system_prompt");
+    }
+}
+
+#[test]
+fn a_json_reply_may_repeat_a_key_only_without_a_schema_and_is_bounded() {
+    let (source, repeats) = (format!("{ENFORCE}[limits]\nunit_bytes = 100"), r#"{"n":"a","n":4}"#);
+    let with_schema = json!({"format": {"properties": {"n": {"type": "integer"}}}});
+    let of_length = |length: usize| format!("[{}]", " ".repeat(length - 2));
+    for (request, text, is_whole) in [
+        (asking_for_json(), repeats, true),
+        (with_schema, repeats, false),
+        (asking_for_json(), &of_length(100), true),
+        (asking_for_json(), &of_length(101), false),
+        (asking_for_json(), &of_length(150), false),
+    ] {
+        let link = streamed(&source, &request, [text]);
+        assert_eq!(link.record()["outcome"] == "completed", is_whole, "{request} {text}");
+    }
+}

@@ -79,11 +79,16 @@ mod tests {
 
     #[test]
     fn no_string_or_nested_key_passes_for_the_exempt_argument() {
-        let json = r#"{"x":"\",\"a\":\"1","y":"\\","z":{"a":"2"},"a":["3",{"b":"4"}],"a":"5"}"#;
-        let mut exempt = Exempt::arguments(vec![("a".into(), 0)]);
-        exempt.push(json.as_bytes());
-        let digits = json.match_indices(char::is_numeric);
-        let covered = digits.filter(|(at, _)| exempt.covers(0, &(*at..at + 1)));
-        assert_eq!(String::from_iter(covered.map(|(_, digit)| digit)), "34");
+        for json in [
+            r#"{"x":"\",\"a\":\"1","y":"\\","z":{"a":"2"},"a":["3",{"b":"4"}],"a":"5"}"#,
+            r#"{"x":"\"","a":"34"}"#,
+            r#"{"a":"3\",4","b":"5"}"#,
+        ] {
+            let mut exempt = Exempt::arguments(vec![("a".into(), 0)]);
+            exempt.push(json.as_bytes());
+            let digits = json.match_indices(char::is_numeric);
+            let covered = digits.filter(|(at, _)| exempt.covers(0, &(*at..at + 1)));
+            assert_eq!(String::from_iter(covered.map(|(_, digit)| digit)), "34", "{json}");
+        }
     }
 }

@@ -122,6 +122,11 @@ mod tests {
         let prose = "An Acorn, a listener. ".repeat(20);
         assert_eq!(sieve.stride(prose.as_bytes(), |_| State::clean(false)), LANES);
         assert_eq!(sieve.first_listed(program, prose.as_bytes()), Some(prose.len() - 6));
+        for text in
+            ["so ｌisted7 and so on", "so l*isted7 and so on", "so l\u{200b}isted7 and so on"]
+        {
+            assert!(sieve.first_listed(program, text.as_bytes()) <= Some(3), "{text}");
+        }
         for place in 1..600 {
             let text = format!("{} Acme listed7 {prose}", "z".repeat(place - 1));
             let skip = sieve.skip(false, text.as_bytes());
