@@ -186,3 +186,12 @@ fn a_framed_stream_without_its_last_event_is_whole_unless_text_is_in_doubt() {
         assert_eq!(link.record()["outcome"] == "completed", is_whole);
     }
 }
+
+#[test]
+fn text_that_has_left_counts_as_held_while_a_unit_keeps_it() {
+    let host = Arc::new(Host::new(policy("release.contract = 'sentence'")));
+    let (mut link, sentence) = (Link::to(&host), format!("{}\n", " ".repeat(999)));
+    link.client_sends(http::chat_request()).server_sends(http::SSE_HEAD);
+    assert_eq!(link.server_says([&*sentence; 300]).reply().content().len(), 300_000);
+    assert!((280_000..320_000).contains(&host.held()), "{}", host.held());
+}

@@ -1,10 +1,11 @@
 //! A reply's body is read as what it is, whatever its label says.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use guard_engine::{Host, ServerEnd};
 use guard_tests::memory::{Link, policy, relay};
-use guard_tests::{CANARY, CHECK_OFF, MASK_CANARY, chat, http};
+use guard_tests::{ABORT_CANARY, CANARY, CHECK_OFF, MASK_CANARY, chat, http};
 use serde_json::json;
 
 const JSON: &str = "application/json";
@@ -208,5 +209,50 @@ fn an_answer_is_read_as_json_only_if_that_was_asked_for_however_long_it_is() {
         let document = json!({"choices": [{"message": {"tool_calls": [{"function": function}]}}]});
         let wire = http::reply(200, JSON, document.to_string());
         assert!(relay(&policy(MASK_CANARY), &wire).text().contains("[REDACTED]"));
+    }
+}
+
+#[test]
+fn an_event_that_is_no_json_is_text_only_without_a_dialect_and_without_escapes() {
+    let scans = policy(&format!("unknown_streams = 'scan'\n{MASK_CANARY}"));
+    let (text, known) = ("data: [1] Smith \n\n", chat::token("So "));
+    for (first, data, is_read) in [
+        (text, format!("[2] {CANARY} "), true),
+        (text, r#"["DEMO_\u0043ANARY_7Q9" "#.to_owned(), false),
+        (&known, format!("[2] {CANARY} "), false),
+    ] {
+        let mut link = Link::asked(&scans, &http::chat_request());
+        link.server_sends(http::sse([first, &format!("data: {data}\n\n"), chat::DONE]));
+        let received = link.reply().text();
+        assert!(received.starts_with(first) && !received.contains("DEMO"), "{received}");
+        assert_eq!(link.record()["outcome"] == "completed", is_read, "{data}");
+    }
+}
+
+#[test]
+fn the_end_of_a_block_settles_that_block_alone() {
+    let delta = |text| json!({"type": "content_block_delta", "index": 1, "delta": {"text": text}});
+    for (stopped, shown) in [(1, 3), (0, 1)] {
+        let stop = json!({"type": "content_block_stop", "index": stopped});
+        let events = [json!({"type": "message_start", "message": {}}), delta("DEMO_"), stop];
+        let mut link = begun(&host(MASK_CANARY), "text/event-stream");
+        link.server_sends(http::chunk(events.map(|own| format!("data: {own}\n\n")).concat()));
+        assert_eq!(link.reply().events().len(), shown);
+    }
+}
+
+#[test]
+fn an_ending_repeats_the_first_event_only_if_every_policy_has_passed_it() {
+    let first = chat::token("So ").replace("\"m\"", "\"a later model\"");
+    for (contract, later, is_repeated) in
+        [("stream", "", true), ("sentence", "[[rule]]\nliterals = 'later'", false)]
+    {
+        let host = host(&format!("release.contract = '{contract}'\n{ABORT_CANARY}"));
+        let mut link = begun(&host, "text/event-stream");
+        link.server_sends(http::chunk(&first)).server_says(["a "]).wait(Duration::from_secs(2));
+        host.reload(policy(later));
+        let ending = link.server_says([CANARY]).reply().events().pop().unwrap();
+        assert_eq!(ending["choices"][0]["finish_reason"], "content_filter");
+        assert_eq!(ending["model"] == "a later model", is_repeated, "{ending}");
     }
 }

@@ -358,3 +358,18 @@ fn an_announced_call_waits_for_its_own_arguments() {
         assert_eq!(log.contains("unit_bytes"), is_cut, "{length}");
     }
 }
+
+#[test]
+fn the_record_says_when_a_call_was_whole() {
+    let item = json!({"type": "function_call", "id": "a", "name": "older", "arguments": "{}"});
+    let whole = format!("data: {}\n\n", json!({"type": "response.output_item.done", "item": item}));
+    let streamed = [pieces(0, "older", "{}"), pieces(1, "older", "{")].concat().concat();
+    for (events, later) in [(whole, String::new()), (streamed, piece(1, json!({"arguments": " "})))]
+    {
+        let (mut link, pause) =
+            (Link::asked(&policy(VALIDATE), &request()), Duration::from_millis(9));
+        link.server_sends(http::SSE_HEAD).wait(pause).server_sends(http::chunk(events)).wait(pause);
+        link.server_sends(http::chunk(later + ":\n\n")).client_leaves();
+        assert_eq!(link.record()["timeline_ms"]["unit_complete"], 9.0);
+    }
+}

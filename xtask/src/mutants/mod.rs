@@ -120,12 +120,15 @@ impl Tree {
         command.args(["--test-package", "guard-engine", "--test-package", "guard-tests"]);
         command.args(BUILD.map(|own| format!("--cargo-arg={own}")));
         command.args(mutants.iter().map(|own| format!("--re=^{}$", regex_escaped(&own.name))));
+        // It runs the mutants that delete a field whatever the regex says, in all files that it reads.
+        command.args(mutants.iter().map(|own| format!("--file={}", own.file)));
         // 2 and 3 stand for mutants that were missed, or ran too long.
         let status = command.arg("--").args(tests()).status()?;
         ensure!(matches!(status.code(), Some(0 | 2 | 3)), "cargo-mutants failed: {status}");
         for outcome in OUTCOMES {
             let names = fs::read_to_string(self.root.join(format!("mutants.out/{outcome}.txt")))?;
-            outcomes.entry(outcome).or_default().extend(names.lines().map(str::to_owned));
+            let names = names.lines().filter(|name| mutants.iter().any(|own| own.name == *name));
+            outcomes.entry(outcome).or_default().extend(names.map(str::to_owned));
         }
         Ok(())
     }

@@ -17,7 +17,7 @@ use super::Tree;
 #[derive(Deserialize)]
 pub(super) struct Mutant {
     pub(super) name: String,
-    file: String,
+    pub(super) file: String,
     function: Option<Function>,
     span: Span,
     replacement: String,
