@@ -49,6 +49,8 @@ pub(crate) fn run(options: Options) -> Result<()> {
     list.args(["--list", "--json"]).args(&options.arguments);
     list.args(if options.simulation { ["--re", SABOTAGE] } else { ["--file", FILES] });
     let mut mutants: Vec<Mutant> = serde_json::from_str(&list.read()?)?;
+    // No regex keeps cargo-mutants from listing those that delete a field.
+    mutants.retain(|own| !(options.simulation && own.name.contains(": delete field ")));
     if options.again {
         let missed = fs::read_to_string(folder.join("missed.txt")).context("there was no run")?;
         let missed: HashSet<_> = missed.lines().map(placeless).collect();
@@ -120,7 +122,7 @@ impl Tree {
         command.args(["--test-package", "guard-engine", "--test-package", "guard-tests"]);
         command.args(BUILD.map(|own| format!("--cargo-arg={own}")));
         command.args(mutants.iter().map(|own| format!("--re=^{}$", regex_escaped(&own.name))));
-        // It runs the mutants that delete a field whatever the regex says, in all files that it reads.
+        // Or it would delete the fields of all other files too.
         command.args(mutants.iter().map(|own| format!("--file={}", own.file)));
         // 2 and 3 stand for mutants that were missed, or ran too long.
         let status = command.arg("--").args(tests()).status()?;
