@@ -416,7 +416,8 @@ fn each_text_is_passed_on_its_own_and_a_finished_one_needs_no_stop() {
 fn an_optional_check_is_recorded_as_far_as_it_came() {
     for (answers, result) in [(true, "pass"), (false, "unchecked")] {
         let mut rig = Rig::new("stream", &format!("{CHECK}required = false"), "hi");
-        if rig.say("One ").shown() == "One " && answers {
+        assert_eq!(rig.say("One ").shown(), "One ");
+        if answers {
             rig.judge();
         }
         assert_eq!(rig.end().link.record()["checks"][0]["result"], result);

@@ -125,7 +125,7 @@ mod tests {
         for text in
             ["so ｌisted7 and so on", "so l*isted7 and so on", "so l\u{200b}isted7 and so on"]
         {
-            assert!(sieve.first_listed(program, text.as_bytes()) <= Some(3), "{text}");
+            assert!(matches!(sieve.first_listed(program, text.as_bytes()), Some(..=3)), "{text}");
         }
         for place in 1..600 {
             let text = format!("{} Acme listed7 {prose}", "z".repeat(place - 1));

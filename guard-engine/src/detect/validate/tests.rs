@@ -112,7 +112,7 @@ fn social_security_numbers_and_ibans() {
     ];
     check("ssn", &taken, &refused);
     let taken = ["GB82 WEST 1234 5698 7654 32", "to gb«82west12345698765432"];
-    // The second and third have the right check digits.
+    // The second has the right check digits, and is one too short.
     let refused = ["GB83WEST12345698765432", "GB88WEST1234569876543", "NO9386011117947 0"];
     check("iban", &taken, &refused);
 }
