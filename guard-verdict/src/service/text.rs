@@ -53,16 +53,17 @@ impl Text {
     pub(super) fn extend(self: &Arc<Self>, more: &str) {
         let (inquiry, mut progress) = (&self.inquiry, lock(&self.progress));
         progress.content += if self.number == 0 { inquiry.dialogue.last() } else { more };
-        let is_for_guard = inquiry.setup.settings.topics.is_empty() && !self.wants_intent;
-        match &inquiry.service.fast {
-            _ if is_for_guard && inquiry.setup.taxonomy.is_none() => self.fail(&anyhow!(
-                "gpu-verdict was started with --model none, and the policy has no topics; \
-                 for intents alone, set on = [] in [verdict]"
-            )),
-            _ if is_for_guard => {
-                progress.cleared = progress.content.len();
-                self.hand_to_guard(&mut progress);
+        if inquiry.setup.settings.topics.is_empty() && !self.wants_intent {
+            if inquiry.setup.taxonomy.is_none() {
+                return self.fail(&anyhow!(
+                    "gpu-verdict was started with --model none, and the policy has no topics; \
+                     for intents alone, set on = [] in [verdict]"
+                ));
             }
+            progress.cleared = progress.content.len();
+            return self.hand_to_guard(&mut progress);
+        }
+        match &inquiry.service.fast {
             Some(queue) if !std::mem::replace(&mut progress.in_fast, true) => self.join(queue),
             Some(_) => {}
             None => self.fail(&anyhow!(
