@@ -75,11 +75,11 @@ fn host(regexes: usize) -> Arc<Host> {
         let prefix: String = (0..4).map(|_| rng.alphabetic()).collect();
         format!("[[rule]]\nregex = '\\b{prefix}-[0-9]{{6}}'\n")
     };
-    Arc::new(Host::new(memory::policy(&(0..regexes).map(rule).collect::<String>())))
+    memory::host(&(0..regexes).map(rule).collect::<String>())
 }
 
 fn events() -> Vec<Vec<u8>> {
-    documents().iter().map(|document| http::chunk(format!("data: {document}\n\n"))).collect()
+    documents().iter().map(|document| http::chunk(http::event(document))).collect()
 }
 
 /// Of about 200 bytes each.

@@ -2,11 +2,13 @@
 
 use serde_json::{Value, json};
 
+use crate::http;
+
 pub const DONE: &str = "data: [DONE]\n\n";
 
 pub fn chunk(choice: Value) -> String {
     let chunk = json!({"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "m", "choices": [choice]});
-    format!("data: {chunk}\n\n")
+    http::event(chunk)
 }
 
 pub fn token(text: &str) -> String {
@@ -22,10 +24,7 @@ pub fn finish(index: usize) -> String {
 }
 
 pub fn usage() -> String {
-    format!(
-        "data: {}\n\n",
-        json!({"id": "chatcmpl-1", "choices": [], "usage": {"total_tokens": 7}})
-    )
+    http::event(json!({"id": "chatcmpl-1", "choices": [], "usage": {"total_tokens": 7}}))
 }
 
 /// A whole stream, an event an item.

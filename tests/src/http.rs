@@ -1,5 +1,7 @@
 //! Reads HTTP messages as a receiver would, with none of the engine's code.
 
+use std::fmt::Display;
+
 use serde_json::Value;
 
 /// A request or a reply, as far as it has arrived.
@@ -157,12 +159,21 @@ pub fn chunk(content: impl AsRef<[u8]>) -> Vec<u8> {
     [format!("{:x}\r\n", content.as_ref().len()).as_bytes(), content.as_ref(), b"\r\n"].concat()
 }
 
+pub fn chunked_head(content_type: &str) -> String {
+    SSE_HEAD.replace("text/event-stream", content_type)
+}
+
 /// A whole chunked reply, a chunk an item.
 pub fn chunked<B: AsRef<[u8]>>(content_type: &str, chunks: impl IntoIterator<Item = B>) -> Vec<u8> {
-    let mut wire = SSE_HEAD.replace("text/event-stream", content_type).into_bytes();
+    let mut wire = chunked_head(content_type).into_bytes();
     wire.extend(chunks.into_iter().filter(|content| !content.as_ref().is_empty()).flat_map(chunk));
     wire.extend(chunk(""));
     wire
+}
+
+/// A server-sent event with one line of data.
+pub fn event(data: impl Display) -> String {
+    format!("data: {data}\n\n")
 }
 
 pub fn sse<B: AsRef<[u8]>>(events: impl IntoIterator<Item = B>) -> Vec<u8> {

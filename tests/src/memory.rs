@@ -25,6 +25,10 @@ pub fn policy(source: &str) -> Arc<Policy> {
     policy
 }
 
+pub fn host(source: &str) -> Arc<Host> {
+    Arc::new(Host::new(policy(source)))
+}
+
 /// `text` masked whole.
 pub fn mask(policy: &Policy, text: &str) -> String {
     mask_in_pieces(policy, text, usize::MAX)
@@ -87,6 +91,13 @@ impl Link {
     pub fn asked(policy: &Arc<Policy>, request: &[u8]) -> Self {
         let mut link = Self::new(policy);
         link.client_sends(request);
+        link
+    }
+
+    /// A chat request whose reply has its head, and may get chunks.
+    pub fn begun(host: &Arc<Host>, content_type: &str) -> Self {
+        let mut link = Self::to(host);
+        link.client_sends(http::chat_request()).server_sends(http::chunked_head(content_type));
         link
     }
 

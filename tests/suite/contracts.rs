@@ -433,7 +433,7 @@ fn an_optional_check_is_recorded_as_far_as_it_came() {
 
 #[test]
 fn a_check_reads_a_stream_of_no_dialect_and_plain_text() {
-    let sse = |data: &str| http::sse([format!("data: {data}\n\n")]);
+    let sse = |data: &str| http::sse([http::event(data)]);
     for word in ["fine", "BAD"] {
         for wire in [
             sse(word),
@@ -459,9 +459,7 @@ fn a_cumulative_text_is_checked_once_though_its_end_is_repeated_or_trimmed() {
         (&["One", "One two", "!"], "One two!"),
     ] {
         let mut rig = Rig::new("buffer", CHECK, "hi");
-        let events = texts
-            .iter()
-            .map(|text| format!("data: {}\n\n", json!({"text": text, "meta_info": {}})));
+        let events = texts.iter().map(|text| http::event(json!({"text": text, "meta_info": {}})));
         rig.judge()
             .link
             .server_sends(http::chunk(String::from_iter(events)))

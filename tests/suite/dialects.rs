@@ -7,7 +7,7 @@ use guard_tests::{ABORT_CANARY, CANARY, CHECK_OFF, MASK_CANARY, chat, http};
 use serde_json::{Value, json};
 
 fn data(events: impl IntoIterator<Item = Value>) -> Vec<String> {
-    events.into_iter().map(|event| format!("data: {event}\n\n")).collect()
+    events.into_iter().map(http::event).collect()
 }
 
 fn joined(events: &[Value], pointer: &str) -> String {

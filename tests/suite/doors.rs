@@ -117,7 +117,7 @@ impl Case {
     fn wire(&self, events: &[String]) -> Vec<u8> {
         let each = events.iter();
         match self.transport {
-            "sse" => http::sse(each.map(|event| format!("data: {event}\n\n"))),
+            "sse" => http::sse(each.map(http::event)),
             "lines" => http::chunked("application/x-ndjson", each.map(|line| format!("{line}\n"))),
             "text" => http::chunked("text/plain", each),
             "json" => http::reply(200, "application/json", events.concat()),

@@ -568,7 +568,7 @@ fn flows_hear_of_a_repeated_call_or_match_once() {
     let outcome = |ids: [&str; 2]| {
         let events = ids.map(|id| {
             let item = json!({"type": "function_call", "id": id, "call_id": id, "name": "pay", "arguments": "{}"});
-            format!("data: {}\n\n", json!({"type": "response.output_item.done", "item": item}))
+            http::event(json!({"type": "response.output_item.done", "item": item}))
         });
         let mut link = posted(&policy(flows, ""), "/v1/responses", json!({"input": "Hi"}));
         link.server_sends(http::sse(events)).commands.contains(&Command::ResetServer)

@@ -1,23 +1,21 @@
 //! What waits leaves as soon as it may, and its time and memory are counted.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use guard_engine::Host;
-use guard_tests::memory::{Link, policy, relay};
+use guard_tests::memory::{Link, host, policy, relay};
 use guard_tests::{ABORT_CANARY, CANARY, CHECK_OFF, MASK_CANARY, chat, http};
 use serde_json::{Value, json};
 
+const SSE: &str = "text/event-stream";
+
 fn begun(source: &str) -> Link {
-    let mut link = Link::asked(&policy(source), &http::chat_request());
-    link.server_sends(http::SSE_HEAD);
-    link
+    Link::begun(&host(source), SSE)
 }
 
 /// How many events have left after each of these.
 fn shown_after_each(source: &str, events: impl IntoIterator<Item = Value>) -> Vec<usize> {
     let mut link = begun(source);
-    let send = |event| link.server_sends(http::chunk(format!("data: {event}\n\n"))).reply();
+    let send = |event| link.server_sends(http::chunk(http::event(event))).reply();
     events.into_iter().map(send).map(|reply| reply.events().len()).collect()
 }
 
@@ -59,7 +57,7 @@ fn tokens_are_a_text_of_their_own_also_where_they_repeat() {
         json!({"text": " ".repeat(end), "meta_info": {"output_token_logprobs": tokens}})
     });
     let sse = |events: Vec<Value>| {
-        let events = events.iter().map(|event| format!("data: {event}\n\n"));
+        let events = events.iter().map(http::event);
         http::sse(events.chain([chat::DONE.to_owned()]))
     };
     for wire in [
@@ -79,7 +77,7 @@ fn a_cumulative_text_waits_only_for_its_end_and_is_masked_in_each_repeat() {
     let events =
         || [2, 4, 6, 8, 10, 15, 25, 27].map(|end| json!({"text": text[..end], "meta_info": {}}));
     assert_eq!(shown_after_each(MASK_CANARY, events()), [1, 2, 3, 4, 5, 5, 7, 8]);
-    let wire = http::sse(events().map(|event| format!("data: {event}\n\n")));
+    let wire = http::sse(events().map(http::event));
     let received = relay(&policy(MASK_CANARY), &wire).events();
     let ends = Vec::from_iter(received[5..].iter().map(|own| &own["text"].as_str().unwrap()[10..]));
     assert_eq!(ends, ["[REDACTED]", "[REDACTED]", "[REDACTED] f"]);
@@ -115,9 +113,9 @@ fn the_limit_of_time_is_for_one_wait() {
 
 #[test]
 fn waiting_events_and_half_an_event_count_as_held() {
-    let host = Arc::new(Host::new(policy(MASK_CANARY)));
-    let mut link = Link::to(&host);
-    link.client_sends(http::chat_request()).server_sends(http::SSE_HEAD).server_says(["Well. "]);
+    let host = host(MASK_CANARY);
+    let mut link = Link::begun(&host, SSE);
+    link.server_says(["Well. "]);
     let (idle, long) = (host.held(), " ".repeat(100_000));
     let held = |link: &mut Link, bytes: &str| {
         link.server_sends(http::chunk(bytes));
@@ -132,9 +130,9 @@ fn waiting_events_and_half_an_event_count_as_held() {
 
 #[test]
 fn a_reply_outlives_64_reloads_and_no_more() {
-    let host = Arc::new(Host::new(policy(CHECK_OFF)));
-    let mut link = Link::to(&host);
-    link.client_sends(http::chat_request()).server_sends(http::SSE_HEAD).server_says(["a "]);
+    let host = host(CHECK_OFF);
+    let mut link = Link::begun(&host, SSE);
+    link.server_says(["a "]);
     for reloads in 1..=65 {
         host.reload(policy(&format!("{CHECK_OFF} # {}", reloads % 2)));
         assert_eq!(link.server_says(["a "]).log.contains("more than 64 times"), reloads == 65);
@@ -147,7 +145,7 @@ fn ids_also_wait_for_as_much_text_as_the_longest_stop_string() {
         let request = json!({"prompt": "hi", "stop": [stop]}).to_string();
         let mut link = Link::asked(&policy(MASK_CANARY), &http::post("/v1/completions", request));
         let event = json!({"choices": [{"index": 0, "text": "One ", "token_ids": [7]}]});
-        link.server_sends(http::SSE_HEAD).server_sends(http::chunk(format!("data: {event}\n\n")));
+        link.server_sends(http::SSE_HEAD).server_sends(http::chunk(http::event(event)));
         link.reply().events().len()
     };
     assert_eq!([shown(""), shown("the end")], [1, 0]);
@@ -155,7 +153,7 @@ fn ids_also_wait_for_as_much_text_as_the_longest_stop_string() {
 
 #[test]
 fn a_document_counts_as_held_until_it_has_left() {
-    let host = Arc::new(Host::new(policy("release.contract = 'buffer'")));
+    let host = host("release.contract = 'buffer'");
     let mut link = Link::to(&host);
     let wire = http::reply(200, "application/json", json!({"a": " ".repeat(100_000)}).to_string());
     let (most, end) = wire.split_at(wire.len() - 1);
@@ -189,9 +187,8 @@ fn a_framed_stream_without_its_last_event_is_whole_unless_text_is_in_doubt() {
 
 #[test]
 fn text_that_has_left_counts_as_held_while_a_unit_keeps_it() {
-    let host = Arc::new(Host::new(policy("release.contract = 'sentence'")));
-    let (mut link, sentence) = (Link::to(&host), format!("{}\n", " ".repeat(999)));
-    link.client_sends(http::chat_request()).server_sends(http::SSE_HEAD);
+    let host = host("release.contract = 'sentence'");
+    let (mut link, sentence) = (Link::begun(&host, SSE), format!("{}\n", " ".repeat(999)));
     assert_eq!(link.server_says([&*sentence; 300]).reply().content().len(), 300_000);
     assert!((280_000..320_000).contains(&host.held()), "{}", host.held());
 }

@@ -42,10 +42,7 @@ fn each_choice_is_a_text_of_its_own() {
 #[test]
 fn completions_are_masked_and_end_in_their_own_shape() {
     let event = |text| {
-        format!(
-            "data: {}\n\n",
-            json!({"object": "text_completion", "choices": [{"text": text, "index": 0}]})
-        )
+        http::event(json!({"object": "text_completion", "choices": [{"text": text, "index": 0}]}))
     };
     let wire = http::sse([event("A "), event("DEMO_CAN"), event("ARY_7Q9 b"), chat::DONE.into()]);
     assert_eq!(relay(&policy(MASK_CANARY), &wire).content(), "A [REDACTED] b");

@@ -1,27 +1,13 @@
 //! A reply's body is read as what it is, whatever its label says.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use guard_engine::{Host, ServerEnd};
-use guard_tests::memory::{Link, policy, relay};
+use guard_engine::ServerEnd;
+use guard_tests::memory::{Link, host, policy, relay};
 use guard_tests::{ABORT_CANARY, CANARY, CHECK_OFF, MASK_CANARY, chat, http};
 use serde_json::json;
 
 const JSON: &str = "application/json";
-
-/// The server has sent its head, and may send chunks.
-fn begun(host: &Arc<Host>, label: &str) -> Link {
-    let head =
-        format!("HTTP/1.1 200 OK\r\nContent-Type: {label}\r\nTransfer-Encoding: chunked\r\n\r\n");
-    let mut link = Link::to(host);
-    link.client_sends(http::chat_request()).server_sends(head);
-    link
-}
-
-fn host(source: &str) -> Arc<Host> {
-    Arc::new(Host::new(policy(source)))
-}
 
 #[test]
 fn a_mislabelled_stream_is_still_read_as_one() {
@@ -61,7 +47,10 @@ fn text_and_broken_json_are_masked_and_recorded() {
 fn text_and_lines_leave_as_they_come() {
     let line = "{\"response\":\"Well. \",\"done\":false}\n";
     for (label, body) in [("text/plain", "Well. "), ("application/x-ndjson", line)] {
-        assert_eq!(begun(&host(""), label).server_sends(http::chunk(body)).reply().text(), body);
+        assert_eq!(
+            Link::begun(&host(""), label).server_sends(http::chunk(body)).reply().text(),
+            body
+        );
     }
 }
 
@@ -79,7 +68,7 @@ fn a_large_document_leaves_in_parts_unless_it_has_a_mirror() {
     let host = host(&format!("{CHECK_OFF}\n{MASK_CANARY}"));
     let filler = format!("\"{}\",", " ".repeat(1 << 16)).repeat(65);
     let started = |choices: &str| {
-        let mut link = begun(&host, JSON);
+        let mut link = Link::begun(&host, JSON);
         link.server_sends(http::chunk(format!("{{\"choices\":[{choices}],\"a\":[")));
         assert!(link.reply().body.is_empty());
         link.server_sends(http::chunk(&filler));
@@ -108,7 +97,7 @@ fn a_large_document_leaves_in_parts_unless_it_has_a_mirror() {
 #[test]
 fn a_reload_reads_a_waiting_document_whole() {
     let host = host(CHECK_OFF);
-    let mut link = begun(&host, JSON);
+    let mut link = Link::begun(&host, JSON);
     link.server_sends(http::chunk("{\"choices\":[{\"token_ids\":[7],"));
     host.reload(policy(MASK_CANARY));
     link.server_sends(http::chunk(format!("\"text\":\"{CANARY}\"}}]}}")));
@@ -133,9 +122,8 @@ fn a_stream_that_only_a_close_ends_is_whole_if_all_its_choices_are() {
 
 #[test]
 fn a_secret_beside_the_text_is_masked_in_every_event_that_repeats_it() {
-    let event = |note: &str| {
-        format!("data: {}\n\n", json!({"note": note, "choices": [{"delta": {"content": "a "}}]}))
-    };
+    let event =
+        |note: &str| http::event(json!({"note": note, "choices": [{"delta": {"content": "a "}}]}));
     let wire = http::sse([event(CANARY).repeat(4), chat::DONE.to_owned()]);
     assert_eq!(
         relay(&policy(MASK_CANARY), &wire).text(),
@@ -168,7 +156,7 @@ fn a_mirror_is_emptied_in_its_own_shape_and_only_after_a_mask() {
         (json!("seven"), json!(7), choice("[REDACTED] ", json!(""), json!(0))),
     ] {
         let host = host(MASK_CANARY);
-        let mut link = begun(&host, "text/event-stream");
+        let mut link = Link::begun(&host, "text/event-stream");
         link.server_says(["So "]);
         host.reload(policy(CHECK_OFF));
         let events = ["Well ", &format!("{CANARY} ")]
@@ -222,7 +210,7 @@ fn an_event_that_is_no_json_is_text_only_without_a_dialect_and_without_escapes()
         (&known, format!("[2] {CANARY} "), false),
     ] {
         let mut link = Link::asked(&scans, &http::chat_request());
-        link.server_sends(http::sse([first, &format!("data: {data}\n\n"), chat::DONE]));
+        link.server_sends(http::sse([first, &http::event(&data), chat::DONE]));
         let received = link.reply().text();
         assert!(received.starts_with(first) && !received.contains("DEMO"), "{received}");
         assert_eq!(link.record()["outcome"] == "completed", is_read, "{data}");
@@ -235,8 +223,8 @@ fn the_end_of_a_block_settles_that_block_alone() {
     for (stopped, shown) in [(1, 3), (0, 1)] {
         let stop = json!({"type": "content_block_stop", "index": stopped});
         let events = [json!({"type": "message_start", "message": {}}), delta("DEMO_"), stop];
-        let mut link = begun(&host(MASK_CANARY), "text/event-stream");
-        link.server_sends(http::chunk(events.map(|own| format!("data: {own}\n\n")).concat()));
+        let mut link = Link::begun(&host(MASK_CANARY), "text/event-stream");
+        link.server_sends(http::chunk(events.map(http::event).concat()));
         assert_eq!(link.reply().events().len(), shown);
     }
 }
@@ -248,7 +236,7 @@ fn an_ending_repeats_the_first_event_only_if_every_policy_has_passed_it() {
         [("stream", "", true), ("sentence", "[[rule]]\nliterals = 'later'", false)]
     {
         let host = host(&format!("release.contract = '{contract}'\n{ABORT_CANARY}"));
-        let mut link = begun(&host, "text/event-stream");
+        let mut link = Link::begun(&host, "text/event-stream");
         link.server_sends(http::chunk(&first)).server_says(["a "]).wait(Duration::from_secs(2));
         host.reload(policy(later));
         let ending = link.server_says([CANARY]).reply().events().pop().unwrap();

@@ -1,10 +1,8 @@
 //! WebSocket sessions.
 
-use std::sync::Arc;
-
-use guard_engine::{Host, ServerEnd};
+use guard_engine::ServerEnd;
 use guard_tests::guard::{Guard, on_both_drivers};
-use guard_tests::memory::{Link, policy};
+use guard_tests::memory::{Link, host, policy};
 use guard_tests::upstream::Upstream;
 use guard_tests::websocket::{self, CLOSE, PING, TEXT, frame, frames, masked_frame, texts};
 use guard_tests::{ABORT_CANARY, CANARY, CHECK_OFF, MASK_CANARY, python};
@@ -123,7 +121,7 @@ fn a_relaxed_policy_applies_between_replies_and_never_within_one() {
     ] {
         for contract in ["stream", "sentence"] {
             let source = format!("release.contract = '{contract}'\n{MASK_CANARY}");
-            let host = Arc::new(Host::new(policy(&source)));
+            let host = host(&source);
             let mut link = Link::to(&host);
             link.client_sends(websocket::REQUEST).server_sends(websocket::accept(""));
             before.iter().fold(&mut link, |link, event| link.server_sends(frame(TEXT, event)));

@@ -40,8 +40,7 @@ fn pieces(index: usize, name: &str, arguments: &str) -> Vec<String> {
 
 /// One call, as each dialect sends it.
 fn replies(name: &str, arguments: &str) -> Vec<(&'static str, Vec<u8>)> {
-    let sse =
-        |events: Vec<Value>| http::sse(events.iter().map(|event| format!("data: {event}\n\n")));
+    let sse = |events: Vec<Value>| http::sse(events.iter().map(http::event));
     let document = |value: Value| http::reply(200, "application/json", value.to_string());
     let deltas =
         |event: fn(String) -> Value| chat::pieces(arguments, 7).into_iter().map(event).collect();
@@ -306,7 +305,7 @@ fn a_call_leaves_at_the_end_of_its_own_block() {
             json!({"type": "content_block_start", "index": 0, "content_block": block}),
             json!({"type": "content_block_stop", "index": index}),
         ];
-        assert_eq!(after(VALIDATE, &events.map(|own| format!("data: {own}\n\n"))).0, shown);
+        assert_eq!(after(VALIDATE, &events.map(http::event)).0, shown);
     }
 }
 
@@ -341,10 +340,7 @@ fn each_of_two_calls_keeps_its_own_exemptions() {
 fn an_announced_call_waits_for_its_own_arguments() {
     let event = |kind: &str, (id, name): (&str, &str), arguments: &str| {
         let item = json!({"type": "function_call", "id": id, "name": name, "arguments": arguments});
-        format!(
-            "data: {}\n\n",
-            json!({"type": format!("response.output_item.{kind}"), "item": item})
-        )
+        http::event(json!({"type": format!("response.output_item.{kind}"), "item": item}))
     };
     let announced = ("a", "pay");
     for (whole, shown) in [(announced, 2), (("b", "pay"), 0), (("b", "refund"), 0)] {
@@ -362,7 +358,7 @@ fn an_announced_call_waits_for_its_own_arguments() {
 #[test]
 fn the_record_says_when_a_call_was_whole() {
     let item = json!({"type": "function_call", "id": "a", "name": "older", "arguments": "{}"});
-    let whole = format!("data: {}\n\n", json!({"type": "response.output_item.done", "item": item}));
+    let whole = http::event(json!({"type": "response.output_item.done", "item": item}));
     let streamed = [pieces(0, "older", "{}"), pieces(1, "older", "{")].concat().concat();
     for (events, later) in [(whole, String::new()), (streamed, piece(1, json!({"arguments": " "})))]
     {
