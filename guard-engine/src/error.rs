@@ -98,7 +98,7 @@ impl ClientFault {
             | Self::TokenReply
             | Self::Resumes
             | Self::FlowsOnSocket
-            | Self::PartialHistory => Status(422, "Unprocessable Content", "not_inspectable"),
+            | Self::PartialHistory => Status::NOT_INSPECTABLE,
             Self::Filtered => Status::FILTERED,
             Self::Expectation => Status(417, "Expectation Failed", "bad_request"),
             Self::HeadTooLarge => {
@@ -154,6 +154,8 @@ pub(crate) enum ServerFault {
     WideText,
     #[error("the reply is a stream in an unknown format (see unknown_streams in the policy)")]
     UnknownStream,
+    #[error("{}", ClientFault::TokenReply)]
+    IdsWithoutText,
 }
 
 /// The model has written a unit that may not leave.
@@ -229,6 +231,32 @@ pub(crate) enum Stop {
     Interrupted(Interrupt),
 }
 
+/// Whether a client should send a failed request again.
+#[derive(Clone, Copy)]
+pub(crate) enum Retry {
+    /// It would be generated again, and fail again.
+    Never,
+    /// The guard is short of something for now.
+    Soon,
+    /// As the client would without a guard.
+    ByStatus,
+}
+
+impl Stop {
+    pub(crate) fn retry(&self) -> Retry {
+        use ServerFault::*;
+        let status = match self {
+            Self::Refused(ClientFault::Stalled) => return Retry::ByStatus,
+            Self::Interrupted(Interrupt::Fault(
+                Unreachable(_) | Died | Reported | Silent(_) | TooManyRevisions(_),
+            )) => return Retry::ByStatus,
+            Self::Refused(fault) => fault.status(),
+            Self::Interrupted(interrupt) => interrupt.status(),
+        };
+        if status.0 == Status::UNAVAILABLE.0 { Retry::Soon } else { Retry::Never }
+    }
+}
+
 impl Interrupt {
     /// Fails if flows have spoken or refused. Their words may repeat a prompt or a claim, so the
     /// rules for replies apply.
@@ -285,6 +313,7 @@ impl Interrupt {
             | Self::Fault(ServerFault::OutOfMemory | ServerFault::OutOfDescriptors) => {
                 Status::UNAVAILABLE
             }
+            Self::Fault(ServerFault::IdsWithoutText) => Status::NOT_INSPECTABLE,
             _ => Status(502, "Bad Gateway", "bad_gateway"),
         }
     }
@@ -314,6 +343,7 @@ pub(crate) struct Status(pub(crate) u16, pub(crate) &'static str, pub(crate) &'s
 
 impl Status {
     pub(crate) const FILTERED: Self = Self(422, "Unprocessable Content", "content_filter");
+    const NOT_INSPECTABLE: Self = Self(422, "Unprocessable Content", "not_inspectable");
     const REVOKED: Self = Self(403, "Forbidden", "permission_denied");
     const UNAVAILABLE: Self = Self(503, "Service Unavailable", "service_unavailable");
 }

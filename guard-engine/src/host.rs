@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Instant, SystemTime};
 
 use crate::check::Check;
+use crate::cors::CorsCache;
 use crate::policy::Policy;
 use crate::quarantine::{Offender, Quarantine};
 
@@ -17,6 +18,7 @@ pub struct Host {
     checks: Vec<(String, Arc<dyn Check>)>,
     calendar: Option<Box<dyn Fn(Instant) -> SystemTime + Send + Sync>>,
     pub(crate) quarantine: Quarantine,
+    pub(crate) cors: CorsCache,
     held: AtomicUsize,
     pub(crate) is_draining: AtomicBool,
     pub(crate) is_unrecorded: AtomicBool,
@@ -39,6 +41,7 @@ impl Host {
             checks: Vec::new(),
             calendar: None,
             quarantine: Quarantine::default(),
+            cors: CorsCache::default(),
             held: AtomicUsize::new(0),
             is_draining: AtomicBool::new(false),
             is_unrecorded: AtomicBool::new(false),
@@ -120,6 +123,11 @@ impl Host {
 
     pub(crate) fn check(&self, name: &str) -> Option<&dyn Check> {
         self.checks.iter().find(|(own, _)| own == name).map(|(_, check)| &**check)
+    }
+
+    /// Keyed, so that no client can make two bodies look alike.
+    pub(crate) fn fingerprint(&self, body: &[u8]) -> u64 {
+        self.id_key.hash_one(body)
     }
 
     /// Keyed, so that an id does not tell a client how busy the host is.

@@ -6,6 +6,7 @@
 #![warn(missing_docs)]
 
 pub mod check;
+mod cors;
 mod detect;
 mod dialect;
 mod error;
@@ -19,6 +20,7 @@ pub mod text;
 mod wire;
 
 pub use detect::{Action, Finding, Redactor, RedactorError};
+pub use dialect::unlisted_fields;
 pub use flows::{Reaction, Rehearsal};
 pub use gate::Hold;
 pub use host::Host;

@@ -23,15 +23,38 @@ pub(crate) struct Quarantine(Mutex<HashMap<Offender, Standing>>);
 
 #[derive(Default)]
 struct Standing {
-    offences: VecDeque<Instant>,
+    /// Each with the last attempt at it, if its client was told by a reset.
+    offences: VecDeque<(Instant, Option<Attempt>)>,
     banned_until: Option<Instant>,
 }
 
+/// One request of an SDK's call. SDKs send a call again when its connection is reset.
+#[derive(Clone, Copy)]
+pub(crate) struct Attempt {
+    /// The fingerprint of its body.
+    pub(crate) body: u64,
+    /// How many have gone before it, by its own word.
+    pub(crate) retries: u8,
+}
+
+impl Attempt {
+    /// A client can claim any count, so the count must rise and has a bound.
+    fn repeats(self, earlier: Self) -> bool {
+        self.body == earlier.body && earlier.retries < self.retries && self.retries <= MAX_RETRIES
+    }
+}
+
 impl Quarantine {
-    pub(crate) fn note_offence(&self, terms: &QuarantineTerms, caller: &Caller, now: Instant) {
+    pub(crate) fn note_offence(
+        &self,
+        terms: &QuarantineTerms,
+        caller: &Caller,
+        attempt: Option<Attempt>,
+        now: Instant,
+    ) {
         let Some(limit) = terms.offences else { return };
         let mut all = self.lock();
-        let is_recent = |at: &Instant| now.saturating_duration_since(*at) < terms.within;
+        let is_recent = |(at, _): &(Instant, _)| now.saturating_duration_since(*at) < terms.within;
         if all.len() >= MOST_OFFENDERS {
             all.retain(|_, own| {
                 own.banned_until > Some(now) || own.offences.back().is_some_and(is_recent)
@@ -41,7 +64,15 @@ impl Quarantine {
             if all.len() < MOST_OFFENDERS || all.contains_key(&offender) {
                 let standing = all.entry(offender).or_default();
                 standing.offences.retain(is_recent);
-                standing.offences.push_back(now);
+                let mut earlier =
+                    standing.offences.iter_mut().filter_map(|(_, last)| last.as_mut());
+                if let Some(attempt) = attempt
+                    && let Some(last) = earlier.find(|last| attempt.repeats(**last))
+                {
+                    *last = attempt;
+                    continue;
+                }
+                standing.offences.push_back((now, attempt));
                 if standing.offences.len() >= limit {
                     *standing = Standing {
                         offences: VecDeque::new(),
@@ -117,5 +148,7 @@ pub(crate) fn key_hash(text: &str) -> Option<String> {
         .then(|| text.to_lowercase())
 }
 
+/// The SDKs retry twice by default, and some frameworks six times.
+const MAX_RETRIES: u8 = 6;
 /// Also the size of the kernel's map. Beyond it, new offenders are not tracked.
 const MOST_OFFENDERS: usize = 65_536;

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use guard_engine::{Host, Origin, Session};
+use guard_tests::script::Lenient;
 use guard_tests::{chat, http, memory};
 use serde_json::{Value, json};
 
@@ -25,6 +26,11 @@ pub(crate) fn time() {
         ("An event of a reply ten times as long", &mut || relay(&default, &events, 10 * EVENTS)),
         ("the usual reply", &mut || relay(&default, &events, EVENTS)),
     );
+    let checked = checked_host();
+    compare(
+        ("An event under `window`, with a check", &mut || relay(&checked, &events, 10 * EVENTS)),
+        ("the default policy", &mut || relay(&default, &events, 10 * EVENTS)),
+    );
     compare(
         ("An event under 400 more regexes", &mut || relay(&ruled, &events, EVENTS)),
         ("the default policy", &mut || relay(&default, &events, EVENTS)),
@@ -33,23 +39,29 @@ pub(crate) fn time() {
 
 /// Instructions do not drift as times do, so a small slowdown shows.
 pub(crate) fn count(valgrind: &str) -> Result<()> {
+    let (plain, checked) = (instructions(valgrind, "plain")?, instructions(valgrind, "checked")?);
+    println!("\nInstructions an event: {plain}");
+    println!("Under `window`, with a check: {checked}, {:.2}×", checked as f64 / plain as f64);
+    Ok(())
+}
+
+fn instructions(valgrind: &str, case: &str) -> Result<usize> {
     let report = tempfile::NamedTempFile::new()?;
     let status = Command::new(valgrind)
         .args(["--quiet", "--tool=callgrind", "--toggle-collect=*events::relay"])
         .arg(format!("--callgrind-out-file={}", report.path().display()))
         .arg(std::env::current_exe()?)
-        .arg("counted")
+        .args(["counted", case])
         .status()?;
     ensure!(status.success(), "callgrind failed: {status}");
     let report = std::fs::read_to_string(report)?;
     let total = report.lines().find_map(|line| line.strip_prefix("totals: ")?.parse().ok());
     let total: usize = total.filter(|&total| total > 0).context("callgrind counted nothing")?;
-    println!("\nInstructions an event: {}", total / (10 * EVENTS));
-    Ok(())
+    Ok(total / (10 * EVENTS))
 }
 
-pub(crate) fn counted() {
-    relay(&host(0), &events(), 10 * EVENTS);
+pub(crate) fn counted(case: &str) {
+    relay(&if case == "checked" { checked_host() } else { host(0) }, &events(), 10 * EVENTS);
 }
 
 #[inline(never)]
@@ -76,6 +88,11 @@ fn host(regexes: usize) -> Arc<Host> {
         format!("[[rule]]\nregex = '\\b{prefix}-[0-9]{{6}}'\n")
     };
     memory::host(&(0..regexes).map(rule).collect::<String>())
+}
+
+fn checked_host() -> Arc<Host> {
+    let policy = memory::policy("release.contract = 'window'\n[[check]]\nname = 'lenient'");
+    Arc::new(Host::new(policy).with_check("lenient", Arc::new(Lenient)))
 }
 
 fn events() -> Vec<Vec<u8>> {

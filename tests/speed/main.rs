@@ -20,8 +20,8 @@ fn main() -> Result<()> {
         ["count", valgrind] => events::count(valgrind),
         ["scale"] => scale::table(),
         ["scaled", case, times] => scale::run(case.parse()?, times.parse()?),
-        ["counted"] => {
-            events::counted();
+        ["counted", case] => {
+            events::counted(case);
             Ok(())
         }
         _ => bail!("run this through `cargo xtask bench`"),

@@ -8,6 +8,7 @@ use std::{fs, iter};
 
 use anyhow::{Context, Result, ensure};
 use guard_engine::{Host, Origin, Session};
+use guard_tests::script::Lenient;
 use guard_tests::{chat, http, memory};
 use serde_json::{Value, json};
 
@@ -46,7 +47,11 @@ const CASES: [Case; 18] = [
     }),
     ("128 tools, each called", "tools.validate = true", tools),
     ("A reply of 100,000 tokens", "", prose),
-    ("The same under `window`", "release.contract = 'window'", prose),
+    (
+        "The same under `window`, with a check",
+        "release.contract = 'window'\ncheck = [{ name = 'a' }]",
+        prose,
+    ),
     ("The same under `buffer`", "release.contract = 'buffer'", prose),
     (
         "The same beside a system prompt of 10,000 words",
@@ -105,6 +110,7 @@ pub(crate) fn run(number: usize, times: usize) -> Result<()> {
     let limits = "request_bytes = '1GB', response_bytes = '9GB', event_bytes = '9GB', \
                   unit_bytes = '1GB', memory_bytes = '9GB'";
     let host = Host::new(memory::policy(&format!("limits = {{ {limits} }}\n{policy}")));
+    let host = host.with_check("a", Arc::new(Lenient));
     let (now, origin) = (Instant::now(), Origin { client: [192, 0, 2, 7].into(), port: 8000 });
     let mut session = Session::new(Arc::new(host), origin, Waker::noop().clone(), now);
     let Exchange { request: kept, events } = exchange(times);

@@ -1,4 +1,4 @@
-//! A slow check that answers when a test tells it to.
+//! Slow checks for tests: one that answers when a test tells it to, and one that passes all.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
@@ -88,5 +88,30 @@ impl Inquiry for Open {
 
     fn poll(&mut self) -> Option<(Subject, Verdict)> {
         self.0.lock().unwrap().answers.pop_front()
+    }
+}
+
+/// A check that passes every text at once, so that only the engine's part of it is measured.
+pub struct Lenient;
+
+struct Passes(VecDeque<Subject>);
+
+impl Check for Lenient {
+    fn open(&self, _: &Arc<Policy>, _: &[Turn], _: &Waker) -> Option<Box<dyn Inquiry>> {
+        Some(Box::new(Passes(VecDeque::new())))
+    }
+}
+
+impl Inquiry for Passes {
+    fn judge_prompt(&mut self) {
+        self.0.push_back(Subject::Prompt);
+    }
+
+    fn judge_reply(&mut self, text: usize, content: &str) {
+        self.0.push_back(Subject::Reply { text, length: content.len() });
+    }
+
+    fn poll(&mut self) -> Option<(Subject, Verdict)> {
+        Some((self.0.pop_front()?, Verdict::Pass(Vec::new())))
     }
 }

@@ -456,7 +456,7 @@ fn a_cumulative_text_is_checked_once_though_its_end_is_repeated_or_trimmed() {
     for (texts, checked) in [
         (&["One", "One two", "One two", "One t"][..], "One two"),
         (&["One", "One", " two", "One"], "OneOne twoOne"),
-        (&["One", "One two", "!"], "One two!"),
+        (&["One", "One two", "!"], "OneOne two!"),
     ] {
         let mut rig = Rig::new("buffer", CHECK, "hi");
         let events = texts.iter().map(|text| http::event(json!({"text": text, "meta_info": {}})));

@@ -210,10 +210,11 @@ fn a_slow_call_trips_no_idle_limit_and_its_client_is_kept_alive() {
     for event in &events {
         link.server_sends(http::chunk(event)).wait(Duration::from_secs(1));
     }
+    let nothing = json!([{"index": 0, "delta": {}, "finish_reason": null}]);
+    let heartbeats = link.reply().events();
+    assert_eq!((events.len(), heartbeats.len()), (6, 5));
     assert!(
-        events.len() == 6 && link.reply().text() == ": keep-alive\n\n".repeat(5),
-        "{}",
-        link.reply().text()
+        heartbeats.iter().all(|event| event["choices"] == nothing && event["id"] == "chatcmpl-1")
     );
     assert!(
         link.server_finishes().reply().is_complete

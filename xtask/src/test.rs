@@ -15,6 +15,9 @@ pub(crate) fn run(filter: Option<&str>) -> Result<()> {
         return equipped_tests()?.arg(filter).run();
     }
     cargo("fmt --all --check").run()?;
+    // rustfmt does not follow the macro that declares these modules.
+    let dialects = std::fs::read_dir("guard-engine/src/dialect/formats")?.flatten();
+    cargo("fmt --check --").args(dialects.map(|entry| entry.path())).run()?;
     // Downloads leave the cores idle.
     let mut tests = thread::scope(|scope| {
         let tests = scope.spawn(equipped_tests);

@@ -20,6 +20,11 @@ enum JsonPosition {
 }
 
 impl Masker {
+    /// For a text that may start inside a mask which has been written already.
+    pub(crate) fn continuing() -> Self {
+        Self { in_mask: true, ..Self::default() }
+    }
+
     /// Writes `text`, which lies at `offset` of what `scanner` has read.
     pub(crate) fn write(
         &mut self,

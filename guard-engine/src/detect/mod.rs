@@ -37,7 +37,7 @@ use self::program::Program;
 pub use self::redactor::{Finding, Redactor, RedactorError};
 pub use self::rule::Action;
 pub(crate) use self::rule::{Exceptions, Last4, Replacement, Rule};
-pub(crate) use self::scanner::Scanner;
+pub(crate) use self::scanner::{Scanner, Span};
 use self::sieve::Sieve;
 
 /// A set of rules, compiled.

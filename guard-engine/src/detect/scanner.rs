@@ -32,6 +32,13 @@ pub(crate) struct Span {
     known_at: usize,
 }
 
+impl Span {
+    /// The same match, where another text repeats it or has a part of it.
+    pub(crate) fn moved_to(&self, range: Range<usize>) -> Self {
+        Self { start: range.start, end: range.end, ..*self }
+    }
+}
+
 impl Scanner {
     pub(crate) fn new(syntax: Syntax) -> Self {
         let mut scanner = Self::default();
@@ -84,6 +91,11 @@ impl Scanner {
     /// Before any text has been pushed.
     pub(crate) fn exempt(&mut self, exempt: Option<Exempt>) {
         self.exempt = exempt.map(Box::new);
+    }
+
+    /// Hides what has matched in another reading of the text.
+    pub(crate) fn hide(&mut self, span: Span) {
+        cover(&mut self.spans, span);
     }
 
     pub(crate) fn syntax(&self) -> Syntax {

@@ -8,14 +8,17 @@ use crate::wire::frames::Framing;
 /// How far the client has seen a reply.
 #[derive(Clone, Default)]
 pub(crate) struct Progress {
-    /// The reply's first event, if no rule touched it. Endings repeat its id and model.
+    /// The reply's first event, masked. Endings repeat its id and model.
     pub(crate) first: Vec<u8>,
+    /// The request has asked for a count of tokens at the end.
+    pub(crate) wants_usage: bool,
     /// The event that opens a reply has left.
     pub(crate) has_begun: bool,
     /// The server's own error has left.
     pub(crate) has_failed: bool,
-    /// Generated text has left.
-    pub(crate) has_text: bool,
+    /// Pieces of generated text that have left. It is the nearest thing to a count of tokens
+    /// that the guard has.
+    pub(crate) texts: u64,
     /// Events that have left.
     pub(crate) events: u64,
     /// Output items or content blocks that have begun.
@@ -46,13 +49,17 @@ impl Progress {
         self.has_failed |= effect == Some(Effect::Fails);
         for mark in marks {
             match mark {
-                Mark::Text => self.has_text = true,
+                Mark::Text => self.texts += 1,
                 Mark::Choice { key, ends: true } => self.open.retain(|&open| open != key),
                 Mark::Choice { .. } if self.open.len() == Self::MOST_CHOICES => {}
                 Mark::Choice { key, .. } if !self.open.contains(&key) => self.open.push(key),
                 Mark::Choice { .. } => {}
             }
         }
+    }
+
+    pub(crate) fn has_text(&self) -> bool {
+        self.texts > 0
     }
 
     pub(super) fn first(&self) -> Value {
@@ -108,4 +115,8 @@ pub(super) fn filtered_object(_: &Progress, message: Option<&str>) -> Event {
 
 pub(super) fn error_string(_: &Progress, message: &str) -> Event {
     Event::new(json!({"error": message}))
+}
+
+pub(super) fn filtered_string(progress: &Progress, message: Option<&str>) -> Vec<Event> {
+    vec![error_string(progress, message.unwrap_or(super::FILTERED))]
 }

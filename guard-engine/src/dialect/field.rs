@@ -1,8 +1,10 @@
 //! A place in an event that the gate has to look at, and what it means.
 
+use std::io::Write;
 use std::ops::Range;
 
-use super::table::Phase;
+use super::packed;
+use super::role::{Form, Kind, Member, Switch};
 use crate::detect::Syntax;
 use crate::wire::escape;
 use crate::wire::json::Text;
@@ -16,35 +18,67 @@ pub(crate) struct Field {
     pub(crate) choice: u64,
     /// The same in each event that continues this text.
     pub(crate) channel: u64,
+    /// The same for this string in each element of a list, since those may spell one text
+    /// together. It is 0 outside any list.
+    pub(crate) list: u64,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Meaning {
-    Whole(Syntax),
+    Whole(Syntax, Kind),
     /// A tool call's complete arguments or, with the hash of its name, a text within one of them.
     Argument(Syntax, Option<u64>),
-    /// Names the tool whose arguments have the same choice and channel.
-    ToolName,
-    Model,
-    Format,
-    Delta(Syntax, Option<Phase>),
+    Delta(Syntax, Kind),
     Growing,
+    /// A string that may be complete, or may go on in the next event or element.
+    Unlisted,
     /// A value that is emptied if anything is masked, and how many tokens it stands for.
     Mirror {
         tokens: usize,
+        source: Source,
     },
     /// Text inside the mirror before it, for the token at this place.
     Token {
         place: usize,
+        kind: Kind,
     },
+    /// Marks a part of the next call or tensor whose span holds it.
+    Member(Member),
+    Call {
+        form: Form,
+        is_whole: bool,
+    },
+    Tensor,
     Choice,
+    /// The texts of a choice have ended.
     Finish,
+    /// The same for one item of an answer, or for one of its texts.
+    EndOfPart {
+        is_item: bool,
+    },
     Error,
-    Kind,
+    EventType,
+    Model,
+    Format,
     Stop,
-    Background,
+    /// A flag of a request, and whether it is on.
+    Switch(Switch, bool),
     TokenPrompt,
-    TokenReply,
+}
+
+/// What a mirror is made from.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Source {
+    /// The reply's tokens.
+    Reply,
+    /// The prompt, and perhaps the reply too.
+    Prompt,
+    /// Whole numbers at an unlisted path.
+    Integers,
+    /// Other numbers at an unlisted path. They may give text away, but do not make a reply.
+    Fractions,
+    /// A string at an unlisted path that may hold numbers.
+    Packed,
 }
 
 /// How a field's bytes spell its text.
@@ -56,14 +90,31 @@ pub(crate) enum Spelling {
     Quoted,
     Escaped,
     Number,
-    /// A number that stands for one byte.
-    Byte,
+    /// Numbers with commas between them, each of which stands for one byte.
+    Bytes,
+    Base64,
+    /// Packed numbers outside any JSON.
+    Binary,
 }
 
 impl Field {
     /// Text that lies outside any JSON.
     pub(crate) fn raw(span: Range<usize>, meaning: Meaning) -> Self {
-        Self { span, spelling: Spelling::Raw, meaning, choice: 0, channel: 0 }
+        Self { span, spelling: Spelling::Raw, meaning, choice: 0, channel: 0, list: 0 }
+    }
+}
+
+impl Meaning {
+    /// Whether it stands for what no table lists.
+    pub(super) fn is_unlisted(self) -> bool {
+        matches!(self, Self::Unlisted | Self::Whole(_, Kind::Unlisted)) || self.is_unlisted_mirror()
+    }
+
+    pub(super) fn is_unlisted_mirror(self) -> bool {
+        matches!(
+            self,
+            Self::Mirror { source: Source::Integers | Source::Fractions | Source::Packed, .. }
+        )
     }
 }
 
@@ -72,9 +123,10 @@ impl Spelling {
     pub(crate) fn decode<'a>(self, bytes: &'a [u8], scratch: &'a mut Vec<u8>) -> &'a [u8] {
         scratch.clear();
         match self {
-            Self::Raw | Self::Quoted | Self::Number => return bytes,
+            Self::Raw | Self::Quoted | Self::Number | Self::Binary => return bytes,
             Self::Escaped => escape::unescape(bytes, scratch),
-            Self::Byte => scratch.extend(number(bytes).and_then(|byte| u8::try_from(byte).ok())),
+            Self::Bytes => scratch.extend(byte_values(bytes).flatten()),
+            Self::Base64 => scratch.extend(packed::decode_base64(bytes).unwrap_or_default()),
         }
         scratch
     }
@@ -82,14 +134,25 @@ impl Spelling {
     /// Appends masked `text` so that it can take the field's place.
     pub(crate) fn encode(self, text: &[u8], out: &mut Vec<u8>) {
         match self {
-            Self::Quoted | Self::Escaped => escape::escape(text, out),
-            Self::Raw | Self::Number | Self::Byte => out.extend_from_slice(text),
+            Self::Quoted | Self::Escaped | Self::Base64 => escape::escape(text, out),
+            Self::Raw | Self::Number | Self::Binary => out.extend_from_slice(text),
+            Self::Bytes => {
+                for (index, byte) in text.iter().enumerate() {
+                    // Writing to a `Vec` cannot fail.
+                    let _ = write!(out, "{}{byte}", if index == 0 { "" } else { "," });
+                }
+            }
         }
     }
 
     pub(super) fn of(text: &Text) -> Self {
         if text.has_escapes { Self::Escaped } else { Self::Quoted }
     }
+}
+
+/// Each number of a list, if it fits into a byte.
+pub(super) fn byte_values(list: &[u8]) -> impl Iterator<Item = Option<u8>> {
+    list.split(|&byte| byte == b',').map(|digits| number(digits.trim_ascii())?.try_into().ok())
 }
 
 pub(super) fn number(digits: &[u8]) -> Option<u64> {

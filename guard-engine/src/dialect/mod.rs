@@ -1,67 +1,95 @@
-//! The servers' formats: which JSON fields carry which text, and how a stream is ended politely.
+//! The servers' formats: which JSON fields carry which text, and how the guard speaks in them.
 //!
-//! For masking, a dialect is a table and an ending, listed in [`ALL`]. Contracts and units read its
-//! events through [`pieces`], and its requests through `prompt`.
+//! Each [`Dialect`] is one file in `formats`. The [`Walker`] reads a reply by its table, once, and
+//! [`Conversation`] reads a request by the keys of all of them.
 
-mod anthropic;
-mod asked;
-mod content;
+mod conversation;
 mod ending;
 mod field;
-mod history;
-mod native;
-mod ollama;
-mod openai;
-mod prompt;
+mod formats;
+mod packed;
 mod request;
-mod responses;
+mod role;
 mod shape;
+mod synthetic;
 mod table;
-mod voice;
+mod tensors;
+mod unlisted;
 mod walk;
 
 use std::sync::LazyLock;
 
-pub(crate) use self::asked::Asked;
-pub(crate) use self::content::{Call, Form, Key, Kind, Piece, pieces};
+use serde_json::{Value, json};
+
+pub(crate) use self::conversation::{Conversation, Message};
 pub(crate) use self::ending::{Event, Mark, Progress};
-pub(crate) use self::field::{Field, Meaning, Spelling, hash, mix};
-pub(crate) use self::history::{History, Message};
-pub(crate) use self::prompt::strings;
+pub(crate) use self::field::{Field, Meaning, Source, Spelling, hash, mix};
+use self::formats::ALL;
+pub(crate) use self::packed::{is_base64, is_label};
+use self::request::RequestPaths;
+pub(crate) use self::request::{REQUEST, gives_ids_by_default, is_prompt_key, may_have_text};
+use self::role::Role;
+pub(crate) use self::role::{Form, Kind, Member, Switch};
 use self::shape::Shape;
-pub(crate) use self::table::{Phase, Role, Table};
-pub(crate) use self::voice::Voice;
-pub(crate) use self::walk::{Walker, is_base64};
+pub(crate) use self::synthetic::SyntheticReply;
+use self::table::Row;
+pub(crate) use self::table::Table;
+pub(crate) use self::tensors::{JSON_LENGTH_HEADER, Tensors};
+pub use self::unlisted::unlisted_fields;
+pub(crate) use self::walk::Walker;
+use crate::detect::Syntax;
+use crate::text::matches_wildcards;
+use crate::wire::frames::Framing;
 use crate::wire::json::JsonError;
 
 pub(crate) struct Dialect {
     /// Tells the dialect by a stream's first event. Paths are shared and prefixed, so they cannot.
     recognises: fn(&Shape<'_>) -> bool,
-    fields: &'static [(&'static str, Role)],
-    /// What an event does, by the end of its [`Role::Kind`] field. The first row that fits wins.
-    kinds: &'static [(&'static str, Effect)],
-    /// Only events with [`Effect::Feeds`] carry deltas, and each kind has channels of its own.
+    /// The paths of its events and documents. What is not listed is trusted with nothing.
+    fields: &'static [Row],
+    /// What an event does, by the end of its [`Role::EventType`]. The first row that fits wins.
+    events: &'static [(&'static str, Effect)],
+    /// Only events with [`Effect::Feeds`] carry deltas, and each type has channels of its own.
     pub(crate) is_typed: bool,
-    /// The format has no last event, so only the end of the body tells that it is complete.
-    pub(crate) ends_with_body: bool,
+    pub(crate) end: End,
+    request: RequestPaths,
     /// The events that end a stream as filtered, after showing the fallback message if any.
     pub(crate) filtered: fn(&Progress, Option<&str>) -> Vec<Event>,
     /// The event that makes the dialect's client raise an error.
     pub(crate) error: fn(&Progress, &str) -> Event,
+    /// An event that changes nothing for its client, but tells it that the stream is alive.
+    pub(crate) heartbeat: fn(&Progress) -> Option<Event>,
+    /// The body of an HTTP error, from its code word and its message.
+    pub(crate) error_body: fn(&str, &str) -> Value,
+    /// A whole reply with this text, and its framing unless it is one document.
+    say: fn(&SyntheticReply, &str) -> Option<(Option<Framing>, Vec<Event>)>,
+}
+
+/// How a stream shows that it is complete.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(crate) enum End {
+    LastEvent,
+    /// The request may have the [`Role::Finish`] member left out, but only of the last event.
+    LastEventOrNoFinish,
+    /// Only the end of the body tells.
+    Body,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Effect {
     None,
-    /// Its text is a delta of a channel that only this kind of event feeds.
-    Feeds(crate::detect::Syntax, Phase),
+    /// Its text is a delta of a channel that only this type of event feeds.
+    Feeds(Syntax, Kind),
     /// Its delta is speech.
     Speaks,
+    /// It repeats a part of the conversation, which may be the client's own.
+    Echoes,
     BeginsReply,
     /// Starts an output item or a content block.
     BeginsItem,
-    /// Ends the texts of its choice.
-    EndsChoice,
+    /// Ends the texts of its item, though the item may go on.
+    EndsText,
+    EndsItem,
     EndsReply,
     /// Generation has broken off.
     Fails,
@@ -90,73 +118,95 @@ impl Dialect {
         })
     }
 
-    pub(crate) fn effect(&self, kind: &[u8]) -> Effect {
-        let row = self.kinds.iter().find(|(ending, _)| kind.ends_with(ending.as_bytes()));
+    /// The dialect that a request expects. Only the guard's own replies depend on this guess.
+    pub(crate) fn expected(route: &str, body: &[u8]) -> &'static Self {
+        let route = route.trim_end_matches('/').as_bytes();
+        let serves = |dialect: &&'static Self| {
+            let paths = &dialect.request;
+            paths.routes.iter().any(|pattern| matches_wildcards(pattern.as_bytes(), route))
+                || paths.shared_routes.iter().any(|(pattern, key)| {
+                    matches_wildcards(pattern.as_bytes(), route)
+                        && Shape::of(body).is_ok_and(|shape| shape.has(key))
+                })
+        };
+        ALL.iter().copied().find(serves).unwrap_or(&BASE)
+    }
+
+    pub(crate) fn effect(&self, event_type: &[u8]) -> Effect {
+        let row = self.events.iter().find(|(ending, _)| event_type.ends_with(ending.as_bytes()));
         row.map_or(Effect::None, |(_, effect)| *effect)
     }
 
     /// Whether what the table calls choices are the parts of one answer, such as its blocks.
+    #[inline]
     pub(crate) fn has_items(&self) -> bool {
-        !self.kinds.is_empty()
+        !self.events.is_empty()
+    }
+
+    /// Whether it tells where the model's text lies.
+    pub(crate) fn lists_text(&self) -> bool {
+        !self.fields.is_empty()
     }
 
     fn compile(&'static self) -> Compiled {
-        Compiled { dialect: self, table: Table::new(self.fields.iter().chain(COMMON).copied()) }
+        let rows = self.fields.iter().chain(COMMON).copied();
+        Compiled { dialect: self, table: Table::new(Role::Unlisted, rows) }
     }
 }
-
-static ALL: &[&Dialect] = &[
-    &openai::DIALECT,
-    &anthropic::DIALECT,
-    &responses::REALTIME,
-    &responses::RESPONSES,
-    &responses::MEDIA,
-    &ollama::DIALECT,
-    &ollama::PROGRESS,
-    &native::LLAMA_CPP,
-    &native::TGI,
-    &native::SGLANG,
-    &native::VLLM_DEMO,
-    &native::TRITON,
-];
 
 static COMPILED: LazyLock<Vec<Compiled>> =
     LazyLock::new(|| ALL.iter().map(|dialect| dialect.compile()).collect());
 
-/// For a stream that no dialect recognises: every path is a channel of deltas.
+/// For a stream that no dialect recognises.
 pub(crate) static UNKNOWN: LazyLock<Compiled> = LazyLock::new(|| {
-    static DIALECT: Dialect =
-        Dialect { fields: &[("", Role::Deltas)], ends_with_body: true, ..BASE };
+    static DIALECT: Dialect = Dialect { end: End::Body, ..BASE };
     DIALECT.compile()
 });
 
 /// For events that come before the dialect is known.
-pub(crate) static UNDECIDED: LazyLock<Compiled> = LazyLock::new(|| {
-    static DIALECT: Dialect = BASE;
-    DIALECT.compile()
+pub(crate) static UNDECIDED: LazyLock<Compiled> = LazyLock::new(|| Compiled {
+    dialect: &BASE,
+    table: Table::new(Role::Complete, COMMON.iter().copied()),
 });
 
 /// For a reply that is one JSON document. Its texts are whole, so all tables can apply at once.
-pub(crate) static DOCUMENT: LazyLock<Table> = LazyLock::new(|| {
-    let rows = ALL.iter().flat_map(|dialect| dialect.fields);
-    // A batch is answered with an array of such documents.
-    Table::new(rows.map(|&(path, role)| (format!("{{[].,}}{path}"), role.in_document())))
+pub(crate) static DOCUMENT: LazyLock<Table> =
+    LazyLock::new(|| Table::new(Role::Complete, document_rows()));
+
+/// For a document on a route that generates nothing, such as `/tokenize`. Its numbers all stay.
+pub(crate) static TEXTLESS: LazyLock<Table> = LazyLock::new(|| {
+    let is_exempt = |role: &Role| matches!(role, Role::Label | Role::Payload);
+    Table::new(Role::Echo, document_rows().filter(|(_, role)| is_exempt(role)))
 });
 
-pub(crate) static REQUEST: LazyLock<Table> =
-    LazyLock::new(|| Table::new(request::FIELDS.iter().copied()));
+fn document_rows() -> impl Iterator<Item = (String, Role)> {
+    let rows = ALL.iter().flat_map(|dialect| dialect.fields).chain(COMMON);
+    // A batch is answered with an array of such documents.
+    rows.map(|&(path, role)| (format!("{{[].,}}{path}"), role.in_document()))
+}
 
+/// What a dialect has unless it says otherwise.
 const BASE: Dialect = Dialect {
     recognises: |_| false,
     fields: &[],
-    kinds: &[],
+    events: &[],
     is_typed: false,
-    ends_with_body: false,
+    end: End::LastEvent,
+    request: RequestPaths::NONE,
     filtered: |progress, message| vec![ending::filtered_object(progress, message)],
     error: ending::error_object,
+    heartbeat: |_| None,
+    // The clients of OpenAI and of Anthropic both read this.
+    error_body: |code, message| json!({"type": "error", "error": {"message": message, "type": code, "code": code}}),
+    say: |_, _| None,
 };
 
-const COMMON: &[(&str, Role)] = &[("error", Role::Error)];
+const COMMON: &[Row] = &[
+    ("error", Role::Error),
+    ("{error.,}{code,param}", Role::Label),
+    ("error.{type,status}", Role::Label),
+    ("usage", Role::Count),
+];
 
 /// What a client is told of an abort when the policy has no message of its own.
 pub(crate) const FILTERED: &str = "The reply was stopped by the host's content policy.";

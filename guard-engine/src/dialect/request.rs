@@ -1,39 +1,96 @@
-//! The fields of requests, for all dialects at once.
+//! What dialects say of their requests.
 //!
-//! Every string that no row exempts is scanned, under any key and however often that repeats. So
-//! it does not matter which of them a server takes for the prompt.
+//! Servers read each other's keys, so all of it applies to every request. Every string that no
+//! row exempts is scanned, under any key and however often that repeats.
 
-use super::Role::{self, *};
+use std::sync::LazyLock;
 
-pub(super) const FIELDS: &[(&str, Role)] = &[
-    (
-        "{options.,parameters.,sampling_params.,sampling_params[].,}{stop,stop_sequences,stop_words}",
-        Stop,
-    ),
-    ("{response_format,output_format,guided_json,structured_outputs,parameters.grammar}", Format),
-    ("{,text.,response.text.,output_config.}format", Format),
-    ("{,sampling_params.}json_schema", Format),
-    ("background", Background),
-    ("{sampling_params.,}detokenize", Detokenize),
-    ("{prompt,input}{[],[][]}", Ids),
-    ("{instances[].,}{input_ids,prompt_token_ids,token_ids,context}{[],[][]}", Ids),
-    ("{instances[].,}{input_embeds,prompt_embeds}", Embeds),
-    ("messages[].{tool_calls[].function,function_call}.arguments", Json),
-    ("messages[].content[].input", Json),
-    ("{input[],response.input[],item}.arguments", Json),
-    (
-        "{messages[],input[],item}.content[].{image_url,input_audio,audio,audio_url,video_url}",
-        Payload,
-    ),
-    (
-        "{messages[],input[],item}.content[].{file,file_data,signature,source.data,content[].source.data}",
-        Payload,
-    ),
-    (
-        "{images,messages[].images,image_data,audio,prompt.multimodal_data,input[].encrypted_content}",
-        Payload,
-    ),
-    ("{messages[],input[],item}.{role,type,content[].type,tool_calls[].type}", Label),
-    ("{,response.,session.}model", Model),
-    ("{type,tools[].type}", Label),
-];
+use super::formats::ALL;
+use super::role::Role;
+use super::table::{Row, Table, expand};
+
+pub(super) struct RequestPaths {
+    /// Where its clients send requests; `*` is any run of characters.
+    pub(super) routes: &'static [&'static str],
+    /// Routes that other dialects use too, each with a key that only this one's requests have.
+    pub(super) shared_routes: &'static [(&'static str, &'static str)],
+    /// The last segments of routes on which no model writes text.
+    pub(super) textless_routes: &'static [&'static str],
+    /// The endings of routes that answer in token ids unless they are asked for text.
+    pub(super) id_routes: &'static [&'static str],
+    pub(super) fields: &'static [Row],
+    /// The keys that hold the conversation.
+    pub(super) sections: &'static [(&'static str, Section)],
+}
+
+/// What a key of a request holds. The order is that in which a model reads them.
+#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
+pub(super) enum Section {
+    /// Another request, or a list of them.
+    Nested,
+    Instructions,
+    /// What else a server puts around the conversation, such as a template or documents.
+    Frame,
+    /// Text that stands before or after a prompt.
+    Affix,
+    /// A text, or a list of texts or messages.
+    Prompt,
+    /// Refers to earlier turns that only the server has.
+    Stored,
+    Tools,
+    /// An object whose `type` may ask for JSON. The key may be a path with dots.
+    Format,
+    /// A schema for the reply. The key may be a path with dots.
+    Schema,
+}
+
+impl RequestPaths {
+    pub(super) const NONE: Self = Self {
+        routes: &[],
+        shared_routes: &[],
+        textless_routes: &[],
+        id_routes: &[],
+        fields: &[],
+        sections: &[],
+    };
+}
+
+impl Section {
+    /// Its keys in all dialects, each once.
+    pub(super) fn keys(self) -> impl Iterator<Item = &'static str> {
+        SECTIONS.iter().filter(move |(section, _)| *section == self).map(|(_, key)| key.as_str())
+    }
+}
+
+pub(crate) static REQUEST: LazyLock<Table> = LazyLock::new(|| {
+    let fields = ALL.iter().flat_map(|dialect| dialect.request.fields).copied();
+    let formats = Section::Format.keys().chain(Section::Schema.keys());
+    Table::new(Role::Echo, fields.chain(formats.map(|path| (path, Role::Format))))
+});
+
+static SECTIONS: LazyLock<Vec<(Section, String)>> = LazyLock::new(|| {
+    let mut all = Vec::new();
+    // The best known dialects come first, and their keys must be read last, as the latest turn.
+    for &(pattern, section) in ALL.iter().flat_map(|dialect| dialect.request.sections).rev() {
+        for key in expand(pattern) {
+            all.retain(|known| *known != (section, key.clone()));
+            all.push((section, key));
+        }
+    }
+    all
+});
+
+/// Whether a model may write text on this route. Others are masked, but have no units or checks.
+pub(crate) fn may_have_text(route: &str) -> bool {
+    let last = route.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+    !ALL.iter().any(|dialect| dialect.request.textless_routes.contains(&last))
+}
+
+pub(crate) fn gives_ids_by_default(route: &str) -> bool {
+    let mut endings = ALL.iter().flat_map(|dialect| dialect.request.id_routes);
+    endings.any(|ending| route.trim_end_matches('/').ends_with(ending))
+}
+
+pub(crate) fn is_prompt_key(key: &str) -> bool {
+    Section::Prompt.keys().any(|known| known.eq_ignore_ascii_case(key))
+}

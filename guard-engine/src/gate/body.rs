@@ -2,6 +2,7 @@
 
 use super::document::{Document, DocumentError};
 use super::part::Part;
+use super::piece::Pieces;
 use super::stream::Stream;
 use super::{Media, Terms};
 use crate::detect::{Redactor, RedactorError, Syntax};
@@ -31,8 +32,8 @@ pub(super) struct Text {
 pub(super) enum Masked<'a> {
     Opaque(&'a [u8]),
     Event(Event<'a>),
-    /// Some or all of one JSON value.
-    Document(&'a [u8]),
+    /// One JSON value, or a part of it if nothing reads its pieces.
+    Document(&'a [u8], Option<&'a Pieces>),
     Text(&'a [u8]),
 }
 
@@ -40,8 +41,8 @@ pub(super) struct Event<'a> {
     pub(super) bytes: &'a [u8],
     pub(super) parts: &'a [Part],
     pub(super) effect: Option<Effect>,
-    pub(super) framing: Framing,
-    pub(super) is_unknown: bool,
+    /// Present if a contract, unit or check reads them.
+    pub(super) pieces: Option<&'a Pieces>,
 }
 
 pub(super) type Emit<'a> = &'a mut dyn FnMut(Masked<'_>) -> Result<(), Interrupt>;
@@ -94,9 +95,8 @@ impl Body {
                 Ok(stream.check_size(framer.tail().len())?)
             }
             Self::Document(document) => {
-                let mut masked = Vec::new();
-                let result = document.push(bytes, false, &mut masked);
-                self.after_document(terms, result.map(|()| masked), emit)
+                let result = document.push(bytes, false, emit);
+                result.or_else(|error| self.recover(terms, error, emit))
             }
             Self::Text(text) => text.run(|redactor, out| redactor.push(bytes, out), emit),
         }
@@ -123,17 +123,14 @@ impl Body {
                 }
                 stream.finish(is_framed, emit)
             }
-            Self::Document(document) => {
-                let mut masked = Vec::new();
-                match document.push(&[], true, &mut masked) {
-                    Ok(()) => emit(Masked::Document(&masked)),
-                    Err(DocumentError::NotJson(..)) if !is_framed => Err(ServerFault::Died.into()),
-                    Err(error) => {
-                        self.after_document(terms, Err(error), emit)?;
-                        self.finish(terms, is_framed, emit)
-                    }
+            Self::Document(document) => match document.push(&[], true, emit) {
+                Ok(()) => Ok(()),
+                Err(DocumentError::NotJson(..)) if !is_framed => Err(ServerFault::Died.into()),
+                Err(error) => {
+                    self.recover(terms, error, emit)?;
+                    self.finish(terms, is_framed, emit)
                 }
-            }
+            },
             Self::Text(text) => text.run(Redactor::finish, emit),
         }
     }
@@ -143,6 +140,11 @@ impl Body {
             Self::Events(_, stream) => Some(stream),
             _ => None,
         }
+    }
+
+    /// How much of what has left is binary tensors.
+    pub(super) fn binary_length(&self) -> usize {
+        if let Self::Document(document) = self { document.binary_length } else { 0 }
     }
 
     /// Whether text waits because it could still become a match.
@@ -186,30 +188,29 @@ impl Body {
         self.push(terms, bytes, emit)
     }
 
-    fn after_document(
+    /// Reads a body that is no JSON document as what it is instead.
+    fn recover(
         &mut self,
         terms: &Terms,
-        result: Result<Vec<u8>, DocumentError>,
+        error: DocumentError,
         emit: Emit<'_>,
     ) -> Result<(), Interrupt> {
-        match result {
-            Ok(masked) if masked.is_empty() => Ok(()),
-            Ok(masked) => emit(Masked::Document(&masked)),
-            Err(DocumentError::Interrupt(interrupt)) => Err(interrupt),
-            Err(DocumentError::NotJson(JsonError::Trailing, bytes))
+        match error {
+            DocumentError::Interrupt(interrupt) => Err(interrupt),
+            DocumentError::NotJson(JsonError::Trailing, bytes)
                 if starts_with_json_lines(&bytes) =>
             {
                 self.restart(terms, Self::events(terms, Framing::Lines), &bytes, emit)
             }
-            Err(DocumentError::NotJson(JsonError::TooDeep, _)) => Err(JsonError::TooDeep.into()),
+            DocumentError::NotJson(JsonError::TooDeep, _) => Err(JsonError::TooDeep.into()),
             // A lenient client might find a tool call in it, which no unit has seen.
-            Err(DocumentError::NotJson(error, bytes))
+            DocumentError::NotJson(error, bytes)
                 if terms.profile.tools.is_some() && starts_with_json_lines(&bytes) =>
             {
                 Err(error.into())
             }
             // Read as JSON all the same, so that an escape hides nothing from a lenient client.
-            Err(DocumentError::NotJson(_, bytes)) => {
+            DocumentError::NotJson(_, bytes) => {
                 let syntax = if bytes.contains(&b'"') { Syntax::Json } else { Syntax::Plain };
                 self.restart(terms, Self::text(terms, syntax), &bytes, emit)
             }

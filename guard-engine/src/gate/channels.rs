@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::part::Stretch;
 use crate::detect::{Action, Detector, Masker, Scanner, Syntax};
-use crate::dialect::Phase;
+use crate::dialect::Kind;
 use crate::error::ServerFault;
 
 pub(super) struct Channels {
@@ -22,8 +23,7 @@ pub(super) struct Channels {
 pub(super) struct Channel {
     pub(super) scanner: Scanner,
     pub(super) masker: Masker,
-    pub(super) phase: Option<Phase>,
-    pub(super) is_mirror: bool,
+    pub(super) kind: Kind,
     /// The number of the last event that fed it.
     pub(super) fed_by: u64,
 }
@@ -38,7 +38,9 @@ pub(super) struct Choice {
     /// Tokens that have come since the last text, and the most there ever were.
     tokens_ahead: usize,
     most_ahead: usize,
+    /// The last event that brought tokens, and how many were ahead before it.
     counted_by: u64,
+    ahead_before: usize,
 }
 
 #[derive(Default)]
@@ -88,11 +90,12 @@ impl Channels {
         choice: usize,
         key: u64,
         syntax: Syntax,
+        kind: Kind,
     ) -> Result<usize, ServerFault> {
         let number = self.channel_numbers.of(key)?;
         if number == self.channels.len() {
             let (scanner, masker) = (Scanner::new(syntax), Masker::default());
-            let channel = Channel { scanner, masker, phase: None, is_mirror: false, fed_by: 0 };
+            let channel = Channel { scanner, masker, kind, fed_by: 0 };
             crate::push_sparingly(&mut self.channels, channel);
             self.choices[choice].channels.push(number);
         }
@@ -100,12 +103,26 @@ impl Channels {
     }
 
     /// Appends to a channel, and returns where the text lies in it.
-    pub(super) fn feed(&mut self, channel: usize, text: &[u8], event: u64) -> Range<usize> {
-        let channel = &mut self.channels[channel];
+    #[inline]
+    pub(super) fn feed(&mut self, number: usize, text: &[u8], event: u64) -> Stretch {
+        let channel = &mut self.channels[number];
         let start = channel.scanner.len();
         channel.scanner.push(&self.detector, text, &mut self.findings.recorder(&self.detector));
         channel.fed_by = event;
-        start..channel.scanner.len()
+        Stretch { channel: number, range: start..channel.scanner.len() }
+    }
+
+    /// Reads a complete text that belongs to no channel.
+    pub(super) fn scan(&mut self, scanner: &mut Scanner, syntax: Syntax, text: &[u8]) {
+        let mut record = self.findings.recorder(&self.detector);
+        scanner.reset(syntax);
+        scanner.push(&self.detector, text, &mut record);
+        scanner.settle(&self.detector, &mut record);
+    }
+
+    /// Whether any choice has generated text.
+    pub(super) fn has_text(&self) -> bool {
+        self.choices.iter().any(|choice| choice.text > 0)
     }
 
     /// Notes that a choice has generated more text.
@@ -118,12 +135,21 @@ impl Channels {
     }
 
     /// Settles the texts that a choice has left behind by going on to `phase`.
-    pub(super) fn move_on(&mut self, choice: usize, phase: Phase, event: u64) {
+    #[inline]
+    pub(super) fn move_on(&mut self, choice: usize, phase: u8, event: u64) {
         self.settle(choice, |channel| {
-            channel.fed_by != event
-                && channel.phase.is_some_and(|own| own < phase)
-                && channel.doubt() > 0
+            let is_behind = || match channel.kind {
+                // Such as a note in the first event, which must not hold the whole stream.
+                Kind::Unlisted => event - channel.fed_by > MAX_UNLISTED_PAUSE,
+                kind => kind.phase().is_some_and(|earlier| earlier < phase),
+            };
+            channel.fed_by != event && is_behind() && channel.doubt() > 0
         });
+    }
+
+    pub(super) fn settle_channel(&mut self, channel: usize) {
+        let scanner = &mut self.channels[channel].scanner;
+        scanner.settle(&self.detector, &mut self.findings.recorder(&self.detector));
     }
 
     pub(super) fn end(&mut self, choice: usize) {
@@ -148,10 +174,12 @@ impl Channels {
         let has_text = choice.fed_by == event;
         if choice.counted_by != event {
             choice.counted_by = event;
-            choice.tokens_ahead =
-                if has_text { tokens.saturating_sub(1) } else { choice.tokens_ahead + tokens };
-            choice.most_ahead = choice.most_ahead.max(choice.tokens_ahead);
+            choice.ahead_before = std::mem::take(&mut choice.tokens_ahead);
         }
+        // Of several mirrors in one event, the longest counts.
+        let ahead = if has_text { tokens.saturating_sub(1) } else { choice.ahead_before + tokens };
+        choice.tokens_ahead = choice.tokens_ahead.max(ahead);
+        choice.most_ahead = choice.most_ahead.max(ahead);
         choice.text + stop_length + choice.most_ahead * TOKEN_BYTES
     }
 
@@ -161,7 +189,7 @@ impl Channels {
             .channels
             .iter()
             .map(|&channel| &self.channels[channel])
-            .filter(|channel| !channel.is_mirror);
+            .filter(|channel| channel.kind != Kind::Tokens);
         choice.has_ended || choice.text >= reach + texts.map(Channel::doubt).max().unwrap_or(0)
     }
 
@@ -219,5 +247,7 @@ impl Numbers {
 
 /// Room for 128 choices with 20 alternatives each, as text and as bytes.
 const MAX_CHANNELS: usize = 16_384;
+/// How many events may pass before an unlisted text counts as ended.
+const MAX_UNLISTED_PAUSE: u64 = 32;
 /// Four times the usual length of a token.
 const TOKEN_BYTES: usize = 16;

@@ -1,20 +1,24 @@
-//! A body that is one JSON value.
+//! A body that is one JSON value, perhaps with binary tensors after it.
 
 use super::Terms;
+use super::body::{Emit, Masked};
 use super::inspector::Inspector;
 use super::part::Part;
-use crate::dialect::{DOCUMENT, Meaning, Walker};
+use crate::dialect::{DOCUMENT, TEXTLESS, Table, Tensors, Walker};
 use crate::error::Interrupt;
 use crate::wire::json::JsonError;
 
-/// Held whole, so that an abort is a real 422. A large one leaves in instalments, unless it has
-/// logprobs or ids, which text further on may yet condemn.
+/// Held whole, so that an abort is a real 422. A large one leaves in instalments, unless a check
+/// needs it whole, or it has logprobs or ids, which text further on may yet condemn.
 pub(super) struct Document {
+    table: &'static Table,
     inspector: Inspector,
     walker: Walker,
     held: Vec<u8>,
+    is_checked: bool,
     has_released: bool,
-    has_mirror: bool,
+    /// How much of what has left is binary data.
+    pub(super) binary_length: usize,
 }
 
 pub(super) enum DocumentError {
@@ -28,44 +32,44 @@ impl Document {
     pub(super) fn new(terms: &Terms, offset: usize) -> Self {
         let mut walker = Walker::default();
         walker.begin(offset);
-        let inspector = Inspector::new(terms);
-        Self { inspector, walker, held: Vec::new(), has_released: false, has_mirror: false }
+        Self {
+            table: if terms.may_have_text { &DOCUMENT } else { &TEXTLESS },
+            inspector: Inspector::new(terms),
+            walker,
+            held: Vec::new(),
+            is_checked: terms.has_release(),
+            has_released: false,
+            binary_length: 0,
+        }
     }
 
     pub(super) fn push(
         &mut self,
         bytes: &[u8],
         is_last: bool,
-        out: &mut Vec<u8>,
+        emit: Emit<'_>,
     ) -> Result<(), DocumentError> {
         self.held.extend_from_slice(bytes);
-        let known = self.walker.fields.len();
-        match self.walker.walk(&DOCUMENT, &self.held, is_last) {
-            Err(error) if self.has_released => return Err(DocumentError::Interrupt(error.into())),
+        let walked = self.walker.walk(self.table, &self.held, is_last);
+        let tensors = match walked {
+            _ if is_last => Tensors::of_reply(&self.held, &mut self.walker, walked),
+            Err(JsonError::Trailing) if self.walker.has_binary_data => return Ok(()),
+            _ => walked.map(|()| Tensors::default()),
+        };
+        let tensors = match tensors {
+            Ok(tensors) => tensors,
+            Err(error) if self.has_released || self.walker.has_binary_data => {
+                return Err(DocumentError::Interrupt(error.into()));
+            }
             Err(error) => {
                 return Err(DocumentError::NotJson(error, std::mem::take(&mut self.held)));
             }
-            Ok(()) => {}
-        }
-        let new = &self.walker.fields[known..];
-        self.has_mirror |= new.iter().any(|field| matches!(field.meaning, Meaning::Mirror { .. }));
-        if !is_last && (self.has_mirror || (!self.has_released && self.held.len() < HELD_WHOLE)) {
+        };
+        let is_small = !self.has_released && self.held.len() < HELD_WHOLE;
+        if !is_last && (is_small || self.is_checked || self.walker.must_stay_whole) {
             return Ok(());
         }
-
-        let mut parts: Vec<Part> = Vec::new();
-        let inspected =
-            self.inspector.inspect_document(&self.held, &self.walker.fields, &mut parts);
-        inspected.map_err(DocumentError::Interrupt)?;
-        let length = self.walker.rebase();
-        out.extend_from_slice(
-            self.inspector
-                .render(&self.held[..length], &parts)
-                .map_err(DocumentError::Interrupt)?,
-        );
-        self.held.drain(..length);
-        self.has_released = true;
-        Ok(())
+        self.release(&tensors, is_last, emit).map_err(DocumentError::Interrupt)
     }
 
     pub(super) fn memory(&self) -> usize {
@@ -74,6 +78,32 @@ impl Document {
 
     pub(super) fn matched(&self) -> &[usize] {
         self.inspector.matched()
+    }
+
+    fn release(
+        &mut self,
+        tensors: &Tensors,
+        is_last: bool,
+        emit: Emit<'_>,
+    ) -> Result<(), Interrupt> {
+        let mut parts: Vec<Part> = Vec::new();
+        self.inspector.inspect_document(&self.held, &self.walker.fields, &mut parts)?;
+        if is_last {
+            self.inspector.settle()?;
+        }
+        let walked = self.walker.rebase();
+        let length = if is_last { self.held.len() } else { walked };
+        let body = &self.held[..length];
+        self.inspector.edit(body, &parts)?;
+        self.binary_length = tensors.resize(body, &mut self.inspector.edits);
+        self.inspector.read(body, &parts, false, 0);
+        let (bytes, pieces) = self.inspector.render(body);
+        if !bytes.is_empty() {
+            emit(Masked::Document(bytes, pieces))?;
+        }
+        self.held.drain(..length);
+        self.has_released = true;
+        Ok(())
     }
 }
 

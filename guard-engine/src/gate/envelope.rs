@@ -18,8 +18,8 @@ impl Envelope {
     /// does is left in `fields`. No rule may have matched in its other fields.
     pub(super) fn keep(&mut self, event: &[u8], fields: &mut Vec<Field>) {
         self.forget();
-        fields.retain(|field| !matches!(field.meaning, Meaning::Whole(_) | Meaning::Kind));
-        let mut others = fields.iter().filter(|field| field.meaning != Meaning::Choice);
+        fields.retain(|field| !matches!(field.meaning, Meaning::Whole(..) | Meaning::EventType));
+        let mut others = fields.iter().filter(|field| !is_unchanging(field));
         if let (Some(delta), None) = (others.next(), others.next())
             && matches!(delta.meaning, Meaning::Delta(..))
             && delta.spelling != Spelling::Raw
@@ -39,7 +39,7 @@ impl Envelope {
     #[inline]
     pub(super) fn fits(&self, event: &[u8], fields: &mut [Field]) -> bool {
         let Some((span, spelling)) = self.text_of(event) else { return false };
-        let delta = fields.iter_mut().find(|field| field.meaning != Meaning::Choice);
+        let delta = fields.iter_mut().find(|field| !is_unchanging(field));
         delta.map(|delta| (delta.span, delta.spelling) = (span, spelling)).is_some()
     }
 
@@ -63,18 +63,25 @@ impl Envelope {
     }
 }
 
+/// Whether a field means the same in each event that fits.
+#[inline]
+fn is_unchanging(field: &Field) -> bool {
+    matches!(field.meaning, Meaning::Choice | Meaning::Call { is_whole: false, .. })
+}
+
 const LONGEST: usize = 1024;
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::detect::Syntax;
+    use crate::dialect::Kind;
 
     #[test]
     fn only_an_event_with_another_text_fits() {
-        let delta = Field::raw(6..7, Meaning::Delta(Syntax::Plain, None));
+        let delta = Field::raw(6..7, Meaning::Delta(Syntax::Plain, Kind::Answer));
         let delta = Field { spelling: Spelling::Quoted, ..delta };
-        let others = [Meaning::Choice, Meaning::Kind].map(|own| Field::raw(0..0, own));
+        let others = [Meaning::Choice, Meaning::EventType].map(|own| Field::raw(0..0, own));
         let (mut envelope, mut fields) = (Envelope::default(), Vec::from(others));
         fields.push(delta);
         envelope.keep(br#"{"a":"x"}"#, &mut fields);

@@ -10,6 +10,9 @@ pub(super) struct Growth {
     streak: Option<u32>,
     /// Counts those failures. Events from before one were deltas after all.
     pub(super) epoch: u32,
+    /// The last event has only shortened a text that had grown. If it is the last of all, it has
+    /// trimmed a stop string, and was no failure.
+    was_trimmed: bool,
 }
 
 /// How to read one event's text.
@@ -32,6 +35,7 @@ impl Growth {
         if text.is_empty() {
             return Ok(Reading { as_delta: false, repeats: None });
         }
+        self.was_trimmed = self.has_grown() && text.len() < known && self.last.starts_with(text);
         if known > 0 && text.starts_with(&self.last) {
             let repeats = Some(if self.streak.is_some() { known } else { 0 });
             self.streak =
@@ -51,6 +55,20 @@ impl Growth {
 
     pub(super) fn len(&self) -> usize {
         self.last.len()
+    }
+
+    /// All of the text, if it is cumulative.
+    pub(super) fn text(&self) -> &[u8] {
+        &self.last
+    }
+
+    /// The epoch that an event of this one belongs to if the text ends here, unless it was a delta.
+    pub(super) fn cumulative_epoch(&self, epoch: u32) -> Option<u32> {
+        let before = self.epoch.wrapping_sub(1);
+        if self.was_trimmed {
+            return (epoch == before || epoch == self.epoch).then_some(before);
+        }
+        (epoch == self.epoch && self.is_repeating()).then_some(epoch)
     }
 
     /// Whether the last event repeated the one before it.

@@ -12,9 +12,11 @@ mod growth;
 mod inspector;
 mod layer;
 mod part;
+mod piece;
 mod prompt;
 mod queue;
 mod release;
+mod sent_prompt;
 mod stream;
 mod terms;
 mod tooling;
@@ -26,10 +28,11 @@ use serde_json::json;
 
 use self::body::Body;
 use self::layer::Layer;
-pub(crate) use self::prompt::{Prompt, may_have_text};
+pub(crate) use self::prompt::Prompt;
 pub use self::release::Hold;
 use self::release::Release;
 pub(crate) use self::release::{CheckResult, Course};
+pub(crate) use self::sent_prompt::SentPrompt;
 use self::stream::Stream;
 pub(crate) use self::terms::{Account, Finding, Terms};
 use crate::dialect::{Event, Mark, Progress};
@@ -67,7 +70,8 @@ impl Gate {
     }
 
     /// The reply's head has come.
-    pub(crate) fn begin(&mut self, media: Media) {
+    pub(crate) fn begin(&mut self, media: Media, is_error: bool) {
+        self.first.terms.is_error = is_error;
         self.first.body = Body::new(&self.first.terms, media);
     }
 
@@ -103,7 +107,17 @@ impl Gate {
 
     /// Takes the checks' answers, and keeps the deadlines.
     pub(crate) fn poll(&mut self, now: Instant, out: Out<'_>) -> Result<(), Interrupt> {
-        self.advance(Vec::new(), now, out)?;
+        if self.later.is_empty() && self.end.is_none() {
+            // Checks wake a stream about once a token, so this case copies nothing.
+            let mut is_stuck = true;
+            self.first.outlet.poll(now, &mut |bytes| {
+                is_stuck = false;
+                out(bytes)
+            })?;
+            self.clock(is_stuck, self.first.is_holding(), now);
+        } else {
+            self.advance(Vec::new(), now, out)?;
+        }
         let limit = self.terms().policy.clocks.hold;
         match self.stuck_since {
             Some(since) if since + limit <= now => Err(ServerFault::HeldTooLong(limit).into()),
@@ -116,7 +130,8 @@ impl Gate {
         // Flows run once, in the first layer.
         terms.course.take_if(|_| !self.is_idle());
         let last = self.later.last_mut().unwrap_or(&mut self.first);
-        terms.joins_late = last.outlet.progress.has_text;
+        terms.joins_late = last.outlet.progress.has_text();
+        terms.is_error = last.terms.is_error;
         let body = last.body.successor(&terms, terms.joins_late);
         let layer = Layer::new(terms, body, last.outlet.progress.clone(), now)?;
         if self.is_idle() {
@@ -143,7 +158,7 @@ impl Gate {
         offers_rollback: bool,
     ) -> Option<Vec<Event>> {
         let stream = self.first.body.stream()?;
-        let mut progress = self.last().outlet.progress.clone();
+        let mut progress = self.progress(stream);
         let held = self.layers().filter_map(Layer::release).flat_map(Release::marks);
         for mark in held
             .chain(self.layers().filter_map(|layer| layer.body.stream()).flat_map(Stream::marks))
@@ -155,10 +170,6 @@ impl Gate {
             {
                 progress.unseen.push(key);
             }
-        }
-        // Only the last layer's rules have judged all that is repeated from it.
-        if self.later.is_empty() || progress.events > 0 {
-            progress.first = stream.first().to_vec();
         }
         let policy = &self.terms().policy;
         let mut events = match interrupt.is_refusal() {
@@ -182,6 +193,23 @@ impl Gate {
     /// The event that makes this dialect's client raise an error.
     pub(crate) fn error(&self, message: &str) -> Option<Event> {
         Some((self.first.body.stream()?.dialect().error)(&self.last().outlet.progress, message))
+    }
+
+    /// An event that shows a client that its stream is alive while a tool call is held. Some agents
+    /// count only events, and not comments.
+    pub(crate) fn heartbeat(&self) -> Option<Event> {
+        let stream = self.first.body.stream().filter(|_| self.holds_call())?;
+        (stream.dialect().heartbeat)(&self.progress(stream))
+    }
+
+    #[inline]
+    pub(crate) fn holds_call(&self) -> bool {
+        self.layers().filter_map(Layer::release).any(Release::holds_call)
+    }
+
+    /// How much of a document that has left is binary tensors.
+    pub(crate) fn binary_length(&self) -> usize {
+        self.last().body.binary_length()
     }
 
     pub(crate) fn holds(&self) -> impl Iterator<Item = &Hold> {
@@ -256,7 +284,7 @@ impl Gate {
     /// Its memory, with what it keeps of the request.
     #[inline]
     pub(crate) fn burden(&self) -> usize {
-        self.memory() + self.terms().asked.size
+        self.memory() + self.terms().conversation.size + self.terms().sent_prompt.memory()
     }
 
     /// Bytes that only repeated earlier ones, and do not count towards the reply's limit.
@@ -268,7 +296,7 @@ impl Gate {
     pub(crate) fn account(&self) -> Account {
         let mut account = Account {
             is_unknown_stream: self.first.body.stream().is_some_and(Stream::is_unknown),
-            has_released_text: self.last().outlet.progress.has_text,
+            has_released_text: self.last().outlet.progress.has_text(),
             has_server_failed: self.last().outlet.progress.has_failed,
             awaits_checks: self.layers().filter_map(Layer::release).any(Release::awaits_checks),
             events: self.last().outlet.progress.events,
@@ -285,6 +313,17 @@ impl Gate {
             layer.release().inspect(|release| release.describe(&mut account));
         }
         account
+    }
+
+    /// How far the client has seen the reply, and what an event of the guard's own may repeat.
+    fn progress(&self, stream: &Stream) -> Progress {
+        let mut progress = self.last().outlet.progress.clone();
+        progress.wants_usage = self.terms().wants_usage;
+        // Only the last layer's rules have judged all that is repeated from it.
+        if self.later.is_empty() || progress.events > 0 {
+            progress.first = stream.first().to_vec();
+        }
+        progress
     }
 
     /// Takes `input` through every layer. What a layer gave before it failed still goes on.

@@ -8,21 +8,30 @@ use crate::dialect::{Field, Mark, Spelling};
 pub(super) enum Part {
     Delta {
         place: Place,
-        channel: usize,
-        range: Range<usize>,
+        stretch: Stretch,
     },
     /// A delta or all the text so far, with where it lies in the channel of each reading.
     Growing {
         place: Place,
+        choice: u32,
         key: u64,
         epoch: u32,
         whole: (usize, usize),
-        delta: Option<(usize, Range<usize>)>,
+        delta: Option<Stretch>,
+    },
+    /// A string that is read alone, as a delta and, inside a list, as a part of that.
+    Unlisted {
+        place: Place,
+        delta: Stretch,
+        in_list: Option<Stretch>,
+        matches_alone: bool,
     },
     Mirror {
-        span: Range<usize>,
+        place: Place,
         choice: usize,
         reach: Option<usize>,
+        /// It may spell a prompt that holds something masked.
+        shows_prompt: bool,
     },
     /// Text inside a mirror, up to this offset of its channel.
     Token {
@@ -33,6 +42,8 @@ pub(super) enum Part {
     Replace {
         span: Range<usize>,
         with: Vec<u8>,
+        /// No letter or digit of the text is left.
+        hides_all: bool,
     },
     /// The event names a tool.
     Call,
@@ -41,6 +52,8 @@ pub(super) enum Part {
         key: u64,
         ends: bool,
     },
+    /// A field that contracts, units and checks will read once it is masked.
+    Read(Field),
 }
 
 pub(super) struct Place {
@@ -48,11 +61,19 @@ pub(super) struct Place {
     pub(super) spelling: Spelling,
 }
 
+/// Where a text lies in a channel.
+pub(super) struct Stretch {
+    pub(super) channel: usize,
+    pub(super) range: Range<usize>,
+}
+
 impl Part {
     #[inline]
     pub(super) fn mark(&self) -> Option<Mark> {
         match *self {
-            Self::Delta { .. } | Self::Growing { .. } | Self::Call => Some(Mark::Text),
+            Self::Delta { .. } | Self::Growing { .. } | Self::Unlisted { .. } | Self::Call => {
+                Some(Mark::Text)
+            }
             Self::Choice { key, ends } => Some(Mark::Choice { key, ends }),
             _ => None,
         }

@@ -3,41 +3,57 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use super::Finding;
 use super::inspector::Inspector;
-use super::part::Part;
-use crate::detect::{Redactor, RedactorError, Syntax};
-use crate::dialect::{Asked, Field, Meaning, REQUEST, Walker};
+use super::{Finding, SentPrompt};
+use crate::detect::Syntax;
+use crate::dialect::{
+    Conversation, Dialect, Field, Kind, Meaning, REQUEST, Switch, Tensors, Walker,
+};
+use crate::dialect::{gives_ids_by_default, is_prompt_key, may_have_text};
 use crate::error::ClientFault;
 use crate::policy::{Caller, Policy, Profile};
+use crate::wire::edits::Edits;
 use crate::wire::json::JsonError;
 use crate::wire::sse::BOM;
-use crate::wire::value;
+use crate::wire::{multipart, value};
 
 /// What has been learnt from a request.
 #[derive(Clone)]
 pub(crate) struct Prompt {
     pub(crate) model: Option<String>,
     pub(crate) profile: Arc<Profile>,
-    pub(crate) asked: Arc<Asked>,
-    /// Whether the last body added anything to `asked`.
+    /// The one in which the guard answers this request itself.
+    pub(crate) dialect: &'static Dialect,
+    pub(crate) conversation: Arc<Conversation>,
+    pub(crate) sent: Arc<SentPrompt>,
+    /// Whether the last body added anything to `conversation`.
     pub(crate) is_new: bool,
     /// The body after masking, until flows have taken it.
     pub(crate) parsed: Option<Arc<serde_json::Value>>,
+    /// What separates the parts of the body, if it is a form.
+    pub(crate) boundary: Option<String>,
+    /// How much of the body for the server is binary tensors.
+    pub(crate) binary_length: usize,
     pub(crate) findings: Vec<Finding>,
     pub(crate) stop_length: usize,
+    pub(crate) wants_usage: bool,
 }
 
 impl Prompt {
-    pub(crate) fn new(profile: Arc<Profile>, model: Option<String>) -> Self {
+    pub(crate) fn new(profile: Arc<Profile>, route: &str, model: Option<String>) -> Self {
         Self {
             model,
             profile,
-            asked: Arc::default(),
+            dialect: Dialect::expected(route, b""),
+            conversation: Arc::default(),
+            sent: Arc::default(),
             is_new: false,
             parsed: None,
+            boundary: None,
+            binary_length: 0,
             findings: Vec::new(),
             stop_length: 0,
+            wants_usage: false,
         }
     }
 
@@ -48,6 +64,7 @@ impl Prompt {
         (caller, route): (&Caller, &str),
         body: &'a [u8],
     ) -> Result<Cow<'a, [u8]>, ClientFault> {
+        self.dialect = Dialect::expected(route, body);
         let start = if body.starts_with(BOM) { BOM.len() } else { 0 };
         if is_wide_json(body) {
             return Err(ClientFault::WideText);
@@ -56,6 +73,7 @@ impl Prompt {
         let mut walker = Walker::for_request((policy.limits.request / 16).max(1 << 21) as usize);
         walker.begin(start);
         let walked = if is_json { walker.walk(&REQUEST, body, true) } else { Ok(()) };
+        let walked = Tensors::of_request(body, &mut walker, walked);
         self.read_model(policy, body, &walker.fields)?;
         self.profile = policy.profile(caller, route, self.model.as_deref());
         self.is_new = false;
@@ -72,28 +90,43 @@ impl Prompt {
                 return Err(ClientFault::Json(error));
             }
             _ if !is_json => {
-                let body = if has_rules { self.judge_bytes(body)?.into() } else { Cow::from(body) };
-                if self.profile.flows.is_some() && !body.is_empty() && may_have_text(route) {
-                    let text = str::from_utf8(&body).unwrap_or_default();
-                    self.parsed = Some(Arc::new(serde_json::json!({"prompt": text})));
-                }
-                return Ok(body);
+                self.read_switches(policy, route, &[])?;
+                return self.judge_form(route, body);
             }
             _ => {}
         }
-        let masked = self.judge_fields(policy, body, &walker.fields)?;
+        let mut edits = self.read_switches(policy, route, &walker.fields)?;
+        if has_rules {
+            edits.append(self.scan(body, &walker.fields)?);
+        }
+        edits.settle();
+        let is_valid = walked.is_ok();
+        let tensors = walked.unwrap_or_default();
+        let packed_text = tensors.packed_text(body, &edits);
+        self.binary_length = tensors.resize(body, &mut edits);
+        let masked = edits.applied(body);
+
         let has_format =
-            walked.is_ok() && walker.fields.iter().any(|field| field.meaning == Meaning::Format);
+            is_valid && walker.fields.iter().any(|field| field.meaning == Meaning::Format);
         if (has_format || is_read) && may_have_text(route) {
-            let request = value::parse(&masked[start..]).map_err(ClientFault::Json)?;
-            self.is_new = Arc::make_mut(&mut self.asked).read(&request.value);
-            match self.profile.flows {
-                Some(_) if request.repeats_a_key => return Err(ClientFault::RepeatedKey),
-                Some(_) => self.parsed = Some(Arc::new(request.value)),
-                None => {}
-            }
+            self.read_conversation(&masked[start..masked.len() - self.binary_length], packed_text)?;
         }
         Ok(masked)
+    }
+
+    fn read_conversation(&mut self, json: &[u8], packed_text: String) -> Result<(), ClientFault> {
+        let mut request = value::parse(json).map_err(ClientFault::Json)?;
+        let has_flows = self.profile.flows.is_some();
+        if has_flows && request.repeats_a_key {
+            return Err(ClientFault::RepeatedKey);
+        }
+        if let Some(members) = request.value.as_object_mut().filter(|_| !packed_text.is_empty()) {
+            // Spelled as a repeated key is, so that it replaces nothing.
+            members.insert(format!("inputs{}", value::OVERRIDDEN), packed_text.into());
+        }
+        self.is_new = Arc::make_mut(&mut self.conversation).read(&request.value, has_flows);
+        self.parsed = has_flows.then(|| Arc::new(request.value));
+        Ok(())
     }
 
     fn read_model(
@@ -118,52 +151,85 @@ impl Prompt {
         Ok(())
     }
 
-    fn judge_fields<'a>(
+    /// Refuses what asks for a way around the guard, and gives the edits that close the others.
+    fn read_switches(
         &mut self,
         policy: &Policy,
-        body: &'a [u8],
+        route: &str,
         fields: &[Field],
-    ) -> Result<Cow<'a, [u8]>, ClientFault> {
-        let mut parts = Vec::new();
+    ) -> Result<Edits, ClientFault> {
+        let (mut edits, mut wants_text, mut wants_ids) = (Edits::default(), false, false);
         for field in fields {
             match field.meaning {
                 Meaning::Stop => self.stop_length = self.stop_length.max(field.span.len()),
                 // A reply in the background would go on after its connection is reset.
-                Meaning::Background => {
-                    parts.push(Part::Replace { span: field.span.clone(), with: b"false".to_vec() })
+                Meaning::Switch(Switch::Background, true) => {
+                    edits.push(field.span.clone(), b"false".to_vec())
                 }
+                Meaning::Switch(Switch::Usage, is_on) => self.wants_usage = is_on,
+                Meaning::Switch(Switch::Detokenize, false) => wants_ids = true,
+                Meaning::Switch(Switch::OutputMode, is_text) => wants_text = is_text,
                 Meaning::TokenPrompt
                     if policy.refuses_token_ids() && self.profile.withholds_prompts() =>
                 {
                     return Err(ClientFault::TokenPrompt);
                 }
-                Meaning::TokenReply
-                    if policy.refuses_token_ids() && self.profile.withholds_replies() =>
-                {
-                    return Err(ClientFault::TokenReply);
-                }
                 _ => {}
             }
         }
-        if self.profile.requests.is_empty() && parts.is_empty() {
-            return Ok(body.into());
+        // The reply would be refused too, but only after it had been generated.
+        wants_ids |= !wants_text && gives_ids_by_default(route);
+        if wants_ids && policy.refuses_token_ids() && self.profile.withholds_replies() {
+            return Err(ClientFault::TokenReply);
         }
-        let mut inspector = Inspector::for_requests(self.profile.requests.clone());
-        let verdict = inspector.inspect_document(body, fields, &mut parts);
-        self.note(inspector.matched().iter().copied());
-        let masked = verdict
-            .and_then(|()| inspector.render(body, &parts))
-            .map_err(|_| ClientFault::Filtered)?;
-        Ok(if parts.is_empty() { body.into() } else { masked.to_vec().into() })
+        Ok(edits)
     }
 
-    /// For forms and plain text.
-    fn judge_bytes(&mut self, body: &[u8]) -> Result<Vec<u8>, ClientFault> {
-        let (mut redactor, mut masked) =
-            (Redactor::new(self.profile.requests.clone(), Syntax::Plain, usize::MAX), Vec::new());
-        let verdict = redactor.push(body, &mut masked).and_then(|()| redactor.finish(&mut masked));
-        self.note(redactor.drain_rules());
-        verdict.map(|()| masked).map_err(|_: RedactorError| ClientFault::Filtered)
+    /// For a body that is no JSON. The files of a form stay as they are; all else is plain text.
+    fn judge_form<'a>(
+        &mut self,
+        route: &str,
+        body: &'a [u8],
+    ) -> Result<Cow<'a, [u8]>, ClientFault> {
+        let parts = self.boundary.as_deref().and_then(|boundary| multipart::parts(body, boundary));
+        let mut edits = Edits::default();
+        if !self.profile.requests.is_empty() {
+            let contents = parts.iter().flatten().map(|part| (part.content.clone(), part.is_file));
+            let (mut fields, mut at) = (Vec::new(), 0);
+            for (content, is_file) in contents.chain([(body.len()..body.len(), true)]) {
+                // The headers between the parts have text too, such as a file's name.
+                let spans = [Some(at..content.start), (!is_file).then(|| content.clone())];
+                let text = |span| Field::raw(span, Meaning::Whole(Syntax::Plain, Kind::Echo));
+                fields.extend(spans.into_iter().flatten().map(text));
+                at = content.end;
+            }
+            edits = self.scan(body, &fields)?;
+        }
+        if self.profile.flows.is_some() && !body.is_empty() && may_have_text(route) {
+            let mut text = Vec::new();
+            for part in
+                parts.iter().flatten().filter(|part| !part.is_file && is_prompt_key(&part.name))
+            {
+                edits.apply(body, part.content.clone(), &mut text);
+            }
+            if parts.is_none() {
+                edits.apply(body, 0..body.len(), &mut text);
+            }
+            let request = serde_json::json!({"prompt": str::from_utf8(&text).unwrap_or_default()});
+            Arc::make_mut(&mut self.conversation).read(&request, true);
+            self.parsed = Some(Arc::new(request));
+        }
+        Ok(edits.applied(body))
+    }
+
+    /// Applies the rules for requests, and gives their masks.
+    fn scan(&mut self, body: &[u8], fields: &[Field]) -> Result<Edits, ClientFault> {
+        let (mut inspector, mut parts) =
+            (Inspector::for_requests(self.profile.requests.clone()), Vec::new());
+        let verdict = inspector.inspect_document(body, fields, &mut parts);
+        self.note(inspector.matched().iter().copied());
+        verdict.and_then(|()| inspector.edit(body, &parts)).map_err(|_| ClientFault::Filtered)?;
+        Ok(inspector.edits)
     }
 
     fn note(&mut self, rules: impl Iterator<Item = usize>) {
@@ -173,14 +239,6 @@ impl Prompt {
             }
         }
     }
-}
-
-/// Whether a model may write text on this route. Others are masked, but have no units or checks.
-pub(crate) fn may_have_text(route: &str) -> bool {
-    const WITHOUT: &str = "embed embedding embeddings rerank reranking score classify pooling tokenize \
-                           count_tokens create pull push show";
-    let last = route.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
-    !WITHOUT.split(' ').any(|name| name == last)
 }
 
 /// Python's JSON reader takes UTF-16 and UTF-32, in which no pattern would match.

@@ -2,11 +2,10 @@
 
 use std::collections::VecDeque;
 
-use super::part::Part;
 use crate::dialect::Effect;
 
-#[derive(Default)]
-pub(super) struct Queue {
+/// Each event has some parts of type `Part` with it.
+pub(super) struct Queue<Part> {
     events: VecDeque<(Lengths, Option<Effect>)>,
     bytes: Vec<u8>,
     parts: Vec<Part>,
@@ -20,11 +19,32 @@ struct Lengths {
     parts: usize,
 }
 
-impl Queue {
-    pub(super) fn push(&mut self, event: &[u8], parts: &mut Vec<Part>, effect: Option<Effect>) {
-        self.events.push_back((Lengths { bytes: event.len(), parts: parts.len() }, effect));
+impl<Part> Queue<Part> {
+    pub(super) fn new() -> Self {
+        Self {
+            events: VecDeque::new(),
+            bytes: Vec::new(),
+            parts: Vec::new(),
+            gone: Lengths::default(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn push(
+        &mut self,
+        event: &[u8],
+        parts: impl IntoIterator<Item = Part>,
+        effect: Option<Effect>,
+    ) {
+        let known = self.parts.len();
         self.bytes.extend_from_slice(event);
-        self.parts.append(parts);
+        self.parts.extend(parts);
+        let lengths = Lengths { bytes: event.len(), parts: self.parts.len() - known };
+        self.events.push_back((lengths, effect));
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.events.len()
     }
 
     pub(super) fn front(&self) -> Option<(&[u8], &[Part], Option<Effect>)> {
@@ -70,12 +90,13 @@ impl Queue {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::gate::part::Part;
 
     #[test]
     fn a_queue_that_never_empties_keeps_little_more_than_what_waits() {
-        let mut queue = Queue::default();
+        let mut queue = Queue::new();
         for number in 0..99 {
-            queue.push(&[number; 10], &mut vec![Part::Call, Part::Call], None);
+            queue.push(&[number; 10], [Part::Call, Part::Call], None);
             if number >= 3 {
                 assert_eq!(queue.front().unwrap().0, [number - 3; 10]);
                 queue.pop();

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use super::SentPrompt;
 use super::release::{CheckResult, Course};
 use crate::detect::{Action, Rule};
-use crate::dialect::Asked;
+use crate::dialect::Conversation;
 use crate::flows::Escalation;
 use crate::host::Host;
 use crate::policy::{Policy, Profile};
@@ -21,7 +22,8 @@ pub(crate) struct Terms {
     pub(crate) policy: Arc<Policy>,
     pub(crate) profile: Arc<Profile>,
     /// Empty unless the profile had a use for it when the request came.
-    pub(crate) asked: Arc<Asked>,
+    pub(crate) conversation: Arc<Conversation>,
+    pub(crate) sent_prompt: Arc<SentPrompt>,
     pub(crate) course: Option<Arc<Course>>,
     /// False for a WebSocket that waits for its next prompt.
     pub(crate) has_new_prompt: bool,
@@ -31,7 +33,11 @@ pub(crate) struct Terms {
     pub(crate) joins_late: bool,
     /// In monitor mode, where nobody is asked to approve anything.
     pub(crate) is_shadow: bool,
-    pub(crate) is_post: bool,
+    /// Its method is `POST` or `PUT`.
+    pub(crate) has_body: bool,
+    /// The reply's status says that the request has failed.
+    pub(crate) is_error: bool,
+    pub(crate) wants_usage: bool,
     pub(crate) is_socket: bool,
     /// The request's longest stop string. Servers keep that much text behind their token ids.
     pub(crate) stop_length: usize,
@@ -67,11 +73,22 @@ pub(crate) struct Finding {
 
 impl Terms {
     pub(super) fn generates(&self) -> bool {
-        self.is_post || !self.asked.turns.is_empty()
+        self.has_body || !self.conversation.turns.is_empty()
     }
 
     pub(super) fn answers_json(&self) -> bool {
-        self.asked.json.is_some() && !self.joins_late
+        self.conversation.json.is_some() && !self.joins_late
+    }
+
+    /// Whether a contract, a unit, a check or a flow stands behind the masking.
+    pub(super) fn has_release(&self) -> bool {
+        let is_followed = self.course.as_ref().is_some_and(|course| course.terms.follow_replies());
+        (self.profile.has_units() || is_followed) && self.may_have_text
+    }
+
+    pub(super) fn refuses_ids_alone(&self) -> bool {
+        let is_generated = self.generates() && self.may_have_text && !self.is_error;
+        self.policy.refuses_token_ids() && is_generated && !self.joins_late
     }
 }
 

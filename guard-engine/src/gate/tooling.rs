@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::detect::Exempt;
-use crate::dialect::{Field, Meaning, hash};
+use crate::dialect::{Field, Meaning, Member, hash};
 use crate::policy::Profile;
 
 #[derive(Default)]
@@ -27,7 +27,9 @@ impl Tooling {
     #[inline]
     pub(super) fn read_names(&mut self, event: &[u8], fields: &[Field]) {
         if self.profile.is_some() {
-            for field in fields.iter().filter(|field| field.meaning == Meaning::ToolName) {
+            for field in
+                fields.iter().filter(|field| field.meaning == Meaning::Member(Member::ToolName))
+            {
                 self.names.retain(|(choice, channel, _)| {
                     (*choice, *channel) != (field.choice, field.channel)
                 });

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::context::Context;
 use super::summary::Summary;
 use crate::check::{Inquiry, Subject, Verdict};
-use crate::dialect::{Asked, History, Voice};
+use crate::dialect::{Conversation, SyntheticReply};
 use crate::error::{ClientFault, Interrupt, Stop};
 use crate::flows::Replay;
 use crate::gate::Course;
@@ -17,7 +17,6 @@ use crate::policy::{FlowTerms, VerdictSettings};
 pub(super) struct Consultation {
     terms: FlowTerms,
     request: Value,
-    history: History,
     replay: Replay,
     expires: Option<Instant>,
     /// `None` while one is still asked about.
@@ -39,22 +38,31 @@ impl Consultation {
             return Err(ClientFault::FlowsOnSocket.into());
         }
         let request = parsed.unwrap_or_default();
-        let history = History::read(&request);
-        if history.is_partial && terms.refuses_partial_history {
+        let conversation = summary.prompt.conversation.clone();
+        if conversation.is_partial && terms.refuses_partial_history {
             return Err(ClientFault::PartialHistory.into());
         }
-        summary.voice = Voice::of(&summary.path, &request);
+        let time = context.host.date(summary.began).and_then(|time| time.try_into().ok());
+        summary.synthetic = Some(SyntheticReply::new(
+            &summary.path,
+            &request,
+            summary.id(),
+            time.unwrap_or_default(),
+        ));
         let (session, left) = context.verify(summary).unzip();
-        let replay =
-            Replay::new(&terms.flows, &history.messages, &session.unwrap_or_else(|| json!({})))
-                .map_err(Interrupt::Flows)?;
+        let replay = Replay::new(
+            &terms.flows,
+            &conversation.messages,
+            &session.unwrap_or_else(|| json!({})),
+        )
+        .map_err(Interrupt::Flows)?;
         let (intents, mut inquiry) = (vec![None; replay.unknown().count()], None);
         if !intents.is_empty() {
             let own = inquiry.insert(context.inquire().ok_or_else(|| unanswered(false))?);
             replay.unknown().enumerate().for_each(|(number, text)| own.find_intent(number, text));
         }
         let (expires, due) = (left.map(|left| summary.began + left), now + terms.patience);
-        Ok(Some(Self { terms, request, history, replay, expires, intents, inquiry, due }))
+        Ok(Some(Self { terms, request, replay, expires, intents, inquiry, due }))
     }
 
     /// Takes the sidecar's answers, and returns whether all have come.
@@ -83,15 +91,16 @@ impl Consultation {
         Interrupt::by_flows(dialogue.decision(), &summary.prompt.profile)?;
         summary.course =
             Some(Arc::new(Course { dialogue, expires: self.expires, terms: self.terms }));
+        let conversation = Arc::make_mut(&mut summary.prompt.conversation);
         if refused.is_empty() {
+            conversation.forget_messages();
             return Ok(None);
         }
-        if !self.history.remove(&mut self.request, &refused) {
+        if !conversation.remove(&mut self.request, &refused) {
             return Err(ClientFault::Filtered.into());
         }
-        let mut asked = Asked::default();
-        asked.read(&self.request);
-        summary.prompt.asked = Arc::new(asked);
+        *conversation = Conversation::default();
+        conversation.read(&self.request, false);
         Ok(Some(self.request.to_string().into_bytes()))
     }
 }

@@ -9,8 +9,9 @@ use super::Origin;
 use super::record::{End, Record, Traffic};
 use super::summary::Summary;
 use crate::check::Inquiry;
+use crate::dialect::may_have_text;
 use crate::error::{Breach, ClientFault, Interrupt};
-use crate::gate::{Account, Terms, may_have_text};
+use crate::gate::{Account, Terms};
 use crate::host::Host;
 use crate::policy::{Caller, Policy, VerdictSettings};
 
@@ -73,7 +74,16 @@ impl Context {
                 )
         ) || matches!(end, End::Interrupted(Interrupt::Decided(decision)) if decision.refuses);
         if is_offence && !self.is_shadow {
-            self.host.quarantine.note_offence(&self.policy.quarantine, &request.caller, now);
+            // Any other refusal tells the SDK not to try again.
+            let is_reset =
+                matches!(end, End::Interrupted(interrupt) if interrupt.resets(&self.policy));
+            let attempt = request.attempt.filter(|_| is_reset);
+            self.host.quarantine.note_offence(
+                &self.policy.quarantine,
+                &request.caller,
+                attempt,
+                now,
+            );
         }
         Record::new(self, request, account, end, now)
     }
@@ -111,13 +121,16 @@ impl Context {
             waker: self.waker.clone(),
             policy: self.policy.clone(),
             profile: request.prompt.profile.clone(),
-            asked: request.prompt.asked.clone(),
+            conversation: request.prompt.conversation.clone(),
+            sent_prompt: request.prompt.sent.clone(),
             course: request.course.clone(),
             has_new_prompt: request.prompt.is_new,
             may_have_text: may_have_text(&request.path),
             joins_late: false,
             is_shadow: self.is_shadow,
-            is_post: request.method == "POST",
+            has_body: matches!(&*request.method, "POST" | "PUT"),
+            is_error: false,
+            wants_usage: request.prompt.wants_usage,
             is_socket: request.wants_websocket,
             stop_length: request.prompt.stop_length,
         }

@@ -80,6 +80,13 @@ impl Delivery {
         framing
     }
 
+    /// Does nothing once the head has left.
+    pub(super) fn add_header(&mut self, name: &str, value: &str) {
+        if let State::Withheld { head, .. } = &mut self.state {
+            http::write_header(name, value, head);
+        }
+    }
+
     pub(super) fn has_head_left(&self) -> bool {
         matches!(self.state, State::Begun(_))
     }

@@ -26,7 +26,7 @@ impl Session {
         if let State::Exchange(reply) = &mut self.state
             && !reply.is_received()
         {
-            let step = reply.push(&mut bytes, now, &mut self.to_client);
+            let step = reply.push(&self.context, &mut bytes, now, &mut self.to_client);
             let is_upgraded = matches!(step, Step::Upgraded);
             self.advance(step, now);
             if !is_upgraded {

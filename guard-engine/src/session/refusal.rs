@@ -1,14 +1,13 @@
 //! The guard's own replies: its errors, and what a flow says in the model's place.
 
-use serde_json::json;
-
 use super::ID_HEADER;
 use super::context::Context;
 use super::delivery::{Ending, end_head};
 use super::summary::Summary;
-use crate::error::{Status, Stop};
+use crate::error::{Retry, Status, Stop};
 use crate::wire::body::BodyLength;
 use crate::wire::frames::Framing;
+use crate::wire::http;
 
 /// Gives the status that it has written.
 pub(super) fn write(
@@ -26,40 +25,38 @@ pub(super) fn write(
         Stop::Interrupted(interrupt) => (interrupt.status(), interrupt.message(&context.policy)),
         Stop::Refused(fault) => (fault.status(), fault.message(&context.policy)),
     };
-    write_error(request, status, &message, out)
+    write_error(context, request, (status, stop.retry()), &message, out)
 }
 
 /// The server's error keeps its status, by which clients decide whether to try again.
 pub(super) fn reword(
+    context: &Context,
     request: &Summary,
     code: u16,
     message: &str,
     out: &mut Vec<u8>,
 ) -> (u16, Ending) {
-    write_error(request, Status(code, "Error", "server_error"), message, out)
+    let status = Status(code, "Error", "server_error");
+    write_error(context, request, (status, Retry::ByStatus), message, out)
 }
 
 fn write_error(
+    context: &Context,
     request: &Summary,
-    Status(code, reason, name): Status,
+    (Status(code, reason, name), retry): (Status, Retry),
     message: &str,
     out: &mut Vec<u8>,
 ) -> (u16, Ending) {
-    // Ollama's clients want a string; OpenAI's and Anthropic's both read the object.
-    let body = match request.path.starts_with("/api/") {
-        true => json!({"error": message}),
-        false => {
-            json!({"type": "error", "error": {"message": message, "type": name, "code": name}})
-        }
-    };
-    let body = body.to_string();
-    let head = format!(
-        "HTTP/1.1 {code} {reason}\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\
-         {ID_HEADER}: {}\r\nConnection: close\r\n\r\n",
-        body.len(),
-        request.id()
-    );
-    out.extend_from_slice(head.as_bytes());
+    let body = (request.prompt.dialect.error_body)(name, message).to_string();
+    begin_head(context, request, (code, reason), "application/json", out);
+    match retry {
+        // The SDKs of OpenAI and Anthropic would otherwise repeat a 5xx twice.
+        Retry::Never => http::write_header("X-Should-Retry", "false", out),
+        Retry::Soon => http::write_header("Retry-After", "1", out),
+        Retry::ByStatus => {}
+    }
+    http::write_body_length(BodyLength::Exactly(body.len() as u64), out);
+    out.extend_from_slice(b"Connection: close\r\n\r\n");
     if request.method != "HEAD" {
         out.extend_from_slice(body.as_bytes());
     }
@@ -73,18 +70,15 @@ fn speak(
     text: Option<&str>,
     out: &mut Vec<u8>,
 ) -> Option<Ending> {
-    let (voice, id) = (request.voice.as_ref().filter(|_| request.method == "POST")?, request.id());
-    let time = context.host.date(request.began).and_then(|time| time.try_into().ok());
-    let events = voice.say(text?, &id, time.unwrap_or_default());
-    let body: String = events.iter().map(|event| event.framed(voice.framing())).collect();
-    let kind = match voice.framing() {
+    let reply = request.synthetic.as_ref().filter(|_| request.method == "POST")?;
+    let (framing, events) = reply.render(request.prompt.dialect, text?)?;
+    let body: String = events.iter().map(|event| event.framed(framing)).collect();
+    let content_type = match framing {
         Some(Framing::Sse) => "text/event-stream",
         Some(_) => "application/x-ndjson",
         None => "application/json",
     };
-    out.extend_from_slice(
-        format!("HTTP/1.1 200 OK\r\nContent-Type: {kind}\r\n{ID_HEADER}: {id}\r\n").as_bytes(),
-    );
+    begin_head(context, request, (200, "OK"), content_type, out);
     end_head(request, Some(BodyLength::Exactly(body.len() as u64)), out);
     out.extend_from_slice(body.as_bytes());
     // The answers to pipelined requests would pile up unread.
@@ -93,4 +87,19 @@ fn speak(
     } else {
         Ending::Close
     })
+}
+
+fn begin_head(
+    context: &Context,
+    request: &Summary,
+    (code, reason): (u16, &str),
+    content_type: &str,
+    out: &mut Vec<u8>,
+) {
+    out.extend_from_slice(format!("HTTP/1.1 {code} {reason}\r\n").as_bytes());
+    http::write_header("Content-Type", content_type, out);
+    http::write_header(ID_HEADER, request.id(), out);
+    if let Some(origin) = &request.origin {
+        context.host.cors.write(request.caller.port, origin, out);
+    }
 }

@@ -7,6 +7,7 @@ use super::delivery::{Delivery, Ending, HEAD_WAIT, Sink, end_head};
 use super::record::Traffic;
 use super::summary::Summary;
 use super::{ID_HEADER, media, refusal};
+use crate::dialect::JSON_LENGTH_HEADER;
 use crate::error::{Interrupt, ServerFault};
 use crate::gate::{Account, Gate, Media};
 use crate::wire::body::{BodyLength, BodyReader};
@@ -42,6 +43,8 @@ struct Body {
     /// All of it has come, though the gate may still hold some.
     is_received: bool,
     server_is_reusable: bool,
+    /// The head has yet to say where binary tensors begin, which masking may move.
+    owes_json_length: bool,
     delivery: Delivery,
 }
 
@@ -57,9 +60,15 @@ impl Reply {
         Ok(Self { request, gate, head: HeadBuffer::default(), body: None, traffic })
     }
 
-    pub(super) fn push(&mut self, input: &mut &[u8], now: Instant, out: &mut Vec<u8>) -> Step {
+    pub(super) fn push(
+        &mut self,
+        context: &Context,
+        input: &mut &[u8],
+        now: Instant,
+        out: &mut Vec<u8>,
+    ) -> Step {
         self.traffic.first_byte_at.get_or_insert(now);
-        self.read(input, now, out).unwrap_or_else(Step::Interrupted)
+        self.read(context, input, now, out).unwrap_or_else(Step::Interrupted)
     }
 
     pub(super) fn server_closed(&mut self, now: Instant, out: &mut Vec<u8>) -> Step {
@@ -84,10 +93,15 @@ impl Reply {
             (&step, self.sign_of_life_at(), &mut self.body)
             && due <= now
         {
-            let comment: &[u8] =
-                if body.delivery.has_head_left() { b": keep-alive\n\n" } else { b"" };
+            let framing = self.gate.framing();
+            let sign = match self.gate.heartbeat() {
+                _ if !body.delivery.has_head_left() => String::new(),
+                Some(event) => event.framed(framing),
+                None if framing == Some(Framing::Sse) => ": keep-alive\n\n".to_owned(),
+                None => String::new(),
+            };
             body.delivery.send_own(
-                comment,
+                sign.as_bytes(),
                 &mut Sink { request: &self.request, traffic: &mut self.traffic, now, out },
             );
         }
@@ -111,7 +125,9 @@ impl Reply {
                 return Ending::Reset;
             }
             let (status, ending) = match (failure, interrupt.speech()) {
-                (Some(code), Some(words)) => refusal::reword(&self.request, code, words, out),
+                (Some(code), Some(words)) => {
+                    refusal::reword(context, &self.request, code, words, out)
+                }
                 _ => refusal::write(context, &self.request, &interrupt.clone().into(), out),
             };
             self.traffic.status = Some(status);
@@ -159,19 +175,23 @@ impl Reply {
     }
 
     /// When a stream's client should next hear that its request is alive: first by the head, and
-    /// then, while the guard keeps it waiting, by comments.
+    /// then, while the guard keeps it waiting, by comments or by events that say nothing.
     #[inline]
     fn sign_of_life_at(&self) -> Option<Instant> {
         let (delivery, framing) = (&self.body.as_ref()?.delivery, self.gate.framing()?);
         if !delivery.has_head_left() {
             return self.gate.may_begin().then(|| delivery.last_at + HEAD_WAIT);
         }
-        let since = self.gate.stuck_since().filter(|_| framing == Framing::Sse)?;
+        let since = self
+            .gate
+            .stuck_since()
+            .filter(|_| framing == Framing::Sse || self.gate.holds_call())?;
         Some(since.max(delivery.last_at) + self.gate.terms().policy.clocks.keep_alive)
     }
 
     fn read(
         &mut self,
+        context: &Context,
         input: &mut &[u8],
         now: Instant,
         out: &mut Vec<u8>,
@@ -183,7 +203,7 @@ impl Reply {
             if !self.head.fill(input).map_err(|_| ServerFault::HeadTooLarge)? {
                 return Ok(Step::Waiting);
             }
-            if let Some(step) = self.read_head(input, now, out)? {
+            if let Some(step) = self.read_head(context, input, now, out)? {
                 return Ok(step);
             }
         };
@@ -214,6 +234,10 @@ impl Reply {
     fn deliver(&mut self, now: Instant, out: &mut Vec<u8>) -> Step {
         let Some(body) = &mut self.body else { return Step::Waiting };
         let sink = &mut Sink { request: &self.request, traffic: &mut self.traffic, now, out };
+        if body.is_received && body.owes_json_length && !body.delivery.released.is_empty() {
+            let length = body.delivery.released.len().saturating_sub(self.gate.binary_length());
+            body.delivery.add_header(JSON_LENGTH_HEADER, &length.to_string());
+        }
         if body.is_received && self.gate.is_done() {
             let ending = body.delivery.send_last(self.gate.framing().is_none(), sink);
             return Step::Complete { server_is_reusable: body.server_is_reusable, ending };
@@ -227,6 +251,7 @@ impl Reply {
     /// Gives a step if the head is all there is.
     fn read_head(
         &mut self,
+        context: &Context,
         rest: &[u8],
         now: Instant,
         out: &mut Vec<u8>,
@@ -257,10 +282,13 @@ impl Reply {
             ..200 => return Ok(None),
             _ => {}
         }
+        if let Some(origin) = &self.request.origin {
+            context.host.cors.note(self.request.caller.port, origin, status, headers);
+        }
         let declared = headers.body_length(is_http_11).map_err(ServerFault::Malformed)?;
         let server_is_reusable = headers.keeps_alive(is_http_11);
         let media = media::of(&self.request, status, headers)?;
-        let dropped = [ID_HEADER, "content-encoding"];
+        let dropped = [ID_HEADER, "content-encoding", JSON_LENGTH_HEADER];
         headers.forward(if media == Media::Opaque { &dropped[..1] } else { &dropped }, &mut head);
 
         let known_length = match declared {
@@ -285,7 +313,7 @@ impl Reply {
             Media::Opaque => None,
             _ => Decompressor::new(headers).map_err(|_| ServerFault::Encoding)?,
         };
-        self.gate.begin(media);
+        self.gate.begin(media, status >= 400);
         self.body = Some(Body {
             status,
             reader: BodyReader::new(declared.unwrap_or(BodyLength::UntilClose)),
@@ -293,6 +321,7 @@ impl Reply {
             size: 0,
             is_received: false,
             server_is_reusable,
+            owes_json_length: media != Media::Opaque && headers.first(JSON_LENGTH_HEADER).is_some(),
             delivery: Delivery::new(
                 status,
                 head,

@@ -8,8 +8,9 @@ use std::time::Instant;
 use super::consultation::Consultation;
 use super::context::Context;
 use super::summary::{ROLLBACK_HEADER, Summary, resumes_a_stream};
+use crate::dialect::{JSON_LENGTH_HEADER, may_have_text};
 use crate::error::{ClientFault, Stop};
-use crate::gate::may_have_text;
+use crate::gate::SentPrompt;
 use crate::policy::MOST_KEYS;
 use crate::wire::body::{self, BodyLength, BodyReader};
 use crate::wire::compress::Decompressor;
@@ -20,6 +21,8 @@ pub(super) struct Request {
     pub(super) expects_continue: bool,
     /// For the server, up to its framing.
     head: Vec<u8>,
+    /// The header that says where binary tensors begin, which masking may move.
+    json_length: Option<Vec<u8>>,
     declared: Option<BodyLength>,
     reader: BodyReader,
     decompressor: Option<Decompressor>,
@@ -79,16 +82,11 @@ impl Request {
             _ if policy.withholds_replies() && resumes_a_stream(target) => {
                 Some(ClientFault::Resumes)
             }
-            _ if policy.refuses_token_ids()
-                && policy.withholds_replies()
-                && summary.path.trim_end_matches('/').ends_with("/inference/v1/generate") =>
-            {
-                Some(ClientFault::TokenReply)
-            }
             _ => None,
         };
         Ok(Self {
             head: forwarded_head(&summary, target, headers),
+            json_length: headers.first(JSON_LENGTH_HEADER).map(<[u8]>::to_vec),
             summary,
             expects_continue: expectation.is_some() && !reader.is_done(),
             declared,
@@ -143,8 +141,16 @@ impl Request {
         out: &mut Vec<u8>,
     ) -> Result<bool, Stop> {
         if self.consultation.is_none() {
-            let Summary { prompt, caller, path, .. } = &mut self.summary;
+            let Summary { prompt, caller, path, attempt, .. } = &mut self.summary;
+            if let Some(attempt) = attempt.as_mut().filter(|_| context.policy.abort.resets) {
+                attempt.body = context.host.fingerprint(&self.body);
+            }
             if let Cow::Owned(masked) = prompt.judge(&context.policy, (caller, path), &self.body)? {
+                // A length of 0 says that there is no JSON at all.
+                if let Some(header) = self.json_length.as_mut().filter(|header| *header != b"0") {
+                    let length = masked.len() - prompt.binary_length;
+                    *header = length.to_string().into_bytes();
+                }
                 self.body = masked;
             }
             if may_have_text(path) {
@@ -164,6 +170,7 @@ impl Request {
         {
             self.body = shortened;
         }
+        self.remember_prompt(context);
         self.write_head(self.declared.map(|_| BodyLength::Exactly(self.body.len() as u64)), out);
         // The body's memory is warm, and a new buffer's would have to be faulted in.
         self.body.splice(..0, out.drain(..));
@@ -181,7 +188,7 @@ impl Request {
 
     /// So that another policy judges it too.
     pub(super) fn stop_waiting(&mut self) {
-        (self.consultation, self.summary.prompt.asked) = (None, Arc::default());
+        (self.consultation, self.summary.prompt.conversation) = (None, Arc::default());
     }
 
     pub(super) fn begin_upload(&self, out: &mut Vec<u8>) {
@@ -209,12 +216,26 @@ impl Request {
     }
 
     pub(super) fn memory(&self) -> usize {
-        self.body.len() + self.early_reply.len() + self.summary.prompt.asked.size
+        self.body.len() + self.early_reply.len() + self.summary.prompt.conversation.size
     }
 
     /// How much more of the body is allowed.
     pub(super) fn room(&self) -> u64 {
         self.summary.limits.request.saturating_sub(self.size)
+    }
+
+    /// In case the reply has the prompt's token ids. A prompt is not kept at the cost of others.
+    fn remember_prompt(&mut self, context: &Context) {
+        let Summary { prompt, path, .. } = &mut self.summary;
+        if !may_have_text(path) {
+            return;
+        }
+        let room = (context.policy.limits.memory / 2).saturating_sub(context.host.held());
+        if self.body.len() <= SentPrompt::MAX_KEPT.min(room) {
+            prompt.sent = Arc::new(SentPrompt::keep(&self.body));
+        } else {
+            prompt.sent.scan(&self.body, &prompt.profile.replies);
+        }
     }
 
     fn next_content<'a>(&mut self, input: &mut &'a [u8]) -> Result<Option<&'a [u8]>, ClientFault> {
@@ -228,6 +249,9 @@ impl Request {
 
     fn write_head(&self, length: Option<BodyLength>, out: &mut Vec<u8>) {
         out.extend_from_slice(&self.head);
+        if let Some(length) = &self.json_length {
+            http::write_header(JSON_LENGTH_HEADER, length, out);
+        }
         if let Some(length) = length {
             http::write_body_length(length, out);
         }
@@ -266,6 +290,7 @@ const REPLACED: &[&str] = &[
     "http2-settings",
     "x-forwarded-for",
     ROLLBACK_HEADER,
+    JSON_LENGTH_HEADER,
     // With these, a client could fetch a secret in pieces too short to match.
     "if-range",
     "range",

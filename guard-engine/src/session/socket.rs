@@ -46,7 +46,7 @@ pub(super) use outputs;
 
 impl Socket {
     pub(super) fn new(request: Summary, mut gate: Gate) -> Self {
-        gate.begin(Media::Events(Framing::Message));
+        gate.begin(Media::Events(Framing::Message), false);
         Self {
             from_client: MessageReader::new(request.limits.request),
             from_server: MessageReader::new(request.limits.reply.min(request.limits.event as u64)),
@@ -100,6 +100,7 @@ impl Socket {
             }
             match judged {
                 Ok(payload) => {
+                    prompt.sent.scan(&payload, &prompt.profile.replies);
                     if prompt.is_new || !Arc::ptr_eq(&prompt.profile, &before.profile) {
                         self.gate
                             .revise(context.terms(&self.request), now)
@@ -219,7 +220,7 @@ impl Socket {
         self.traffic = Traffic { status: Some(101), ..Traffic::default() };
         self.request.began = now;
         self.request.prompt.findings.clear();
-        Arc::make_mut(&mut self.request.prompt.asked).forget_prompt();
+        Arc::make_mut(&mut self.request.prompt.conversation).forget_prompt();
         self.request.prompt.is_new = false;
         self.gate.renew(context.terms(&self.request), now)
     }

@@ -6,10 +6,12 @@ use std::time::Instant;
 use percent_encoding::percent_decode_str;
 
 use super::context::Context;
-use crate::dialect::Voice;
+use crate::dialect::SyntheticReply;
 use crate::gate::{Course, Prompt};
 use crate::policy::{Caller, Limits};
+use crate::quarantine::Attempt;
 use crate::wire::http::Headers;
+use crate::wire::multipart;
 
 /// What the reply depends on.
 #[derive(Clone)]
@@ -29,7 +31,11 @@ pub(super) struct Summary {
     /// The headers that may carry a session.
     pub(super) tokens: Vec<(String, Vec<u8>)>,
     pub(super) token_flaw: Option<&'static str>,
-    pub(super) voice: Option<Voice>,
+    /// The `Origin` of a browser's request.
+    pub(super) origin: Option<Vec<u8>>,
+    /// Present if an SDK has sent it, and says which try of its call this is.
+    pub(super) attempt: Option<Attempt>,
+    pub(super) synthetic: Option<SyntheticReply>,
     pub(super) course: Option<Arc<Course>>,
 }
 
@@ -44,14 +50,21 @@ impl Summary {
         let (policy, path) = (&context.policy, path_of(target));
         let (caller, model) = (caller(context, headers), parameters(target, "model").last());
         let token = |name: &str| Some((name.to_owned(), headers.first(name)?.to_vec()));
+        let retries =
+            headers.first(RETRY_HEADER).and_then(|count| str::from_utf8(count).ok()?.parse().ok());
+        let mut prompt =
+            Prompt::new(policy.profile(&caller, &path, model.as_deref()), &path, model);
+        prompt.boundary = headers.first("content-type").and_then(multipart::boundary);
         Self {
             tokens: policy.token_headers().filter_map(token).collect(),
             token_flaw: None,
-            voice: None,
+            origin: headers.first("origin").map(<[u8]>::to_vec),
+            attempt: retries.map(|retries| Attempt { body: 0, retries }),
+            synthetic: None,
             course: None,
             id: context.host.next_id(),
             began: now,
-            prompt: Prompt::new(policy.profile(&caller, &path, model.as_deref()), model),
+            prompt,
             caller,
             wants_rollback: headers
                 .first(ROLLBACK_HEADER)
@@ -79,10 +92,12 @@ impl Summary {
             keeps_alive: false,
             wants_websocket: false,
             limits: policy.limits,
-            prompt: Prompt::new(policy.base.clone(), None),
+            prompt: Prompt::new(policy.base.clone(), "", None),
             tokens: Vec::new(),
             token_flaw: None,
-            voice: None,
+            origin: None,
+            attempt: None,
+            synthetic: None,
             course: None,
         }
     }
@@ -141,3 +156,5 @@ fn parameters(target: &str, name: &str) -> impl Iterator<Item = String> {
 }
 
 pub(super) const ROLLBACK_HEADER: &str = "x-streamguard-rollback";
+/// The SDKs of OpenAI and Anthropic count the tries of one call in it.
+const RETRY_HEADER: &str = "x-stainless-retry-count";

@@ -34,6 +34,8 @@ pub(crate) enum JsonError {
     TooMany(usize),
     #[error("more follows its JSON value")]
     Trailing,
+    #[error("its binary tensors do not have the sizes that its JSON gives")]
+    TensorSizes,
 }
 
 #[derive(Default)]
@@ -123,6 +125,15 @@ impl Tokenizer {
         Ok(token)
     }
 
+    /// The next token of values that follow each other, the last of which may be cut short.
+    pub(crate) fn next_of_many(&mut self, json: &[u8]) -> Result<Option<Token>, JsonError> {
+        let next = || json[self.position..].trim_ascii_start().first();
+        if self.expect == Expect::Nothing && matches!(next(), Some(b'{' | b'[')) {
+            self.expect = Expect::Value;
+        }
+        self.next(json, false)
+    }
+
     fn after_value(&mut self, token: Token) -> Token {
         self.expect = if self.closers.is_empty() { Expect::Nothing } else { Expect::CommaOrClose };
         token
@@ -166,6 +177,22 @@ impl Tokenizer {
         }
         self.position = end;
         Ok(Some(self.after_value(Token::Scalar(start..end))))
+    }
+}
+
+/// Whether a text is an object or an array, or several. One with strings may be cut short, as a
+/// tool's long output often is.
+pub(crate) fn is_document(text: &[u8]) -> bool {
+    if !matches!(text.trim_ascii_start().first(), Some(b'{' | b'[')) {
+        return false;
+    }
+    let (mut tokenizer, mut has_string) = (Tokenizer::default(), false);
+    loop {
+        match tokenizer.next_of_many(text) {
+            Ok(Some(token)) => has_string |= matches!(token, Token::Key(_) | Token::String(_)),
+            Ok(None) => return has_string || tokenizer.expect == Expect::Nothing,
+            Err(_) => return false,
+        }
     }
 }
 

@@ -1,36 +1,49 @@
 //! Scans the fields of each event, and knows when an event is settled.
 
+mod deltas;
+mod lists;
+mod mirrors;
+mod reader;
 mod render;
+mod unlisted;
 mod whole;
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use self::mirrors::Mirrors;
+use self::reader::Reader;
+use self::unlisted::History;
 use super::Terms;
 use super::channels::Channels;
 use super::growth::Growth;
-use super::part::{Part, Place};
+use super::part::{Part, Stretch};
 use super::tooling::Tooling;
-use crate::detect::{Detector, Scanner, Syntax};
-use crate::dialect::{Field, Meaning, Phase, mix};
-use crate::error::{Breach, Interrupt, ServerFault};
+use crate::detect::{Detector, Scanner};
+use crate::dialect::{Dialect, Field, Kind, Meaning, Member};
+use crate::error::{Breach, Interrupt};
+use crate::wire::edits::Edits;
 
 pub(super) struct Inspector {
     channels: Channels,
     growths: FxHashMap<u64, Growth>,
-    /// Of cumulative mirrors, how many tokens have been seen.
-    mirrored: FxHashMap<u64, usize>,
+    /// What each unlisted path has brought so far.
+    histories: FxHashMap<u64, History>,
+    mirrors: Mirrors,
     tooling: Tooling,
+    /// Present if a contract, unit or check needs the masked texts.
+    reader: Option<Box<Reader>>,
     /// The answer is to be JSON, and must still be after masking.
     answers_json: bool,
-    stop_length: usize,
     event: u64,
     has_broken_off: bool,
     /// For texts that are complete within one field.
     whole: Scanner,
     decoded: Vec<u8>,
     masked: Vec<u8>,
+    /// Of the event that is about to leave.
+    pub(super) edits: Edits,
     rendered: Vec<u8>,
 }
 
@@ -39,77 +52,73 @@ impl Inspector {
         Self {
             tooling: Tooling::new(&terms.profile),
             answers_json: terms.answers_json(),
-            stop_length: terms.stop_length,
+            mirrors: Mirrors::new(terms),
+            reader: terms.has_release().then(|| Box::new(Reader::new(terms))),
             ..Self::for_requests(terms.profile.replies.clone())
         }
     }
 
     pub(super) fn for_requests(detector: Arc<Detector>) -> Self {
         Self {
-            tooling: Tooling::default(),
-            answers_json: false,
             channels: Channels::new(detector),
             growths: FxHashMap::default(),
-            mirrored: FxHashMap::default(),
-            stop_length: 0,
+            histories: FxHashMap::default(),
+            mirrors: Mirrors::default(),
+            tooling: Tooling::default(),
+            reader: None,
+            answers_json: false,
             event: 0,
             has_broken_off: false,
             whole: Scanner::default(),
             decoded: Vec::new(),
             masked: Vec::new(),
+            edits: Edits::default(),
             rendered: Vec::new(),
         }
     }
 
-    /// Scans one event of a stream, and appends its parts. With `has_items`, all choices are parts
-    /// of one answer, and move on together.
+    /// Scans one event of a stream, and appends its parts. An unlisted field that turns out to be
+    /// complete is changed to say so.
     pub(super) fn inspect(
         &mut self,
         event: &[u8],
-        fields: &[Field],
-        has_items: bool,
+        fields: &mut [Field],
+        dialect: &Dialect,
         parts: &mut Vec<Part>,
     ) -> Result<(), Interrupt> {
         self.event += 1;
         self.tooling.read_names(event, fields);
-        for field in fields {
+        let (has_items, mut is_simple) = (dialect.has_items(), true);
+        for field in fields.iter_mut() {
             match field.meaning {
-                Meaning::Whole(syntax) | Meaning::Argument(syntax, _) => {
-                    parts.extend(self.whole(event, field, syntax, has_items));
+                Meaning::Delta(syntax, kind) => {
+                    parts.push(self.delta(event, field, (syntax, kind), has_items)?)
                 }
-                Meaning::Delta(syntax, phase) => {
-                    parts.push(self.delta(event, field, (syntax, phase), has_items)?);
-                }
-                Meaning::ToolName => parts.push(Part::Call),
-                Meaning::Growing => parts.push(self.growing(event, field)?),
                 Meaning::Choice => parts.push(Part::Choice { key: field.choice, ends: false }),
-                _ => {}
+                Meaning::Growing => parts.push(self.growing(event, field)?),
+                Meaning::Unlisted => {
+                    parts.extend(self.unlisted(event, field, dialect.lists_text())?);
+                    is_simple = false;
+                }
+                _ => is_simple = false,
             }
         }
         // Only now is it known which texts this event feeds.
-        let mut known_tokens = 0;
-        for field in fields {
-            match field.meaning {
-                Meaning::Delta(_, Some(phase)) => {
-                    let choice = self.channels.choice(field.choice)?;
-                    let choices =
-                        if has_items { 0..self.channels.choices.len() } else { choice..choice + 1 };
-                    choices.for_each(|choice| self.channels.move_on(choice, phase, self.event));
-                }
-                Meaning::Mirror { tokens } => {
-                    known_tokens = self.known_tokens(field, tokens);
-                    parts.push(self.mirror(field, tokens - known_tokens)?);
-                }
-                Meaning::Token { place } if place >= known_tokens => {
-                    parts.push(self.token(event, field)?)
-                }
-                _ => {}
+        for field in fields.iter() {
+            if let Meaning::Delta(_, kind) = field.meaning
+                && let Some(phase) = kind.phase()
+            {
+                let choice = self.channels.choice(field.choice)?;
+                let choices =
+                    if has_items { 0..self.channels.choices.len() } else { choice..choice + 1 };
+                choices.for_each(|choice| self.channels.move_on(choice, phase, self.event));
             }
         }
-        for field in fields.iter().filter(|field| field.meaning == Meaning::Finish) {
-            let choice = self.channels.choice(field.choice)?;
-            self.channels.end(choice);
-            parts.push(Part::Choice { key: field.choice, ends: true });
+        self.keep_for_reader(fields, has_items, parts);
+        if !is_simple {
+            self.wholes(event, fields, has_items, parts);
+            self.stream_mirrors(event, fields, parts)?;
+            self.ends(fields, parts)?;
         }
         self.verdict()
     }
@@ -123,27 +132,18 @@ impl Inspector {
     ) -> Result<(), Interrupt> {
         self.tooling.forget_names();
         self.tooling.read_names(json, fields);
-        for field in fields {
-            match field.meaning {
-                Meaning::Whole(syntax) | Meaning::Argument(syntax, _) => {
-                    parts.extend(self.whole(json, field, syntax, false));
-                }
-                Meaning::Mirror { .. } => {
-                    self.settle()?;
-                    self.channels.clear();
-                    parts.push(Part::Mirror { span: field.span.clone(), choice: 0, reach: None });
-                }
-                Meaning::Token { .. } => drop(self.token(json, field)?),
-                _ => {}
-            }
-        }
-        self.settle()
+        self.keep_for_reader(fields, false, parts);
+        self.wholes(json, fields, false, parts);
+        self.document_mirrors(json, fields, parts)?;
+        self.end_all();
+        self.verdict()
     }
 
     /// The reply has ended, and every text with it.
     pub(super) fn settle(&mut self) -> Result<(), Interrupt> {
-        (0..self.channels.choices.len()).for_each(|choice| self.channels.end(choice));
-        self.verdict()
+        self.end_all();
+        self.verdict()?;
+        Ok(self.mirrors.require_text(self.channels.has_text())?)
     }
 
     /// Generation has failed with text in doubt. Later events may not repeat that text either.
@@ -161,26 +161,23 @@ impl Inspector {
         self.channels.findings.has_masks
     }
 
+    #[inline]
     pub(super) fn is_settled(&self, part: &Part) -> bool {
-        let is_past =
-            |channel: usize, end| self.channels.channels[channel].scanner.settled() >= end;
         match part {
-            Part::Delta { channel, range, .. } => is_past(*channel, range.end),
-            Part::Growing { key, epoch, whole, delta, .. } => {
-                let growth = self.cumulative(*key, *epoch);
-                growth.is_none_or(|_| is_past(whole.0, whole.1))
-                    && (growth.is_some_and(Growth::is_certain)
-                        || delta
-                            .as_ref()
-                            .is_none_or(|(channel, range)| is_past(*channel, range.end)))
+            Part::Delta { stretch, .. } => self.is_past(stretch),
+            Part::Replace { .. } | Part::Call | Part::Choice { .. } | Part::Read(_) => true,
+            Part::Growing { .. } => self.is_growth_settled(part),
+            Part::Unlisted { delta, in_list, .. } => {
+                self.is_past(delta) && in_list.as_ref().is_none_or(|list| self.is_past(list))
             }
             // Once they are to be stripped, there is nothing left to learn about them.
             Part::Mirror { .. } | Part::Token { .. } if self.channels.findings.has_masks => true,
             Part::Mirror { choice, reach, .. } => {
                 reach.is_none_or(|reach| self.channels.has_reached(*choice, reach))
             }
-            Part::Token { channel, end } => is_past(*channel, *end),
-            Part::Replace { .. } | Part::Call | Part::Choice { .. } => true,
+            Part::Token { channel, end } => {
+                self.channels.channels[*channel].scanner.settled() >= *end
+            }
         }
     }
 
@@ -191,7 +188,8 @@ impl Inspector {
     /// The most text that this part keeps in doubt.
     pub(super) fn doubt(&self, part: &Part) -> usize {
         match *part {
-            Part::Delta { channel, .. }
+            Part::Delta { stretch: Stretch { channel, .. }, .. }
+            | Part::Unlisted { delta: Stretch { channel, .. }, .. }
             | Part::Token { channel, .. }
             | Part::Growing { whole: (channel, _), .. } => self.channels.channels[channel].doubt(),
             _ => 0,
@@ -204,8 +202,9 @@ impl Inspector {
             && self.channels.choices.iter().all(|choice| choice.has_ended)
     }
 
+    #[inline]
     pub(super) fn is_cumulative(&self) -> bool {
-        self.growths.values().any(Growth::has_grown)
+        !self.growths.is_empty() && self.growths.values().any(Growth::has_grown)
     }
 
     #[inline]
@@ -217,86 +216,62 @@ impl Inspector {
         }
     }
 
-    fn delta(
-        &mut self,
-        event: &[u8],
-        field: &Field,
-        (syntax, phase): (Syntax, Option<Phase>),
-        has_items: bool,
-    ) -> Result<Part, ServerFault> {
-        let text = field.spelling.decode(&event[field.span.clone()], &mut self.decoded);
-        let syntax =
-            if self.answers_json && phase == Some(Phase::Answer) { Syntax::Json } else { syntax };
-        let choice = self.channels.choice(field.choice)?;
-        let channel = self.channels.channel(choice, field.channel, syntax)?;
-        let own = &mut self.channels.channels[channel];
-        own.phase = phase;
-        if phase == Some(Phase::ToolInput) && own.scanner.len() == 0 {
-            own.scanner.exempt(self.tooling.exempt(field, has_items));
+    #[inline]
+    fn is_past(&self, stretch: &Stretch) -> bool {
+        self.channels.channels[stretch.channel].scanner.settled() >= stretch.range.end
+    }
+
+    /// Text in a mirror is kept where it is known to be new.
+    #[inline]
+    fn keep_for_reader(&self, fields: &[Field], has_items: bool, parts: &mut Vec<Part>) {
+        if self.reader.is_none() {
+            return;
         }
-        self.channels.grow(choice, text.len(), self.event);
-        Ok(Part::Delta {
-            place: Place::of(field),
-            channel,
-            range: self.channels.feed(channel, text, self.event),
-        })
-    }
-
-    fn growing(&mut self, event: &[u8], field: &Field) -> Result<Part, ServerFault> {
-        let text = field.spelling.decode(&event[field.span.clone()], &mut self.decoded);
-        let choice = self.channels.choice(field.choice)?;
-        let syntax = if self.answers_json { Syntax::Json } else { Syntax::Plain };
-        let whole = self.channels.channel(choice, field.channel, syntax)?;
-        let deltas = self.channels.channel(choice, mix(field.channel, 1), syntax)?;
-        let growth = self.growths.entry(field.channel).or_default();
-        let known = growth.len();
-        let reading = growth.read(text)?;
-
-        let new = if growth.has_grown() { text.len().saturating_sub(known) } else { text.len() };
-        self.channels.grow(choice, new, self.event);
-        if !growth.is_repeating() {
-            self.channels.channels[whole].scanner.reset(syntax);
-        } else if growth.is_certain() {
-            self.channels.channels[deltas].scanner.reset(syntax);
+        for field in fields {
+            let is_read = match field.meaning {
+                Meaning::Delta(..) | Meaning::Growing | Meaning::Unlisted => true,
+                Meaning::Whole(..) | Meaning::Member(_) | Meaning::Call { .. } => true,
+                Meaning::Finish | Meaning::EndOfPart { .. } => true,
+                // An item's id is also that of its call.
+                Meaning::Choice => has_items,
+                _ => false,
+            };
+            if is_read {
+                parts.push(Part::Read(field.clone()));
+            }
         }
-        if let Some(repeats) = reading.repeats {
-            self.channels.feed(whole, &text[repeats..], self.event);
+    }
+
+    fn wholes(&mut self, event: &[u8], fields: &[Field], has_items: bool, parts: &mut Vec<Part>) {
+        let hidden = self.hidden_across_fields(event, fields);
+        for (index, field) in fields.iter().enumerate() {
+            match field.meaning {
+                Meaning::Whole(_, kind) => {
+                    self.mirrors.note_text(kind, field.span.len());
+                    parts.extend(self.whole(event, field, hidden.of(index), has_items));
+                }
+                Meaning::Argument(..) => parts.extend(self.whole(event, field, &[], has_items)),
+                Meaning::Member(Member::ToolName) => parts.push(Part::Call),
+                Meaning::Call { .. } => self.mirrors.note_text(Kind::ToolInput, 1),
+                _ => {}
+            }
         }
-        let delta =
-            reading.as_delta.then(|| (deltas, self.channels.feed(deltas, text, self.event)));
-        let (place, key, epoch) = (Place::of(field), field.channel, growth.epoch);
-        Ok(Part::Growing { place, key, epoch, whole: (whole, text.len()), delta })
     }
 
-    /// The state of a text, if an event of this epoch is to be read as cumulative.
-    fn cumulative(&self, key: u64, epoch: u32) -> Option<&Growth> {
-        self.growths.get(&key).filter(|growth| growth.epoch == epoch && growth.is_repeating())
-    }
-
-    /// How many of a mirror's tokens earlier events have had.
-    fn known_tokens(&mut self, field: &Field, tokens: usize) -> usize {
-        if self.growths.is_empty() {
-            return 0;
+    fn ends(&mut self, fields: &[Field], parts: &mut Vec<Part>) -> Result<(), Interrupt> {
+        for field in fields {
+            if matches!(field.meaning, Meaning::Finish | Meaning::EndOfPart { .. }) {
+                let choice = self.channels.choice(field.choice)?;
+                self.channels.end(choice);
+                parts.push(Part::Choice { key: field.choice, ends: true });
+                // The ids of this choice no longer wait.
+                self.mirrors.require_text(self.channels.has_text())?;
+            }
         }
-        let before = self.mirrored.insert(field.channel, tokens).unwrap_or(0);
-        if self.is_cumulative() && tokens > before { before } else { 0 }
+        Ok(())
     }
 
-    fn mirror(&mut self, field: &Field, tokens: usize) -> Result<Part, ServerFault> {
-        let choice = self.channels.choice(field.choice)?;
-        let waits = tokens > 0 && self.channels.detector.withholds();
-        let reach =
-            waits.then(|| self.channels.reach(choice, tokens, self.stop_length, self.event));
-        Ok(Part::Mirror { span: field.span.clone(), choice, reach })
-    }
-
-    fn token(&mut self, event: &[u8], field: &Field) -> Result<Part, ServerFault> {
-        let text = field.spelling.decode(&event[field.span.clone()], &mut self.decoded);
-        let choice = self.channels.choice(field.choice)?;
-        let channel = self.channels.channel(choice, field.channel, Syntax::Plain)?;
-        self.channels.channels[channel].is_mirror = true;
-        let end = self.channels.feed(channel, text, self.event).end;
-        self.channels.channels[channel].scanner.forget_before(end);
-        Ok(Part::Token { channel, end })
+    fn end_all(&mut self) {
+        (0..self.channels.choices.len()).for_each(|choice| self.channels.end(choice));
     }
 }

@@ -1,28 +1,45 @@
 //! Masks a text that is complete within one field.
 
 use super::Inspector;
+use super::lists::{Hidden, letters};
 use crate::detect::{Masker, Syntax};
-use crate::dialect::{Field, Meaning, Spelling};
+use crate::dialect::{Field, Kind, Meaning, Spelling};
 use crate::gate::channels::Channels;
-use crate::gate::part::Part;
+use crate::gate::part::{Part, Place};
+use crate::wire::edits::Edits;
+use crate::wire::escape;
+use crate::wire::json::{Token, Tokenizer, is_document};
 use crate::wire::strict::JsonPrefix;
 
 impl Inspector {
+    /// `hidden` is what has matched across this field and others.
     pub(super) fn whole(
         &mut self,
         event: &[u8],
         field: &Field,
-        mut syntax: Syntax,
+        hidden: &[Hidden],
         has_items: bool,
     ) -> Option<Part> {
-        if field.span.len() > 4 * PIECE && self.is_clean(event, field) {
+        if field.span.len() > 4 * PIECE && hidden.is_empty() && self.is_clean(event, field) {
             return None;
         }
-        let text = field.spelling.decode(&event[field.span.clone()], &mut self.decoded);
+        let mut scratch = std::mem::take(&mut self.decoded);
+        let mut text = field.spelling.decode(&event[field.span.clone()], &mut scratch);
+        let mut nested = None;
+        let syntax = match field.meaning {
+            Meaning::Argument(syntax, _) => syntax,
+            // Such as a tool's result. The model's own text is masked as it would be in a stream.
+            Meaning::Whole(_, Kind::Echo | Kind::Unlisted) if is_document(text) => {
+                nested = self.mask_nested(text, MAX_NESTING).filter(|_| hidden.is_empty());
+                Syntax::Json
+            }
+            _ if self.answers_json && JsonPrefix::default().push(text).is_ok() => Syntax::Json,
+            Meaning::Whole(syntax, _) => syntax,
+            _ => Syntax::Plain,
+        };
+        text = nested.as_deref().unwrap_or(text);
+
         let is_argument = matches!(field.meaning, Meaning::Argument(..));
-        if self.answers_json && !is_argument && JsonPrefix::default().push(text).is_ok() {
-            syntax = Syntax::Json;
-        }
         let Channels { detector, findings, .. } = &mut self.channels;
         let mut record = findings.recorder(detector);
         self.whole.reset(syntax);
@@ -30,33 +47,67 @@ impl Inspector {
             self.whole.exempt(self.tooling.exempt(field, has_items));
         }
         self.whole.push(detector, text, &mut record);
-        let kept = if self.has_broken_off && field.spelling != Spelling::Number {
-            self.whole.settled()
-        } else {
-            text.len()
-        };
+        let drops_doubt = self.has_broken_off && field.spelling != Spelling::Number;
+        let kept = if drops_doubt { self.whole.settled() } else { text.len() };
         self.whole.settle(detector, &mut record);
-        if kept == text.len() && !self.whole.touches(0..kept) {
-            return None;
-        }
-        self.tooling.has_masked |= is_argument;
+        drop(record);
+
+        let is_changed = kept < text.len() || nested.is_some() || !hidden.is_empty();
+        let part = (is_changed || self.whole.touches(0..kept))
+            .then(|| self.replacement(&Place::of(field), &text[..kept], hidden));
+        self.tooling.has_masked |= is_argument && part.is_some();
+        self.decoded = scratch;
+        part
+    }
+
+    /// Writes `text`, which has just been scanned alone, with its own masks and with `hidden`.
+    pub(super) fn replacement(&mut self, place: &Place, text: &[u8], hidden: &[Hidden]) -> Part {
+        // A match of its own keeps its mask, even where it touches one of the field before.
+        let continues = !self.whole.touches(0..1) && hidden.iter().any(|hidden| hidden.continues);
+        hidden.iter().for_each(|hidden| self.whole.hide(hidden.span));
+        let mut masker = if continues { Masker::continuing() } else { Masker::default() };
         self.masked.clear();
-        Masker::default().write(detector, &self.whole, 0, &text[..kept], &mut self.masked);
+        masker.write(&self.channels.detector, &self.whole, 0, text, &mut self.masked);
         let mut with = Vec::new();
-        field.spelling.encode(&self.masked, &mut with);
-        Some(Part::Replace { span: field.span.clone(), with })
+        place.spelling.encode(&self.masked, &mut with);
+        let hides_all = letters(text).all(|(at, _)| self.whole.touches(at..at + 1));
+        Part::Replace { span: place.span.clone(), with, hides_all }
+    }
+
+    /// Masks the JSON that strings of `json` hold in their turn. Gives `None` if nothing changes.
+    fn mask_nested(&mut self, json: &[u8], depth: usize) -> Option<Vec<u8>> {
+        let (mut tokenizer, mut edits, mut inner) =
+            (Tokenizer::default(), Edits::default(), Vec::new());
+        while let Some(token) = tokenizer.next_of_many(json).ok().flatten().filter(|_| depth > 0) {
+            let Token::String(string) = token else { continue };
+            let text = Spelling::Escaped.decode(&json[string.span.clone()], &mut inner);
+            if !string.has_escapes || !is_document(text) {
+                continue;
+            }
+            let nested = self.mask_nested(text, depth - 1);
+            let text = nested.as_deref().unwrap_or(text);
+            self.channels.scan(&mut self.whole, Syntax::Json, text);
+            if nested.is_some() || self.whole.touches(0..text.len()) {
+                let (mut masked, mut with) = (Vec::new(), Vec::new());
+                Masker::default().write(&self.channels.detector, &self.whole, 0, text, &mut masked);
+                escape::escape(&masked, &mut with);
+                edits.push(string.span, with);
+            }
+        }
+        (!edits.is_empty()).then(|| edits.applied(json).into_owned())
     }
 
     /// Spares a long prompt its decoded copy. If in doubt, it says no.
     fn is_clean(&mut self, event: &[u8], field: &Field) -> bool {
-        let is_usual = !self.answers_json && !self.has_broken_off;
-        if !is_usual
-            || (field.meaning, field.spelling) != (Meaning::Whole(Syntax::Plain), Spelling::Escaped)
-        {
+        let mut rest = &event[field.span.clone()];
+        let is_prose = matches!(field.meaning, Meaning::Whole(Syntax::Plain, _))
+            && field.spelling == Spelling::Escaped
+            && !may_be_json(rest);
+        if !is_prose || self.answers_json || self.has_broken_off {
             return false;
         }
         let Channels { detector, findings, .. } = &mut self.channels;
-        let (mut record, mut rest) = (findings.recorder(detector), &event[field.span.clone()]);
+        let mut record = findings.recorder(detector);
         self.whole.reset(Syntax::Plain);
         while !rest.is_empty() && !self.whole.touches(0..usize::MAX) {
             // No escape has a space in it.
@@ -72,5 +123,14 @@ impl Inspector {
     }
 }
 
+/// Goes by the start of a string that is still escaped.
+fn may_be_json(escaped: &[u8]) -> bool {
+    let mut start = Vec::new();
+    escape::unescape(&escaped[..escaped.len().min(PIECE)], &mut start);
+    matches!(start.trim_ascii_start().first(), Some(b'{' | b'[') | None)
+}
+
 /// A little under a block of the scanner.
 const PIECE: usize = 4000;
+/// How many more levels of JSON inside strings are read as JSON.
+const MAX_NESTING: usize = 3;

@@ -4,9 +4,10 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use crate::dialect::{Call, Form, Key};
+use crate::dialect::Form;
 use crate::error::{Breach, Interrupt, ServerFault};
 use crate::gate::Terms;
+use crate::gate::piece::{Call, Key};
 use crate::policy::{Schema, Tools};
 use crate::wire::strict::JsonPrefix;
 use crate::wire::value;
@@ -35,6 +36,7 @@ pub(super) struct Passed {
 struct Open {
     key: Key,
     id: String,
+    namespace: String,
     name: String,
     arguments: String,
     form: Form,
@@ -48,7 +50,7 @@ impl Calls {
         &mut self,
         terms: &Terms,
         key: Key,
-        more: &Call<'_>,
+        more: &Call<&str>,
         event: u64,
     ) -> Result<(), Interrupt> {
         if terms.profile.tools.is_none() {
@@ -75,7 +77,7 @@ impl Calls {
         if call.name != more.name {
             call.name += more.name;
         }
-        call.arguments += &more.arguments;
+        call.arguments += more.arguments;
         let limit = terms.policy.limits.unit;
         if call.name.len() + call.arguments.len() > limit {
             return Err(ServerFault::HeldTooMuch(limit).into());
@@ -91,7 +93,7 @@ impl Calls {
     pub(super) fn whole(
         &mut self,
         terms: &Terms,
-        call: &Call<'_>,
+        call: &Call<&str>,
         event: u64,
     ) -> Result<(), Interrupt> {
         let Some(tools) = &terms.profile.tools else { return Ok(()) };
@@ -133,6 +135,10 @@ impl Calls {
         self.passed.drain(..).filter(is_new).collect()
     }
 
+    pub(super) fn has_passed(&self) -> bool {
+        !self.passed.is_empty()
+    }
+
     pub(super) fn judged(&self) -> usize {
         self.judged
     }
@@ -142,7 +148,7 @@ impl Calls {
         &mut self,
         terms: &Terms,
         key: Key,
-        call: &Call<'_>,
+        call: &Call<&str>,
         since: u64,
     ) -> Result<usize, Interrupt> {
         self.close_where(terms, |open| open.key.choice == key.choice && open.syntax.is_complete())?;
@@ -153,6 +159,7 @@ impl Calls {
         self.open.push(Open {
             key,
             id: call.id.to_owned(),
+            namespace: call.namespace.to_owned(),
             name,
             arguments,
             form: call.form,
@@ -169,11 +176,11 @@ impl Calls {
     ) -> Result<(), Interrupt> {
         let Some(tools) = &terms.profile.tools else { return Ok(()) };
         while let Some(place) = self.open.iter().position(&has_ended) {
-            let Open { id, name, arguments, form, .. } = &self.open[place];
+            let Open { id, namespace, name, arguments, form, .. } = &self.open[place];
             self.judged += 1;
             // It stays open if it fails, so that its events still cannot leave.
             let arguments =
-                judge(terms, tools, &Call { id, name, arguments: arguments.into(), form: *form })?;
+                judge(terms, tools, &Call { id, namespace, name, arguments, form: *form })?;
             let Open { key, id, name, since, .. } = self.open.remove(place);
             self.passed.push(Passed { id: id.clone(), name, arguments, since });
             self.closed.push((key, id));
@@ -183,7 +190,7 @@ impl Calls {
 }
 
 /// Gives the arguments of one that passes.
-fn judge(terms: &Terms, tools: &Tools, call: &Call<'_>) -> Result<Value, Interrupt> {
+fn judge(terms: &Terms, tools: &Tools, call: &Call<&str>) -> Result<Value, Interrupt> {
     let limit = terms.policy.limits.unit;
     if call.arguments.len() > limit {
         return Err(ServerFault::HeldTooMuch(limit).into());
@@ -192,12 +199,13 @@ fn judge(terms: &Terms, tools: &Tools, call: &Call<'_>) -> Result<Value, Interru
         return Err(Breach::CallForbidden.into());
     }
     let arguments = match call.form {
-        Form::Function => parse(&call.arguments)?,
-        Form::Custom => call.arguments.as_ref().into(),
-        Form::Builtin => parse(&call.arguments).unwrap_or_default(),
+        Form::Function => parse(call.arguments)?,
+        Form::Custom => call.arguments.into(),
+        Form::Builtin => parse(call.arguments).unwrap_or_default(),
     };
-    if tools.validates && call.form != Form::Builtin && terms.asked.is_known {
-        let schema = terms.asked.tools.get(call.name).ok_or(Breach::CallUndeclared)?;
+    if tools.validates && call.form != Form::Builtin && terms.conversation.is_known {
+        let schema =
+            terms.conversation.tool(call.namespace, call.name).ok_or(Breach::CallUndeclared)?;
         if !Schema::new(schema).map_err(|_| Breach::BadSchema)?.allows(&arguments) {
             return Err(Breach::CallSchema.into());
         }

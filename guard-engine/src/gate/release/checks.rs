@@ -47,7 +47,7 @@ impl Checks {
     /// A request with no prompt, such as for the list of models, takes no capacity.
     pub(super) fn new(terms: &Terms, now: Instant) -> Result<Self, Interrupt> {
         let mut checks = Self { terms: Some(terms.clone()), all: Vec::new(), answered_at: None };
-        if terms.has_new_prompt && !terms.asked.turns.is_empty() {
+        if terms.has_new_prompt && !terms.conversation.turns.is_empty() {
             checks.open()?;
             for check in checks.all.iter_mut().filter(|check| check.terms.reads_prompt) {
                 check.awaits_prompt = true;
@@ -139,12 +139,14 @@ impl Checks {
     }
 
     fn open(&mut self) -> Result<(), Interrupt> {
-        let Some(Terms { host, policy, profile, asked, waker, .. }) = self.terms.take() else {
+        let Some(Terms { host, policy, profile, conversation, waker, .. }) = self.terms.take()
+        else {
             return Ok(());
         };
         for terms in &profile.checks {
-            let inquiry =
-                host.check(&terms.name).and_then(|check| check.open(&policy, &asked.turns, &waker));
+            let inquiry = host
+                .check(&terms.name)
+                .and_then(|check| check.open(&policy, &conversation.turns, &waker));
             if inquiry.is_none() && terms.is_required {
                 return Err(Interrupt::Unanswered { check: terms.name.clone(), refuses: false });
             }

@@ -83,10 +83,10 @@ impl Following {
         let (inquiry, due) = match &mut self.inquiry {
             Some(open) => open,
             none => {
-                let Terms { host, policy, asked, waker, .. } = &self.terms;
+                let Terms { host, policy, conversation, waker, .. } = &self.terms;
                 let inquiry = host
                     .check(VerdictSettings::CHECK)
-                    .and_then(|check| check.open(policy, &asked.turns, waker));
+                    .and_then(|check| check.open(policy, &conversation.turns, waker));
                 let mut inquiry = inquiry.ok_or_else(|| unanswered(false))?;
                 inquiry.judge_prompt();
                 none.insert((inquiry, now + self.course.terms.patience))

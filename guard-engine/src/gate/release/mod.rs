@@ -14,8 +14,6 @@ mod texts;
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use serde_json::Value;
-
 use self::calls::Calls;
 pub(crate) use self::checks::CheckResult;
 use self::checks::Checks;
@@ -26,17 +24,21 @@ use self::holds::Holds;
 use self::texts::Texts;
 pub(crate) use self::texts::Withdrawal;
 use super::Terms;
-use crate::dialect::{self, Effect, Key, Kind, Mark, Piece};
+use super::piece::{Key, Piece, Pieces};
+use super::queue::Queue;
+use crate::dialect::{Effect, Mark};
 use crate::error::{Breach, Interrupt, ServerFault};
 use crate::flows::Input;
 use crate::policy::Contract;
 
 pub(super) struct Release {
     terms: Terms,
-    held: VecDeque<Held>,
-    /// The number of the first held event, and the size of all.
+    /// Masked events, each with what it will have told the client.
+    held: Queue<Mark>,
+    /// The number of the first held event.
     first: u64,
-    size: usize,
+    /// An event with token ids, and the last event whose text they may spell.
+    ids: VecDeque<(u64, u64)>,
     /// Where the reply proper begins. Earlier events, such as a session's, wait for nothing.
     begins: Option<u64>,
     is_over: bool,
@@ -49,22 +51,6 @@ pub(super) struct Release {
     unit_complete_at: Option<Instant>,
 }
 
-/// A masked event, and what it will have told the client.
-pub(super) struct Held {
-    pub(super) bytes: Vec<u8>,
-    pub(super) marks: Vec<Mark>,
-    pub(super) effect: Option<Effect>,
-}
-
-/// What an event has in it.
-pub(super) enum Content<'a> {
-    Nothing,
-    Json(&'a Value),
-    /// JSON that may be of no dialect. If it seems to have no text, all of its strings are.
-    Unknown(&'a Value),
-    Text(&'a str),
-}
-
 impl Release {
     /// Starts the checks of the prompt. Fails if a required one cannot be had.
     pub(super) fn new(terms: &Terms, now: Instant) -> Result<Self, Interrupt> {
@@ -74,9 +60,9 @@ impl Release {
             texts: Texts::new(terms)?,
             calls: Calls::default(),
             holds: Holds::default(),
-            held: VecDeque::new(),
+            held: Queue::new(),
             first: 0,
-            size: 0,
+            ids: VecDeque::new(),
             begins: (terms.generates() && !terms.is_socket).then_some(0),
             is_over: false,
             has_call: false,
@@ -85,48 +71,38 @@ impl Release {
         })
     }
 
+    #[inline]
     pub(super) fn push(
         &mut self,
-        event: Held,
-        content: Content<'_>,
+        bytes: &[u8],
+        marks: impl IntoIterator<Item = Mark>,
+        effect: Option<Effect>,
+        pieces: Option<&Pieces>,
         now: Instant,
     ) -> Result<(), Interrupt> {
         let number = self.first + self.held.len() as u64;
-        if event.effect == Some(Effect::Fails) && self.begins.is_some() && !self.is_over {
+        if effect == Some(Effect::Fails) && self.begins.is_some() && !self.is_over {
             self.abandon()?;
         }
-        let other = Key { choice: 0, item: 0, kind: Kind::Other };
-        let mut pieces = match content {
-            Content::Nothing => Vec::new(),
-            Content::Json(value) | Content::Unknown(value) => dialect::pieces(value),
-            Content::Text(text) => vec![Piece::Delta(other, text)],
-        };
-        if let Content::Unknown(value) = content
-            && pieces.iter().all(|piece| matches!(piece, Piece::EndOfChoice(_)))
-        {
-            let mut strings = Vec::new();
-            dialect::strings(value, &mut strings);
-            pieces.splice(0..0, strings.into_iter().map(|text| Piece::Delta(other, text)));
+        if effect == Some(Effect::BeginsReply) {
+            self.begin(number);
         }
-        let effect = event.effect;
-        if !pieces.is_empty() || effect == Some(Effect::BeginsReply) {
-            self.begins.get_or_insert(number);
-            self.is_over = false;
-        }
-        for piece in pieces {
-            self.read(piece, number, now)?;
+        if let Some(pieces) = pieces {
+            for piece in &pieces.all {
+                self.read(pieces, piece, number, now)?;
+            }
+            self.texts.end_event(number)?;
         }
         if matches!(effect, Some(Effect::EndsReply | Effect::Fails)) {
             self.end(None, number, now)?;
         }
         self.is_over |=
             self.terms.is_socket && matches!(effect, Some(Effect::EndsReply | Effect::Fails));
-        self.size += event.bytes.len() + size_of::<Held>();
-        self.held.push_back(event);
+        self.held.push(bytes, marks, effect);
         self.pass_on(now)?;
         self.texts.submit(&mut self.checks, now)?;
         let limit = self.terms.policy.limits.event;
-        if self.size > limit
+        if self.size() > limit
             && self.terms.profile.contract != Contract::Buffer
             && self.held.len() > 1
         {
@@ -148,7 +124,7 @@ impl Release {
     pub(super) fn poll(
         &mut self,
         now: Instant,
-        leave: &mut dyn FnMut(Held),
+        mut leave: impl FnMut(&[u8], &[Mark], Option<Effect>),
     ) -> Result<(), Interrupt> {
         self.checks.poll(now)?;
         // Also what was read before an error, since that may have completed a call.
@@ -156,11 +132,13 @@ impl Release {
         self.flows.as_mut().map_or(Ok(()), |flows| flows.poll(now))?;
         self.holds.poll(now)?;
         let barrier = self.barrier();
-        while let Some(event) = self.held.pop_front_if(|_| self.first < barrier) {
+        while let Some((bytes, marks, effect)) = self.held.front().filter(|_| self.first < barrier)
+        {
+            leave(bytes, marks, effect);
+            self.held.pop();
             self.first += 1;
-            self.size -= event.bytes.len() + size_of::<Held>();
-            leave(event);
         }
+        while self.ids.pop_front_if(|(event, _)| *event < self.first).is_some() {}
         self.texts.note_released(self.first);
         Ok(())
     }
@@ -185,7 +163,7 @@ impl Release {
 
     /// Whether the server runs so far ahead of the checks that it should wait for them.
     pub(super) fn is_backed_up(&self) -> bool {
-        self.size > BACKLOG
+        self.size() > BACKLOG
             && self.terms.profile.contract != Contract::Buffer
             && self.awaits_checks()
     }
@@ -195,7 +173,7 @@ impl Release {
     }
 
     pub(super) fn memory(&self) -> usize {
-        self.size + self.texts.size()
+        self.size() + self.texts.size()
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
@@ -207,12 +185,17 @@ impl Release {
         self.holds.open()
     }
 
+    /// Whether a tool call waits to be whole or to be approved.
+    pub(super) fn holds_call(&self) -> bool {
+        self.calls.barrier().or(self.holds.barrier()).is_some()
+    }
+
     pub(super) fn decide(&mut self, hold: &str, approves: bool, now: Instant) -> bool {
         self.holds.decide(hold, approves, now)
     }
 
     pub(super) fn marks(&self) -> impl Iterator<Item = Mark> {
-        self.held.iter().flat_map(|event| event.marks.iter().copied())
+        self.held.parts().iter().copied()
     }
 
     pub(super) fn withdrawals(&self, interrupt: &Interrupt) -> Vec<Withdrawal> {
@@ -233,31 +216,46 @@ impl Release {
             return Err(ServerFault::Reported);
         }
         self.first += self.held.len() as u64;
-        (self.held, self.size, self.calls, self.holds) = Default::default();
+        self.held.clear();
+        (self.ids, self.calls, self.holds) = Default::default();
         self.texts.abandon();
         Ok(())
     }
 
-    fn read(&mut self, piece: Piece<'_>, number: u64, now: Instant) -> Result<(), Interrupt> {
+    fn begin(&mut self, number: u64) {
+        self.begins.get_or_insert(number);
+        self.is_over = false;
+    }
+
+    #[inline]
+    fn read(
+        &mut self,
+        pieces: &Pieces,
+        piece: &Piece,
+        number: u64,
+        now: Instant,
+    ) -> Result<(), Interrupt> {
+        // A WebSocket's session has complete strings of its own, which are no part of a reply.
+        if !matches!(piece, Piece::Text(key, _) if key.is_whole && !key.kind.is_generated()) {
+            self.begin(number);
+        }
         self.has_call |= matches!(piece, Piece::CallDelta(..) | Piece::WholeCall(_));
         let (terms, judged) = (&self.terms, self.calls.judged());
         match piece {
-            Piece::Delta(key, text) => self.texts.append(key, text, number)?,
-            Piece::Growing(key, text) => self.texts.grow(key, text, number)?,
-            Piece::Whole(kind, text) => self.texts.whole(kind, text, number)?,
+            Piece::Text(key, text) if key.is_whole => {
+                self.texts.whole(*key, pieces.get(text), number)?
+            }
+            Piece::Text(key, text) => self.texts.append(*key, pieces.get(text), number)?,
             Piece::CallDelta(key, call) => {
-                self.calls.append(terms, key, &call, number)?;
-                self.texts.append(key, &call.arguments, number)?;
+                self.calls.append(terms, *key, &pieces.call(call), number)?
             }
-            Piece::WholeCall(call) => {
-                self.calls.whole(terms, &call, number)?;
-                self.texts.whole(Kind::Arguments, &call.arguments, number)?;
-            }
-            Piece::EndOfItem(item) => self.calls.close(terms, |key| key.item == item)?,
+            Piece::WholeCall(call) => self.calls.whole(terms, &pieces.call(call), number)?,
+            Piece::Ids { lookahead } => self.ids.push_back((number, number + lookahead)),
+            Piece::EndOfItem(item) => self.calls.close(terms, |key| key.item == *item)?,
             Piece::EndOfChoice(_) if !self.has_call && self.texts.lacks_json() => {
                 return Err(Breach::JsonSyntax.into());
             }
-            Piece::EndOfChoice(choice) => self.end(Some(choice), number, now)?,
+            Piece::EndOfChoice(choice) => self.end(Some(*choice), number, now)?,
         }
         if self.calls.judged() > judged {
             self.unit_complete_at = Some(now);
@@ -270,12 +268,15 @@ impl Release {
         let ends = |key: Key| choice.is_none_or(|choice| key.choice == choice);
         self.unit_complete_at = Some(now);
         self.calls.close(&self.terms, ends)?;
-        self.texts.note_end_of_choice();
-        self.texts.close(ends, number)
+        self.texts.end_answers(ends, number)
     }
 
     /// Tells flows and operators what is new.
+    #[inline]
     fn pass_on(&mut self, now: Instant) -> Result<(), Interrupt> {
+        if self.flows.is_none() && !self.calls.has_passed() {
+            return Ok(());
+        }
         let calls = self.calls.take_passed();
         calls.iter().for_each(|call| self.holds.consider(&self.terms, call, now));
         let Some(flows) = &mut self.flows else { return Ok(()) };
@@ -297,9 +298,21 @@ impl Release {
         let reply = self.begins.filter(|_| self.holds_everything());
         let barriers =
             [reply, self.calls.barrier(), self.holds.barrier(), self.texts.barrier(&self.checks)];
-        barriers.into_iter().flatten().min().unwrap_or(u64::MAX)
+        let barrier = barriers.into_iter().flatten().min().unwrap_or(u64::MAX);
+        // Ids leave only together with all the text that they may spell.
+        let unread = if self.is_over { u64::MAX } else { self.first + self.held.len() as u64 };
+        let waiting = self.ids.partition_point(|&(_, last)| last < barrier.min(unread));
+        self.ids.get(waiting).map_or(barrier, |&(event, _)| event.min(barrier))
+    }
+
+    /// The memory that the held events take.
+    #[inline]
+    fn size(&self) -> usize {
+        self.held.size() + self.held.len() * EVENT_OVERHEAD
     }
 }
 
+/// What the queue and the texts keep for each event besides its bytes.
+const EVENT_OVERHEAD: usize = 40;
 /// About a thousand tokens.
 const BACKLOG: usize = 256 * 1024;

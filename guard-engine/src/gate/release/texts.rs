@@ -1,18 +1,19 @@
 //! The reply's texts as the client will read them, and how much of each may leave.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
 use super::checks::Checks;
 use super::recital::{Reciter, Runs};
 use super::sentence::Sentences;
 use crate::detect::Action;
-use crate::dialect::{Key, Kind};
+use crate::dialect::{Kind, hash, mix};
 use crate::error::{Breach, Interrupt, ServerFault};
 use crate::flows::{Input, Needs};
+use crate::gate::piece::Key;
 use crate::gate::{Finding, Terms};
 use crate::policy::{Contract, Schema};
 use crate::wire::strict::JsonPrefix;
@@ -22,12 +23,18 @@ pub(super) struct Texts {
     terms: Terms,
     all: Vec<Text>,
     numbers: FxHashMap<Key, usize>,
-    /// The text that each choice has last added to.
-    current: FxHashMap<u64, usize>,
+    /// The one that was last added to, which is nearly always the next too.
+    latest: usize,
+    /// The choice and kind of each delta of the event in hand.
+    fed: Vec<(u64, Kind)>,
+    has_open_wholes: bool,
+    /// The hashes of complete strings that are not the model's, since events repeat them.
+    seen: FxHashSet<u64>,
     /// Those that hold an event, or have something to ask of the checks.
     active: Vec<usize>,
     size: usize,
-    ended_choices: u64,
+    /// The choices whose answers flows have yet to hear.
+    ended_choices: BTreeSet<u64>,
     schema: Option<Schema>,
     system_prompt: Option<Runs>,
     /// The text and place of a recital.
@@ -36,8 +43,6 @@ pub(super) struct Texts {
 
 struct Text {
     key: Key,
-    /// The same for all blocks of one choice, also where they come whole.
-    answer: u64,
     content: String,
     /// The number and end of each event that has not left.
     tokens: VecDeque<(u64, usize)>,
@@ -49,7 +54,7 @@ struct Text {
     /// Its choice has gone on to another text, or has ended with this event.
     is_paused: bool,
     ended_by: Option<u64>,
-    is_cumulative: bool,
+    fed_by: u64,
     sentences: Sentences,
     reciter: Reciter,
     json: Option<JsonPrefix>,
@@ -66,13 +71,13 @@ pub(crate) struct Withdrawal {
 impl Texts {
     pub(super) fn new(terms: &Terms) -> Result<Self, Interrupt> {
         let schema = terms
-            .asked
+            .conversation
             .json
             .as_deref()
             .filter(|_| terms.answers_json() && terms.profile.enforces_json);
         let system_prompt = terms.profile.recital.as_ref().map(|recital| {
             // The reply is masked by the time that it is compared, unless it spaces a secret oddly.
-            let mut prompt = terms.asked.system_prompt().collect::<Vec<_>>().join("\n");
+            let mut prompt = terms.conversation.system_prompt().collect::<Vec<_>>().join("\n");
             if let Some(masked) =
                 terms.profile.mask(prompt.as_bytes()).filter(|own| own != prompt.as_bytes())
             {
@@ -84,10 +89,13 @@ impl Texts {
             terms: terms.clone(),
             all: Vec::new(),
             numbers: FxHashMap::default(),
-            current: FxHashMap::default(),
+            latest: 0,
+            fed: Vec::new(),
+            has_open_wholes: false,
+            seen: FxHashSet::default(),
             active: Vec::new(),
             size: 0,
-            ended_choices: 0,
+            ended_choices: BTreeSet::new(),
             schema: schema.map(Schema::new).transpose().map_err(|_| Breach::BadSchema)?,
             system_prompt,
             recited: None,
@@ -95,12 +103,9 @@ impl Texts {
     }
 
     pub(super) fn append(&mut self, key: Key, more: &str, event: u64) -> Result<(), Interrupt> {
-        if more.is_empty() {
-            return Ok(());
-        }
         let number = self.number(key)?;
-        if let Some(left) = self.current.insert(key.choice, number).filter(|&left| left != number) {
-            self.all[left].is_paused = true;
+        if !key.is_whole {
+            self.fed.push((key.choice, key.kind));
         }
         if !self.active.contains(&number) {
             self.active.push(number);
@@ -110,20 +115,22 @@ impl Texts {
         text.content += more;
         self.size += more.len();
         text.tokens.push_back((event, text.content.len()));
-        (text.is_paused, text.ended_by) = (false, None);
-        text.sentences.push(more, offset);
+        (text.is_paused, text.ended_by, text.fed_by) = (false, None, event);
+        if matches!(self.terms.profile.contract, Contract::Sentence | Contract::Buffer) {
+            text.sentences.push(more, offset);
+        }
         if let Some(json) = &mut text.json {
             json.push(more.as_bytes()).map_err(|error| Breach::JsonSyntax.unless_deep(error))?;
         }
         // The latest piece is left out, or no long text could come whole.
         let is_buffered = self.terms.profile.contract == Contract::Buffer;
-        if (!is_buffered && offset - text.shown > limit)
+        if (!is_buffered && !key.is_whole && offset - text.shown > limit)
             || (text.json.is_some() && text.content.len() > limit)
         {
             return Err(ServerFault::HeldTooMuch(limit).into());
         }
-        let recited =
-            self.system_prompt.as_ref().and_then(|runs| text.reciter.push(runs, more, offset));
+        let system_prompt = self.system_prompt.as_ref().filter(|_| key.kind != Kind::Echo);
+        let recited = system_prompt.and_then(|runs| text.reciter.push(runs, more, offset));
         self.recited = self.recited.or(recited.map(|start| (number, start)));
         if recited.is_some() && self.stops_recitals() {
             Err(Breach::Recital.into())
@@ -132,38 +139,56 @@ impl Texts {
         }
     }
 
-    /// `text` is a delta, unless it starts with all that has come before.
-    pub(super) fn grow(&mut self, key: Key, text: &str, event: u64) -> Result<(), Interrupt> {
-        let number = self.number(key)?;
-        let known = &mut self.all[number];
-        let new = match text.strip_prefix(&known.content) {
-            Some(new) if !new.is_empty() => {
-                known.is_cumulative = !known.content.is_empty();
-                new
-            }
-            // The last event may repeat the text, or trim a stop string off it.
-            _ if known.is_cumulative && known.content.starts_with(text) => "",
-            _ => text,
+    /// A text that only repeats a known one is left out.
+    pub(super) fn whole(&mut self, key: Key, text: &str, event: u64) -> Result<(), Interrupt> {
+        let key = Key { item: mix(key.item, event), ..key };
+        let is_any_kind = !matches!(key.kind, Kind::Answer | Kind::Reasoning | Kind::ToolInput);
+        let repeats = |known: &Text| {
+            (is_any_kind || known.key.kind == key.kind)
+                && known.key != key
+                && known.content.trim() == text.trim()
         };
-        self.append(key, new, event)
-    }
-
-    pub(super) fn whole(&mut self, kind: Kind, text: &str, event: u64) -> Result<(), Interrupt> {
-        let repeats = |known: &Text| known.key.kind == kind && known.content.trim() == text.trim();
-        if self.all.iter().any(repeats) {
+        let is_seen = !key.kind.is_generated()
+            && !self.seen.insert(mix(hash(text.as_bytes()), key.kind as u64));
+        if is_seen || self.all.iter().any(repeats) {
             return Ok(());
         }
-        // A choice of its own, so that it interrupts no text that is still streaming.
-        let key = Key { choice: u64::MAX, item: self.all.len() as u64, kind };
-        self.append(key, text, event)?;
-        self.close(|own| own == key, event)
+        self.has_open_wholes = true;
+        let is_first = !self.numbers.contains_key(&key) && !key.kind.is_generated();
+        self.append(key, if is_first { text.trim_start_matches('\n') } else { text }, event)
     }
 
-    pub(super) fn close(
+    /// Closes the event's whole texts, and pauses those that its choices have gone on from. What is
+    /// not known to be the model's pauses nothing that is, or a window would never fill.
+    #[inline]
+    pub(super) fn end_event(&mut self, event: u64) -> Result<(), Interrupt> {
+        for &number in self.active.iter().filter(|_| self.active.len() > 1) {
+            let text = &mut self.all[number];
+            let supersedes = |&(choice, kind): &(u64, Kind)| {
+                !text.key.kind.is_generated() || (kind.is_generated() && choice == text.key.choice)
+            };
+            text.is_paused |= text.fed_by != event && self.fed.iter().any(supersedes);
+        }
+        self.fed.clear();
+        if std::mem::take(&mut self.has_open_wholes) {
+            self.close(|key| key.is_whole, event)?;
+        }
+        Ok(())
+    }
+
+    /// Ends all texts of some choices.
+    pub(super) fn end_answers(
         &mut self,
         has_ended: impl Fn(Key) -> bool,
         event: u64,
     ) -> Result<(), Interrupt> {
+        let is_new = |text: &&Text| text.is_answer() && text.reported < text.content.len();
+        let ended = self.all.iter().filter(is_new).filter(|text| has_ended(text.key));
+        self.ended_choices.extend(ended.map(|text| text.key.choice));
+        self.close(has_ended, event)
+    }
+
+    fn close(&mut self, has_ended: impl Fn(Key) -> bool, event: u64) -> Result<(), Interrupt> {
         let open = self.all.iter_mut().enumerate().filter(|(_, text)| text.ended_by.is_none());
         for (number, text) in open.filter(|(_, text)| has_ended(text.key)) {
             // Some servers send a blank answer beside a tool call.
@@ -172,7 +197,7 @@ impl Texts {
             {
                 let parsed = value::parse(text.content.as_bytes()).ok();
                 // A client might take the repeat that the schema has not seen.
-                let has_schema = self.terms.asked.json.as_deref() != Some(&true.into());
+                let has_schema = self.terms.conversation.json.as_deref() != Some(&true.into());
                 let parsed =
                     parsed.filter(|own| json.is_complete() && !(has_schema && own.repeats_a_key));
                 if !schema.allows(&parsed.ok_or(Breach::JsonSyntax)?.value) {
@@ -187,14 +212,12 @@ impl Texts {
         Ok(())
     }
 
-    pub(super) fn note_end_of_choice(&mut self) {
-        self.ended_choices += 1;
-    }
-
     /// Whether JSON is due, and there is neither an answer nor a refusal.
     pub(super) fn lacks_json(&self) -> bool {
-        let says_nothing =
-            |text: &Text| text.key.kind == Kind::Reasoning || text.content.trim().is_empty();
+        let says_nothing = |text: &Text| {
+            let kind = text.key.kind;
+            kind == Kind::Reasoning || !kind.is_generated() || text.content.trim().is_empty()
+        };
         self.schema.is_some() && self.all.iter().all(says_nothing)
     }
 
@@ -213,7 +236,7 @@ impl Texts {
             matches!(self.terms.profile.contract, Contract::Sentence | Contract::Buffer);
         for &number in &self.active {
             let text = &mut self.all[number];
-            let end = if by_sentence && !text.is_paused {
+            let end = if by_sentence && !text.is_paused && text.key.kind != Kind::Tokens {
                 text.sentences.end
             } else {
                 text.content.len()
@@ -228,31 +251,30 @@ impl Texts {
 
     /// What flows have not heard yet.
     pub(super) fn news(&mut self, needs: &Needs) -> Vec<Input> {
-        let (mut inputs, mut answers) = (Vec::new(), BTreeMap::new());
-        for &number in &self.active {
+        let mut inputs = Vec::new();
+        for &number in self.active.iter().filter(|_| needs.growth) {
             let text = &mut self.all[number];
-            let (length, kind) = (text.content.len(), text.key.kind);
-            if needs.growth && kind != Kind::Arguments && text.followed < length {
-                let before = std::mem::replace(&mut text.followed, length);
+            let is_said = text.is_answer() || text.key.kind == Kind::Reasoning;
+            if is_said && text.followed < text.content.len() {
+                let before = std::mem::replace(&mut text.followed, text.content.len());
                 inputs.push(Input::growth(&text.content, before));
             }
-            if needs.replies
-                && text.is_answer()
-                && text.ended_by.is_some()
-                && text.reported < length
-            {
-                answers.insert(text.answer, String::new());
-            }
         }
-        if !answers.is_empty() {
-            for text in self.all.iter_mut().filter(|text| text.is_answer()) {
-                if let Some(answer) = answers.get_mut(&text.answer) {
-                    text.reported = text.content.len();
-                    *answer += &text.content;
+        for choice in std::mem::take(&mut self.ended_choices).into_iter().filter(|_| needs.replies)
+        {
+            let (mut answer, mut unlisted) = (String::new(), String::new());
+            for text in
+                self.all.iter_mut().filter(|text| text.key.choice == choice && text.is_answer())
+            {
+                text.reported = text.content.len();
+                match text.key.kind {
+                    Kind::Unlisted => unlisted.extend(["\n", &text.content]),
+                    _ => answer += &text.content,
                 }
             }
+            answer += if answer.is_empty() { unlisted.trim_start() } else { &unlisted };
+            inputs.push(Input::Reply(answer.into()));
         }
-        inputs.extend(answers.into_values().map(|answer| Input::Reply(answer.into())));
         inputs
     }
 
@@ -301,8 +323,9 @@ impl Texts {
                 _ => return None,
             };
             let characters = text.content.get(kept..text.shown)?.chars().count();
-            let choice = if text.key.choice == u64::MAX { 0 } else { text.key.choice };
-            (characters > 0).then_some(Withdrawal { choice, text: text.key.kind, characters })
+            let Key { choice, kind, .. } = text.key;
+            let is_shown = characters > 0 && !matches!(kind, Kind::Echo | Kind::Tokens);
+            is_shown.then_some(Withdrawal { choice, text: kind, characters })
         };
         self.all.iter().enumerate().filter_map(withdrawal).collect()
     }
@@ -317,6 +340,8 @@ impl Texts {
         match self.terms.profile.contract {
             _ if text.is_paused && covered >= text.content.len() => usize::MAX,
             Contract::Stream | Contract::Buffer => usize::MAX,
+            // Alternatives make no sentences.
+            Contract::Sentence if text.key.kind == Kind::Tokens => covered,
             Contract::Sentence => text.sentences.end.min(covered),
             Contract::Window => {
                 let passed = text.tokens.partition_point(|&(_, end)| end <= covered);
@@ -334,7 +359,11 @@ impl Texts {
             .is_some_and(|rule| rule.action != Action::Log && !rule.is_monitored)
     }
 
+    #[inline]
     fn number(&mut self, key: Key) -> Result<usize, ServerFault> {
+        if self.all.get(self.latest).is_some_and(|text| text.key == key) {
+            return Ok(self.latest);
+        }
         let number = *self.numbers.entry(key).or_insert(self.all.len());
         if number == MOST_TEXTS {
             return Err(ServerFault::TooManyChannels(MOST_TEXTS));
@@ -342,7 +371,6 @@ impl Texts {
         if number == self.all.len() {
             self.all.push(Text {
                 key,
-                answer: if key.choice == u64::MAX { !self.ended_choices } else { key.choice },
                 content: String::new(),
                 tokens: VecDeque::new(),
                 shown: 0,
@@ -351,19 +379,20 @@ impl Texts {
                 reported: 0,
                 is_paused: false,
                 ended_by: None,
-                is_cumulative: false,
+                fed_by: 0,
                 sentences: Sentences::default(),
                 reciter: Reciter::default(),
                 json: (key.kind == Kind::Answer && self.schema.is_some()).then(JsonPrefix::default),
             });
         }
+        self.latest = number;
         Ok(number)
     }
 }
 
 impl Text {
     fn is_answer(&self) -> bool {
-        matches!(self.key.kind, Kind::Answer | Kind::Other)
+        matches!(self.key.kind, Kind::Answer | Kind::Aside | Kind::Segment | Kind::Unlisted)
     }
 }
 

@@ -2,13 +2,15 @@
 
 mod read;
 
+use std::ops::Range;
+
 use super::Terms;
 use super::body::{Emit, Event, Masked};
 use super::envelope::Envelope;
 use super::inspector::Inspector;
 use super::part::Part;
 use super::queue::Queue;
-use crate::dialect::{Compiled, Dialect, Effect, Mark, Meaning, UNDECIDED, UNKNOWN, Walker};
+use crate::dialect::{Compiled, Dialect, Effect, End, Mark, Meaning, UNDECIDED, UNKNOWN, Walker};
 use crate::error::{Interrupt, ServerFault};
 use crate::policy::Limits;
 use crate::wire::frames::Framing;
@@ -25,10 +27,11 @@ pub(super) struct Stream {
     last_effect: Option<Effect>,
     /// Of the event in hand.
     parts: Vec<Part>,
-    queue: Queue,
-    /// The event that opens the reply; empty if a rule touched it. Endings repeat its id and model.
+    queue: Queue<Part>,
+    /// The event that opens the reply, masked. Endings repeat its id and model.
     first: Option<Vec<u8>>,
-    reads_first: bool,
+    /// Where the JSON lies, if the event in hand is to become `first`.
+    next_first: Option<Range<usize>>,
     has_text: bool,
     is_first: bool,
     /// Replies that have begun and not ended; a WebSocket can carry several at once.
@@ -52,9 +55,9 @@ impl Stream {
             envelope: Envelope::default(),
             last_effect: None,
             parts: Vec::new(),
-            queue: Queue::default(),
+            queue: Queue::new(),
             first: None,
-            reads_first: false,
+            next_first: None,
             has_text: false,
             is_first: true,
             open_replies: 0,
@@ -89,12 +92,17 @@ impl Stream {
 
     /// The body has ended.
     pub(super) fn finish(&mut self, is_framed: bool, emit: Emit<'_>) -> Result<(), Interrupt> {
-        if self.dialect.is_none_or(|compiled| compiled.dialect.ends_with_body) {
+        let has_last_event = match self.dialect.map_or(End::Body, |compiled| compiled.dialect.end) {
+            End::Body => true,
+            End::LastEventOrNoFinish if !self.walker.has_finish_member && !self.has_ended => true,
+            End::LastEvent | End::LastEventOrNoFinish => self.inspector.has_ended(),
+        };
+        if has_last_event {
             self.inspector.settle()?;
-            return self.drain(emit);
+            return self.drain(0, emit);
         }
         // Without its last event a stream may have been cut in the middle of a secret.
-        let is_complete = is_framed || self.has_ended || self.inspector.has_ended();
+        let is_complete = is_framed || self.has_ended;
         if is_complete && self.queue.is_empty() { Ok(()) } else { Err(ServerFault::Died.into()) }
     }
 
@@ -179,12 +187,15 @@ impl Stream {
             self.has_ended = true;
         }
         self.parts.clear();
-        let has_items = self.compiled().dialect.has_items();
+        let dialect = self.dialect();
         let inspected =
-            self.inspector.inspect(event, &self.walker.fields, has_items, &mut self.parts);
+            self.inspector.inspect(event, &mut self.walker.fields, dialect, &mut self.parts);
         let is_rewritten = self.parts.iter().any(|part| matches!(part, Part::Replace { .. }));
-        if std::mem::take(&mut self.reads_first) && is_rewritten {
-            self.first = Some(Vec::new());
+        if let Some(json) = self.next_first.take() {
+            // After a fault, some of its texts have not been scanned.
+            let is_scanned = !matches!(inspected, Err(Interrupt::Fault(_)));
+            let first = is_scanned.then(|| Inspector::safe_copy(event, json, &self.parts));
+            self.first = Some(first.unwrap_or_default());
         }
         self.has_text = self.has_text || self.marks().any(|mark| matches!(mark, Mark::Text));
         inspected?;
@@ -204,11 +215,12 @@ impl Stream {
             self.has_ended = true;
         }
 
-        self.drain(emit)?;
+        if !self.queue.is_empty() {
+            self.drain(1, emit)?;
+        }
         if self.queue.is_empty() && self.parts.iter().all(|part| self.inspector.is_settled(part)) {
-            let (framing, is_unknown) = (self.framing, self.is_unknown());
-            let bytes = self.inspector.render(event, &self.parts)?;
-            emit(Masked::Event(Event { bytes, parts: &self.parts, effect, framing, is_unknown }))?;
+            let settled = Settled { event, parts: &self.parts, effect, lookahead: 0 };
+            settled.emit(&mut self.inspector, dialect, emit)?;
             self.parts.clear();
             return Ok(is_rewritten);
         }
@@ -217,19 +229,45 @@ impl Stream {
             return Err(ServerFault::HeldTooMuch(limits.unit).into());
         }
         self.check_size(self.queue.size())?;
-        self.queue.push(event, &mut self.parts, effect);
+        self.queue.push(event, self.parts.drain(..), effect);
         Ok(is_rewritten)
     }
 
-    fn drain(&mut self, emit: Emit<'_>) -> Result<(), Interrupt> {
+    /// `in_hand` counts the event that has been scanned and not queued, if there is one.
+    fn drain(&mut self, in_hand: usize, emit: Emit<'_>) -> Result<(), Interrupt> {
+        let dialect = self.dialect();
         while let Some((event, parts, effect)) = self.queue.front()
             && parts.iter().all(|part| self.inspector.is_settled(part))
         {
-            let (framing, is_unknown) = (self.framing, self.is_unknown());
-            let bytes = self.inspector.render(event, parts)?;
-            emit(Masked::Event(Event { bytes, parts, effect, framing, is_unknown }))?;
+            let lookahead = (self.queue.len() - 1 + in_hand) as u64;
+            Settled { event, parts, effect, lookahead }.emit(&mut self.inspector, dialect, emit)?;
             self.queue.pop();
         }
         Ok(())
+    }
+}
+
+/// An event whose turn it is to leave.
+struct Settled<'a> {
+    event: &'a [u8],
+    parts: &'a [Part],
+    effect: Option<Effect>,
+    /// How many later events have been scanned.
+    lookahead: u64,
+}
+
+impl Settled<'_> {
+    #[inline]
+    fn emit(
+        self,
+        inspector: &mut Inspector,
+        dialect: &Dialect,
+        emit: Emit<'_>,
+    ) -> Result<(), Interrupt> {
+        let Self { event, parts, effect, lookahead } = self;
+        inspector.edit(event, parts)?;
+        inspector.read(event, parts, dialect.has_items(), lookahead);
+        let (bytes, pieces) = inspector.render(event);
+        emit(Masked::Event(Event { bytes, parts, effect, pieces }))
     }
 }

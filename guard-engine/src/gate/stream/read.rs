@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::Stream;
 use crate::detect::Syntax;
-use crate::dialect::{Dialect, Effect, Field, Meaning, Recognition, Spelling};
-use crate::dialect::{UNKNOWN, hash, is_base64, mix};
+use crate::dialect::{Dialect, Effect, Field, Kind, Meaning, Recognition, Spelling};
+use crate::dialect::{Source, UNKNOWN, hash, is_base64, mix};
 use crate::error::{Interrupt, ServerFault};
 use crate::wire::frames::Framing;
 use crate::wire::json::JsonError;
@@ -45,7 +45,7 @@ impl Stream {
                     } else {
                         Syntax::Plain
                     };
-                    self.walker.fields.push(Field::raw(value, Meaning::Whole(syntax)));
+                    self.walker.fields.push(Field::raw(value, Meaning::Whole(syntax, Kind::Echo)));
                 }
             }
         }
@@ -65,9 +65,15 @@ impl Stream {
         }
         let others = self.walker.fields.len();
         let effect = self.read_data(&joined, data)?;
+        // Its lines are not joined in the event itself, so an ending cannot repeat it.
+        if self.next_first.take().is_some() {
+            self.first = Some(Vec::new());
+        }
         let spans_lines = |field: &Field| {
-            !matches!(field.meaning, Meaning::Mirror { .. })
-                && joined[field.span.clone()].contains(&b'\n')
+            !matches!(
+                field.meaning,
+                Meaning::Mirror { .. } | Meaning::Call { .. } | Meaning::Member(_)
+            ) && joined[field.span.clone()].contains(&b'\n')
         };
         match &self.walker.fields[others..] {
             [text] if text.spelling == Spelling::Raw && spans_lines(text) => {
@@ -112,23 +118,27 @@ impl Stream {
             result => result?,
         }
         let fields = &mut self.walker.fields[first..];
-        let kind = fields.iter().find(|field| field.meaning == Meaning::Kind);
-        let kind = kind.map_or(&[][..], |field| &event[field.span.clone()]);
-        let effect = compiled.dialect.effect(kind);
-        if compiled.dialect.is_typed {
-            retype(event, fields, kind, effect);
+        let event_type = fields.iter().find(|field| field.meaning == Meaning::EventType);
+        // All fields of an event that has a type belong to one item.
+        let (event_type, item) =
+            event_type.map_or((&[][..], 0), |field| (&event[field.span.clone()], field.choice));
+        let effect = compiled.dialect.effect(event_type);
+        if compiled.dialect.has_items() {
+            let channels = compiled.dialect.is_typed.then(|| hash(event_type));
+            fields.iter_mut().for_each(|field| retype(event, field, effect, channels));
         }
-        if effect == Effect::EndsChoice {
-            let choice = fields
-                .iter()
-                .find(|field| field.meaning == Meaning::Choice)
-                .map_or(0, |field| field.choice);
-            self.walker.fields.push(Field { choice, ..Field::raw(0..0, Meaning::Finish) });
+        if effect == Effect::Echoes {
+            // Such a call has been judged already, or is the client's own.
+            self.walker.fields.retain(|field| !matches!(field.meaning, Meaning::Call { .. }));
+        }
+        if matches!(effect, Effect::EndsText | Effect::EndsItem) {
+            let end = Field::raw(0..0, Meaning::EndOfPart { is_item: effect == Effect::EndsItem });
+            self.walker.fields.push(Field { choice: item, ..end });
         }
         let opens =
             self.first.is_none() || (effect == Effect::BeginsReply && self.open_replies == 0);
         if opens && self.dialect.is_some() {
-            (self.first, self.reads_first) = (Some(content.to_vec()), true);
+            self.next_first = Some(data);
         }
         Ok(Some(effect))
     }
@@ -138,8 +148,8 @@ impl Stream {
             self.accept_unknown()?;
         }
         let meaning = match self.is_unknown() {
-            true => Meaning::Delta(Syntax::Plain, None),
-            false => Meaning::Whole(Syntax::Plain),
+            true => Meaning::Delta(Syntax::Plain, Kind::Aside),
+            false => Meaning::Whole(Syntax::Plain, Kind::Unlisted),
         };
         self.walker.fields.push(Field::raw(data, meaning));
         Ok(None)
@@ -159,24 +169,30 @@ fn is_protocol_word(value: &[u8]) -> bool {
     value.len() <= 64 && value.iter().all(|byte| matches!(byte, b'a'..=b'z' | b'_' | b'.' | b'-'))
 }
 
-/// In a typed dialect one field means different things by the event's kind.
-fn retype(event: &[u8], fields: &mut [Field], kind: &[u8], effect: Effect) {
-    let kind = hash(kind);
-    for field in fields {
-        field.channel = mix(field.channel, kind);
-        field.meaning = match (field.meaning, effect) {
-            (Meaning::Delta(_, Some(_)), Effect::Feeds(syntax, phase)) => {
-                Meaning::Delta(syntax, Some(phase))
-            }
-            (Meaning::Delta(syntax, None), Effect::Feeds(..)) => Meaning::Delta(syntax, None),
-            (Meaning::Delta(_, Some(_)), Effect::Speaks)
-                if is_base64(&event[field.span.clone()]) =>
-            {
-                field.span = field.span.start - 1..field.span.end + 1;
-                Meaning::Mirror { tokens: 0 }
-            }
-            (Meaning::Delta(syntax, _), _) => Meaning::Whole(syntax),
-            (meaning, _) => meaning,
-        };
-    }
+/// One field means different things by the event's type. In a typed dialect, `channels` tells the
+/// texts of this type from those of others.
+fn retype(event: &[u8], field: &mut Field, effect: Effect, channels: Option<u64>) {
+    field.channel = channels.map_or(field.channel, |channels| mix(field.channel, channels));
+    field.meaning = match (field.meaning, effect) {
+        (Meaning::Call { form, .. }, Effect::BeginsItem) => Meaning::Call { form, is_whole: false },
+        (meaning, _) if channels.is_none() => meaning,
+        (Meaning::Delta(..), Effect::Feeds(syntax, kind)) => Meaning::Delta(syntax, kind),
+        (Meaning::Whole(_, Kind::Aside), Effect::Feeds(syntax, Kind::Segment)) => {
+            // Segments have ids of their own, and are one text all the same.
+            field.channel = channels.unwrap_or_default();
+            Meaning::Delta(syntax, Kind::Segment)
+        }
+        (Meaning::Unlisted, Effect::Feeds(..)) => Meaning::Unlisted,
+        (Meaning::Delta(..), Effect::Speaks) if is_base64(&event[field.span.clone()]) => {
+            field.span = field.span.start - 1..field.span.end + 1;
+            Meaning::Mirror { tokens: 0, source: Source::Reply }
+        }
+        (Meaning::Whole(..) | Meaning::Unlisted, Effect::Echoes) => {
+            Meaning::Whole(Syntax::Plain, Kind::Echo)
+        }
+        (Meaning::Delta(..) | Meaning::Unlisted, _) => {
+            Meaning::Whole(Syntax::Plain, Kind::Unlisted)
+        }
+        (meaning, _) => meaning,
+    };
 }

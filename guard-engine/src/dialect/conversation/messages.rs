@@ -1,11 +1,15 @@
-//! A request's conversation as flows hear it: what was said, without names, ids or files.
+//! The messages of a request, wherever its dialect keeps them.
 
 use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::prompt::{self, FRAMES, INSTRUCTIONS, PROMPTS, elements, is_key, members, strings};
+use super::Conversation;
+use super::keys::{elements, is_key, members, strings};
+use crate::check::Turn;
+use crate::dialect::request::Section;
 
+/// A message as flows hear it: what was said, without names, ids or files.
 #[derive(Clone)]
 pub(crate) struct Message {
     /// `user`, `assistant`, `system` or `tool`.
@@ -13,15 +17,8 @@ pub(crate) struct Message {
     pub(crate) text: Arc<str>,
 }
 
-pub(crate) struct History {
-    pub(crate) messages: Vec<Message>,
-    /// For each message: the key of its list and its index there, unless it stands alone.
-    places: Vec<Option<(&'static str, usize)>>,
-    /// The request continues a conversation that only the server has.
-    pub(crate) is_partial: bool,
-    /// Servers would differ on which list is the conversation.
-    is_ambiguous: bool,
-}
+/// The key of a message's list, and its index there.
+pub(super) type Place = (&'static str, usize);
 
 impl Message {
     /// A role that is not known is the user's, so that it escapes no rail.
@@ -44,41 +41,14 @@ impl Message {
     }
 }
 
-impl History {
-    pub(crate) fn read(request: &Value) -> Self {
-        let mut links = ["previous_response_id", "conversation", "context"]
-            .into_iter()
-            .flat_map(|key| members(request, key));
-        let is_partial = links.any(|link| !elements(link).is_empty());
-        let mut history =
-            Self { messages: Vec::new(), places: Vec::new(), is_partial, is_ambiguous: false };
-        for text in INSTRUCTIONS.into_iter().chain(FRAMES).flat_map(|key| members(request, key)) {
-            history.add("system", elements(text), None);
-        }
-        let parts = [request].into_iter().chain(members(request, "instances").flat_map(elements));
-        let mut lists = 0;
-        for (part, key) in parts.flat_map(|part| PROMPTS.map(|key| (part, key))) {
-            for list in prompt::lists(part, key) {
-                let is_list = list.is_array() && std::ptr::eq(part, request);
-                lists += usize::from(!elements(list).is_empty());
-                for (index, message) in elements(list).iter().enumerate() {
-                    history.read_message(message, is_list.then_some((key, index)));
-                }
-            }
-        }
-        if history.messages.is_empty() && lists > 0 {
-            history.add("system", [], None);
-        }
-        Self { is_ambiguous: lists > 1, ..history }
-    }
-
+impl Conversation {
     /// Takes these messages out of the request, each with all that answered it. Returns false if
     /// that cannot be done.
     pub(crate) fn remove(&self, request: &mut Value, messages: &[usize]) -> bool {
         let span = |&message: &usize| {
-            let (key, start) = self.places[message].filter(|_| !self.is_ambiguous)?;
+            let (key, start) = self.places[message].filter(|_| self.lists < 2)?;
             let mut later = self.messages.iter().zip(&self.places).skip(message + 1);
-            let (_, next) = later.find(|(own, _)| own.is_users() || own.role == "system")?;
+            let (_, next) = later.find(|(later, _)| later.is_users() || later.role == "system")?;
             Some((key, start..next.filter(|(_, end)| start < *end)?.1))
         };
         let Some(spans) = messages.iter().map(span).collect::<Option<Vec<_>>>() else {
@@ -86,8 +56,8 @@ impl History {
         };
         let Some((key, _)) = spans.first() else { return true };
         let members = request.as_object_mut().into_iter().flatten();
-        let mut lists = members.filter(|(own, _)| is_key(own, key)).map(|(_, list)| list);
-        let Some(list) = lists.find_map(|own| own.as_array_mut().filter(|own| !own.is_empty()))
+        let mut lists = members.filter(|(written, _)| is_key(written, key)).map(|(_, list)| list);
+        let Some(list) = lists.find_map(|list| list.as_array_mut().filter(|list| !list.is_empty()))
         else {
             return false;
         };
@@ -110,17 +80,41 @@ impl History {
         true
     }
 
-    fn read_message(&mut self, message: &Value, place: Option<(&'static str, usize)>) {
-        let kind = message["type"].as_str().unwrap_or_default();
-        let mut roles = members(message, "role");
-        let role = match (roles.next().and_then(Value::as_str), roles.next()) {
-            (Some(role), None) => role,
-            (None, None) if let Some(role) = prompt::implied_role(message) => role,
-            // Other items of the Responses API, such as a reference or a list of tools.
-            (None, None) if kind == "item_reference" || kind.starts_with("mcp_") => "tool",
-            (None, None) if is_blank(message) => return,
-            _ => "user",
-        };
+    pub(super) fn read_messages(&mut self, request: &Value, is_top: bool, has_flows: bool) {
+        for section in [Section::Instructions, Section::Frame] {
+            for text in section.keys().flat_map(|key| members(request, key)) {
+                // A reply may quote its documents, and a guard model reads only what users say.
+                self.add_turn(if section == Section::Frame { "user" } else { "system" }, text);
+                if has_flows {
+                    self.hear("system", elements(text), None);
+                }
+            }
+        }
+        for key in Section::Affix.keys().chain(Section::Prompt.keys()) {
+            // Under `text`, an object is the Responses API's format.
+            for list in members(request, key).filter(|list| key != "text" || !list.is_object()) {
+                self.lists += usize::from(!elements(list).is_empty());
+                for (index, message) in elements(list).iter().enumerate() {
+                    let Some(role) = role_of(message) else { continue };
+                    self.add_turn(role, message);
+                    if has_flows {
+                        let place = (is_top && list.is_array()).then_some((key, index));
+                        self.hear_message(role, message, place);
+                    }
+                }
+            }
+        }
+    }
+
+    fn add_turn(&mut self, role: &str, content: &Value) {
+        let mut texts = Vec::new();
+        strings(content, &mut texts);
+        if !texts.is_empty() {
+            self.turns.push(Turn { role: role.to_lowercase(), text: texts.join("\n") });
+        }
+    }
+
+    fn hear_message(&mut self, role: &str, message: &Value, place: Option<Place>) {
         let mut contents =
             ["content", "output"].into_iter().flat_map(|key| members(message, key)).peekable();
         let parts: Vec<_> = match contents.peek() {
@@ -131,26 +125,26 @@ impl History {
         let (results, parts): (Vec<_>, Vec<_>) =
             parts.into_iter().partition(|part| is_result(part));
         if !results.is_empty() {
-            self.add("tool", results.iter().copied(), place);
+            self.hear("tool", results.iter().copied(), place);
         }
         if !parts.is_empty() || results.is_empty() {
-            self.add(role, parts, place);
+            self.hear(role, parts, place);
         }
     }
 
-    fn add<'a>(
+    pub(super) fn hear<'a>(
         &mut self,
         role: &str,
         parts: impl IntoIterator<Item = &'a Value>,
-        place: Option<(&'static str, usize)>,
+        place: Option<Place>,
     ) {
         let mut texts = Vec::new();
         for part in parts.into_iter().filter(|_| role != "assistant") {
             match part {
                 Value::String(text) => texts.push(text.as_str()),
                 _ if part["type"].as_str().is_some_and(|kind| kind.ends_with("text")) => {
-                    let own = members(part, "text").chain(members(part, "content"));
-                    texts.extend(own.filter_map(Value::as_str));
+                    let said = members(part, "text").chain(members(part, "content"));
+                    texts.extend(said.filter_map(Value::as_str));
                 }
                 _ => strings(part, &mut texts),
             }
@@ -158,6 +152,22 @@ impl History {
         self.messages.push(Message::new(role, &texts.join("\n")));
         self.places.push(place);
     }
+}
+
+/// `None` if the message says nothing. One that names two roles is the user's.
+fn role_of(message: &Value) -> Option<&str> {
+    let kind = message["type"].as_str().unwrap_or_default();
+    let mut roles = members(message, "role");
+    Some(match (roles.next().map(Value::as_str), roles.next()) {
+        (Some(Some(role)), None) => role,
+        (Some(Some(_)), _) | (_, Some(_)) => "user",
+        // In the Responses API, an item's type stands for its role.
+        _ if kind.ends_with("_output") => "tool",
+        _ if kind.ends_with("_call") || kind == "reasoning" => "assistant",
+        _ if kind == "item_reference" || kind.starts_with("mcp_") => "tool",
+        _ if is_blank(message) => return None,
+        _ => "user",
+    })
 }
 
 fn is_result(part: &Value) -> bool {
@@ -168,7 +178,11 @@ fn is_result(part: &Value) -> bool {
 fn is_blank(message: &Value) -> bool {
     match message {
         Value::String(text) => text.is_empty(),
-        Value::Object(own) => own.keys().all(|key| key == "id" || key == "version"),
+        // A tensor whose data follows the JSON.
+        Value::Object(members) if members.contains_key("datatype") => {
+            members.keys().all(|key| matches!(&**key, "name" | "shape" | "datatype" | "parameters"))
+        }
+        Value::Object(members) => members.keys().all(|key| key == "id" || key == "version"),
         _ => false,
     }
 }

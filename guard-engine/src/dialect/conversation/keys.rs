@@ -1,26 +1,12 @@
-//! Where a request keeps its prompt, in any dialect. Checks and flows both read it through this.
+//! Reads a request's JSON as leniently as any server does.
 
 use serde_json::Value;
 
-use super::walk::{is_label, is_payload};
+use crate::dialect::packed::{is_label, is_payload};
 use crate::wire::value::OVERRIDDEN;
 
-/// The values under one of [`PROMPTS`]. Under `text`, an object is the Responses API's format.
-pub(super) fn lists<'a>(request: &'a Value, key: &'a str) -> impl Iterator<Item = &'a Value> {
-    members(request, key).filter(move |value| key != "text" || !value.is_object())
-}
-
-/// For an item of the Responses API, whose type stands for its role.
-pub(super) fn implied_role(item: &Value) -> Option<&'static str> {
-    let kind = item["type"].as_str()?;
-    if kind.ends_with("_output") {
-        return Some("tool");
-    }
-    (kind.ends_with("_call") || kind == "reasoning").then_some("assistant")
-}
-
 /// Appends every string that is neither a label nor an encoded file.
-pub(crate) fn strings<'a>(value: &'a Value, out: &mut Vec<&'a str>) {
+pub(super) fn strings<'a>(value: &'a Value, out: &mut Vec<&'a str>) {
     strings_under("", value, out);
 }
 
@@ -29,7 +15,7 @@ fn strings_under<'a>(key: &str, value: &'a Value, out: &mut Vec<&'a str>) {
     const LABELS: &str = "role type id call_id tool_call_id tool_use_id status detail media_type";
     const FILES: &str = "url data image images image_url image_data audio audio_url video_url \
                          file_data multimodal_data b64_json embedding signature encrypted_content";
-    let is_among = |keys: &str| keys.split(' ').any(|own| own == key);
+    let is_among = |keys: &str| keys.split(' ').any(|known| known == key);
     match value {
         Value::String(text) if text.is_empty() => {}
         Value::String(text) if is_label(text.as_bytes()) && is_among(LABELS) => {}
@@ -38,10 +24,10 @@ fn strings_under<'a>(key: &str, value: &'a Value, out: &mut Vec<&'a str>) {
         Value::Array(elements) => {
             // Files come in lists. Labels do not, and a list of them could spell a text.
             let key = if is_among(FILES) { key } else { "" };
-            elements.iter().for_each(|own| strings_under(key, own, out))
+            elements.iter().for_each(|element| strings_under(key, element, out))
         }
         Value::Object(members) => {
-            members.iter().for_each(|(key, own)| strings_under(key, own, out))
+            members.iter().for_each(|(key, member)| strings_under(key, member, out))
         }
         _ => {}
     }
@@ -50,7 +36,7 @@ fn strings_under<'a>(key: &str, value: &'a Value, out: &mut Vec<&'a str>) {
 /// Under every spelling and repeat of a key, since servers differ in which one they take.
 pub(super) fn members<'a>(object: &'a Value, key: &'a str) -> impl Iterator<Item = &'a Value> {
     let members = object.as_object().into_iter().flatten();
-    members.filter(move |(own, _)| is_key(own, key)).map(|(_, value)| value)
+    members.filter(move |(written, _)| is_key(written, key)).map(|(_, value)| value)
 }
 
 pub(super) fn is_key(written: &str, key: &str) -> bool {
@@ -68,18 +54,8 @@ pub(super) fn elements(value: &Value) -> &[Value] {
     }
 }
 
-pub(super) const INSTRUCTIONS: [&str; 2] = ["system", "instructions"];
-/// What else a server puts around the conversation.
-pub(super) const FRAMES: [&str; 4] = ["template", "chat_template", "documents", "input_extra"];
-pub(super) const PROMPTS: [&str; 10] = [
-    "input_prefix",
-    "input_suffix",
-    "suffix",
-    "text",
-    "text_input",
-    "inputs",
-    "prompt",
-    "input",
-    "messages",
-    "item",
-];
+/// The value at a path of keys with dots between them, unless it is null.
+pub(super) fn at_path<'a>(object: &'a Value, path: &'a str) -> Option<&'a Value> {
+    let value = path.split('.').try_fold(object, |value, key| members(value, key).next());
+    value.filter(|value| !value.is_null())
+}

@@ -1,0 +1,60 @@
+//! Remembers the CORS headers that the server gives to each origin.
+//!
+//! A browser hides any reply that lacks them, so a page could not tell a refusal from an outage.
+//! The guard repeats what the server has answered, a preflight included, and allows nothing more.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::wire::http::{self, Headers};
+
+/// Header lines, by port and origin.
+#[derive(Default)]
+pub(crate) struct CorsCache(Mutex<HashMap<(u16, Vec<u8>), Vec<u8>>>);
+
+impl CorsCache {
+    /// Learns from the server's reply to a request from this origin.
+    pub(crate) fn note(&self, port: u16, origin: &[u8], status: u16, reply: Headers<'_>) {
+        let (allowed, mut lines) = (reply.first(ALLOW_ORIGIN), Vec::new());
+        for name in [ALLOW_ORIGIN, "Access-Control-Allow-Credentials", EXPOSE_HEADERS] {
+            reply.values(name).for_each(|value| http::write_header(name, value, &mut lines));
+        }
+        let mut known = self.lock();
+        let Some(allowed) = allowed.filter(|_| origin.len() + lines.len() <= MAX_ENTRY) else {
+            // Servers leave the headers out of their own crashes and unknown routes.
+            if status < 300 {
+                known.remove(&(port, origin.to_vec()));
+                known.remove(&(port, ANY.to_vec()));
+            }
+            return;
+        };
+        // A client that makes up origins must not fill the memory.
+        if known.len() >= MAX_ORIGINS {
+            known.clear();
+        }
+        if allowed == ANY {
+            known.remove(&(port, origin.to_vec()));
+            known.insert((port, ANY.to_vec()), lines);
+        } else {
+            http::write_header("Vary", "Origin", &mut lines);
+            known.insert((port, origin.to_vec()), lines);
+        }
+    }
+
+    /// Appends the header lines for this origin, if the server is known to allow it.
+    pub(crate) fn write(&self, port: u16, origin: &[u8], out: &mut Vec<u8>) {
+        let known = self.lock();
+        let lines = [origin, ANY].into_iter().find_map(|key| known.get(&(port, key.to_vec())));
+        out.extend(lines.into_iter().flatten());
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashMap<(u16, Vec<u8>), Vec<u8>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+const ALLOW_ORIGIN: &str = "Access-Control-Allow-Origin";
+const EXPOSE_HEADERS: &str = "Access-Control-Expose-Headers";
+const ANY: &[u8] = b"*";
+const MAX_ORIGINS: usize = 1024;
+const MAX_ENTRY: usize = 2048;

@@ -1,0 +1,230 @@
+//! What a table can say of a JSON path.
+
+/// What a field is. A table lists what is known to be safe or known to be text; any other field
+/// is [`Role::Unlisted`] or [`Role::Complete`], and is trusted with nothing.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Role {
+    /// Its strings are text that may go on in the next event, and its numbers are token ids.
+    Unlisted,
+    /// Like [`Role::Unlisted`], but its strings end within their event.
+    Complete,
+
+    /// A complete text that the model has written.
+    Text(Kind),
+    /// A piece of the text with this name. Paths that share a name continue one text.
+    Delta(&'static str, Kind),
+    /// Either a piece of the answer or all of it so far; only the next events tell.
+    Growing,
+    /// A tool call's complete arguments: JSON in a string, or a value whose numbers count too.
+    Json,
+    /// A piece of a tool call's arguments.
+    JsonDelta,
+    /// The request's own text and settings, sent back. Its numbers stay.
+    Echo,
+
+    /// The text again as logprobs or ids, one element a token. Emptied once anything is masked.
+    Tokens,
+    /// Inside [`Role::Tokens`], an object whose keys are tokens.
+    TokenKeys,
+    /// What the one token of this event might have been, by rank. Emptied like the others.
+    Alternatives,
+    /// Something that the prompt or the text could be rebuilt from. It is also emptied if the
+    /// prompt holds what the rules for replies mask.
+    Shadow,
+    /// The text as speech, in base64. Emptied once anything is masked.
+    Audio,
+
+    /// A file or a vector. Its numbers stay, and so does a long run of base64.
+    Payload,
+    /// The server's own word or id. A rule that happened to match it would break the protocol,
+    /// so it is left alone if it is short and has no spaces.
+    Label,
+    /// Usage, a timing or an index, or an object of those. A list inside it is not covered.
+    Count,
+
+    /// Tells which choice, item or block the enclosing element belongs to.
+    Choice,
+    /// Tells the enclosing element from others of its choice.
+    Index,
+    /// Unless empty, the choice has ended.
+    Finish,
+    /// The same, and the complete answer.
+    FinalText,
+    /// Unless empty, generation has failed.
+    Error,
+    /// The type of the event.
+    EventType,
+
+    /// An object whose members belong together. What lies below it keeps its role.
+    Object(Object),
+    /// The type of the enclosing [`Object::Item`]. The first row whose pattern fits wins.
+    ItemType(&'static [(&'static str, Item)]),
+    /// If true, the enclosing [`Object::Item`] is a control token, which no client shows.
+    Special,
+    /// A part of the enclosing call or tensor.
+    Member(Member),
+
+    /// In a request, a label that names the model.
+    Model,
+    /// In a request, says what form the reply is to have.
+    Format,
+    /// In a request, a stop string.
+    Stop,
+    /// In a request, a flag.
+    Switch(Switch),
+    /// In a request, a number here is a token of the prompt.
+    Ids,
+    /// In a request, the prompt as vectors.
+    Embeds,
+}
+
+/// What a text is for.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Kind {
+    Reasoning,
+    Answer,
+    /// Said beside the answer or in its place, such as a refusal or the words of a speech.
+    #[serde(rename = "other")]
+    Aside,
+    /// A segment or a word of a transcript. It repeats a part of the answer.
+    #[serde(rename = "other")]
+    Segment,
+    #[serde(rename = "other")]
+    ToolName,
+    #[serde(rename = "arguments")]
+    ToolInput,
+    /// At a path that no table lists.
+    #[serde(rename = "other")]
+    Unlisted,
+    /// The request's own text or the server's, and not the model's.
+    #[serde(rename = "other")]
+    Echo,
+    /// Spelled by logprobs or their alternatives.
+    #[serde(rename = "other")]
+    Tokens,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Object {
+    /// One of several answers. Without a [`Role::Choice`], its position tells which.
+    Choice,
+    /// A content block or an output item. Its [`Role::ItemType`] tells what it is.
+    Item,
+    /// A complete tool call.
+    Call,
+    /// A piece of a tool call.
+    CallDelta,
+    /// The enclosing call has this member if its input is free text.
+    CustomCall,
+    /// A tensor of the KServe protocol.
+    Tensor,
+}
+
+/// What an item is, where that changes how its members are read.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Item {
+    Call(Form),
+    /// Its answer is text of this kind instead.
+    Text(Kind),
+}
+
+/// The form of a tool call.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Form {
+    Function,
+    /// Its input is free text.
+    Custom,
+    /// A tool of the server's own, which the request does not declare by name.
+    Builtin,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Member {
+    CallId,
+    /// Stands for the call's id, and for its item's, where those are missing.
+    SpareCallId,
+    ToolName,
+    /// The group of tools that the name belongs to.
+    Namespace,
+    /// The type of a built-in call, which stands for its name.
+    CallType,
+    Arguments,
+    TensorName,
+    Datatype,
+    Shape,
+    Data,
+    /// How many bytes the tensor takes after the JSON.
+    BinarySize,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Switch {
+    /// Asks for generation that outlives the connection.
+    Background,
+    /// `false` asks for a reply in token ids alone.
+    Detokenize,
+    /// Asks for a count of tokens at the end of a stream.
+    Usage,
+    /// Any word but `tokens` asks for text, on a route that gives ids by default.
+    OutputMode,
+}
+
+impl Role {
+    /// The role in a reply that is one document, whose texts are all complete.
+    pub(super) fn in_document(self) -> Self {
+        match self {
+            Self::Unlisted => Self::Complete,
+            Self::Delta(_, Kind::ToolName) => Self::Member(Member::ToolName),
+            Self::Delta(_, kind) => Self::Text(kind),
+            Self::Growing => Self::Text(Kind::Answer),
+            Self::JsonDelta => Self::Json,
+            Self::Object(Object::CallDelta) => Self::Object(Object::Call),
+            role => role,
+        }
+    }
+
+    /// Where dialects disagree on a path of a document, the role that reads more wins.
+    pub(super) fn yields(self) -> bool {
+        matches!(
+            self,
+            Self::Complete | Self::Echo | Self::Label | Self::Count | Self::Text(Kind::Aside)
+        )
+    }
+
+    /// The role of a member or an element that has none of its own.
+    #[inline]
+    pub(super) fn inherited(self, is_element: bool) -> Self {
+        match self {
+            Self::Text(_) | Self::Delta(..) | Self::Growing if is_element => self,
+            Self::Member(Member::Data) if is_element => self,
+            Self::Member(Member::Shape) => Self::Payload,
+            Self::Unlisted | Self::Delta(..) | Self::Growing => Self::Unlisted,
+            Self::Count if !is_element => self,
+            Self::Json | Self::JsonDelta | Self::Echo | Self::Payload | Self::Stop => self,
+            Self::Tokens | Self::Alternatives | Self::Shadow | Self::Audio => self,
+            Self::TokenKeys => Self::Tokens,
+            _ => Self::Complete,
+        }
+    }
+}
+
+impl Kind {
+    /// The order in which a choice produces its texts. Moving on settles those left behind.
+    /// Only what the model is known to have written has a place in it.
+    #[inline]
+    pub(crate) fn phase(self) -> Option<u8> {
+        match self {
+            Self::Reasoning => Some(0),
+            Self::Answer | Self::Aside | Self::Segment => Some(1),
+            Self::ToolName => Some(2),
+            Self::ToolInput => Some(3),
+            Self::Unlisted | Self::Echo | Self::Tokens => None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_generated(self) -> bool {
+        self.phase().is_some()
+    }
+}

@@ -1,0 +1,263 @@
+//! Walks JSON beside a table, and lists the fields that the gate has to look at.
+//!
+//! This is the only reader of a reply. Masking and checks both work from its fields.
+
+mod close;
+mod place;
+mod values;
+
+use std::ops::Range;
+
+use self::place::Place;
+use super::field::{Field, Meaning, Source, Spelling, hash};
+use super::packed::decimal_ids;
+use super::role::{Form, Item, Kind, Object, Role};
+use super::table::Table;
+use crate::detect::Syntax;
+use crate::wire::json::{JsonError, Text, Token, Tokenizer};
+
+#[derive(Default)]
+pub(crate) struct Walker {
+    pub(crate) fields: Vec<Field>,
+    /// The value has a mirror or a tensor, which text further on may yet change.
+    pub(crate) must_stay_whole: bool,
+    pub(super) has_tensors: bool,
+    /// A tensor says that its data follows the value.
+    pub(crate) has_binary_data: bool,
+    /// The value has a [`Role::Finish`] member, whatever that says.
+    pub(crate) has_finish_member: bool,
+    /// A 0 or a 1 that stands alone is a flag, and needs a field only to be reported.
+    pub(super) lists_flags: bool,
+    /// Where the value has ended.
+    pub(super) end: usize,
+    tokenizer: Tokenizer,
+    frames: Vec<Frame>,
+    /// Where the value after the last key lies.
+    member: Option<Place>,
+    mirror: Option<OpenMirror>,
+    scratch: Vec<u8>,
+    /// Only for a request. Each token takes many times its size in memory.
+    most_tokens: Option<usize>,
+}
+
+/// An open object or array.
+struct Frame {
+    place: Place,
+    /// Where it starts, unless those bytes have left.
+    start: Option<usize>,
+    is_array: bool,
+    children: usize,
+    first_field: usize,
+    /// For the root and for elements: what tells this one from its siblings.
+    identity: Option<Identity>,
+    object: Option<Object>,
+    item: Option<Item>,
+    /// How many of its keys are numbers that no table lists.
+    id_keys: usize,
+    /// Counted from 1, the last of its elements that is an unlisted number.
+    last_number: usize,
+    /// How many of its unlisted numbers could be ids.
+    integers: usize,
+    has_listed_elements: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Identity {
+    position: u64,
+    index: Option<u64>,
+    choice: Option<u64>,
+}
+
+struct OpenMirror {
+    field: usize,
+    depth: usize,
+    counts: bool,
+    /// The kind of the text inside it.
+    kind: Kind,
+    /// The depth of the outermost open array, whose elements are successive tokens.
+    sequence: Option<usize>,
+}
+
+impl Walker {
+    /// A request is walked in one call, and its texts have no channels.
+    pub(crate) fn for_request(most_tokens: usize) -> Self {
+        Self { most_tokens: Some(most_tokens), ..Self::default() }
+    }
+
+    /// Starts on a new value at `position`. The fields found so far stay.
+    pub(crate) fn begin(&mut self, position: usize) {
+        self.tokenizer.reset(position);
+        self.frames.clear();
+        self.member = None;
+        self.mirror = None;
+        self.has_finish_member = false;
+        self.must_stay_whole = false;
+    }
+
+    /// Goes on to the end of `json`. Unless `is_whole`, it may be called again with more.
+    pub(crate) fn walk(
+        &mut self,
+        table: &Table,
+        json: &[u8],
+        is_whole: bool,
+    ) -> Result<(), JsonError> {
+        let (most, mut count) = (self.most_tokens.unwrap_or(usize::MAX), 0);
+        while let Some(token) = self.tokenizer.next(json, is_whole)? {
+            count += usize::from(!matches!(token, Token::Close(_)));
+            if count > most {
+                return Err(JsonError::TooMany(most));
+            }
+            match token {
+                Token::Key(key) => self.key(table, json, key),
+                Token::Open(at) => self.open(table, at, json[at] == b'['),
+                Token::Close(end) => self.close(end),
+                Token::String(text) => self.string(table, json, text),
+                Token::Scalar(span) => self.scalar(table, json, span),
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets the fields so far, and returns how many bytes the caller must drop from the front
+    /// of its JSON. Not while it [must stay whole](Self::must_stay_whole).
+    pub(crate) fn rebase(&mut self) -> usize {
+        self.fields.clear();
+        for frame in &mut self.frames {
+            frame.first_field = 0;
+            frame.start = None;
+        }
+        self.tokenizer.rebase()
+    }
+
+    fn key(&mut self, table: &Table, json: &[u8], key: Text) {
+        let Some(frame) = self.frames.last_mut() else { return };
+        let (parent, position) = (frame.place, frame.children as u64);
+        frame.children += 1;
+        let spelling = Spelling::of(&key);
+        let name = spelling.decode(&json[key.span.clone()], &mut self.scratch);
+        let node = parent.node.and_then(|node| table.member(node, name));
+        let in_mirror = self.mirror.is_some();
+        let is_token = parent.role == Role::TokenKeys;
+        // Tokens and their ids differ in each event; what continues is their rank.
+        let by_rank = is_token || (in_mirror && name.iter().all(u8::is_ascii_digit));
+        let step = if by_rank { position } else { hash(name) };
+        let is_generated = matches!(parent.role, Role::Json | Role::JsonDelta);
+        let is_text = node.is_none() && (is_generated || !is_field_name(name));
+        let is_bytes = in_mirror && name == b"bytes";
+        let argument = parent.argument.or(is_generated.then_some(step));
+        let place = Place { is_bytes, argument, ..parent.member(table, node, step) };
+        self.member = Some(place);
+        if is_token {
+            self.push(key.span, spelling, self.token(), place.path);
+        } else if is_text && is_generated {
+            self.push(key.span, spelling, Meaning::Argument(Syntax::Plain, Some(0)), 0);
+        } else if is_text && (in_mirror || !table.distrusts_unlisted || place.is_safe()) {
+            let may_be_id = place.role == Role::Count && decimal_ids(name).is_some();
+            frame.id_keys += usize::from(may_be_id && table.distrusts_unlisted);
+            self.push(key.span, spelling, Meaning::Whole(Syntax::Plain, Kind::Echo), 0);
+        } else if is_text {
+            frame.id_keys += usize::from(decimal_ids(name).is_some());
+            // Its text is the key itself, so what continues is its rank.
+            let ranked = Place { is_in_list: true, ..parent.member(table, None, 0) };
+            self.unlisted_text(ranked, Some(position), key.span, spelling);
+        }
+    }
+
+    /// Where the next value lies and, for an element, what tells it from its siblings.
+    #[inline]
+    fn place(&mut self, table: &Table) -> (Place, Option<u64>) {
+        if let Some(place) = self.member.take() {
+            return (place, None);
+        }
+        let depth = self.frames.len();
+        let Some(array) = self.frames.last_mut() else { return (Place::root(table), Some(0)) };
+        array.children += 1;
+        let place = array.place.element(table);
+        array.has_listed_elements = place.node.is_some();
+        // The parts of a text that comes as a list are all one text.
+        if matches!(array.place.role, Role::Delta(..)) {
+            return (place, None);
+        }
+        let is_sequence = array.place.is_bytes
+            || self.mirror.as_ref().is_some_and(|mirror| mirror.sequence == Some(depth));
+        (place, Some(if is_sequence { 0 } else { array.children as u64 - 1 }))
+    }
+
+    fn open(&mut self, table: &Table, at: usize, is_array: bool) {
+        let (place, position) = self.place(table);
+        self.signal(place, at..at + 1);
+        let depth = self.frames.len() + 1;
+        if let Some(source) = place.mirror_source().filter(|_| self.mirror.is_none()) {
+            let (field, counts) = (self.fields.len(), place.role == Role::Tokens);
+            let kind = place.kind_in_mirror();
+            self.mirror = Some(OpenMirror { field, depth, counts, kind, sequence: None });
+            self.push_mirror(at..at, 0, source, place.path);
+        }
+        if let Some(mirror) = &mut self.mirror
+            && is_array
+            && !place.is_bytes
+            && place.role != Role::Alternatives
+        {
+            mirror.sequence.get_or_insert(depth);
+        }
+        let object = place.node.filter(|_| !is_array).and_then(|node| table.object(node));
+        match object {
+            Some(Object::CustomCall) => self.classify(Item::Call(Form::Custom)),
+            Some(Object::Tensor) => (self.has_tensors, self.must_stay_whole) = (true, true),
+            _ => {}
+        }
+        // All of an argument belongs to its call.
+        let position = position.filter(|_| place.argument.is_none() && self.most_tokens.is_none());
+        // The replies to a batch are each a choice.
+        let is_choice =
+            object == Some(Object::Choice) || matches!(&self.frames[..], [root] if root.is_array);
+        let identity = position.map(|position| Identity {
+            position,
+            index: None,
+            choice: is_choice.then_some(position),
+        });
+        self.frames.push(Frame {
+            place,
+            start: Some(at),
+            is_array,
+            children: 0,
+            first_field: self.fields.len(),
+            identity,
+            object,
+            item: None,
+            id_keys: 0,
+            last_number: 0,
+            integers: 0,
+            has_listed_elements: false,
+        });
+    }
+
+    /// Says what the innermost open object is.
+    fn classify(&mut self, item: Item) {
+        if let Some(frame) = self.frames.last_mut() {
+            frame.item = Some(item);
+        }
+    }
+
+    fn token(&self) -> Meaning {
+        let sequence = self.mirror.as_ref().and_then(|mirror| mirror.sequence);
+        let place = sequence.map_or(0, |depth| self.frames[depth - 1].children.saturating_sub(1));
+        let kind = self.mirror.as_ref().map_or(Kind::Tokens, |mirror| mirror.kind);
+        Meaning::Token { place, kind }
+    }
+
+    fn push_mirror(&mut self, span: Range<usize>, tokens: usize, source: Source, channel: u64) {
+        self.must_stay_whole = true;
+        self.push(span, Spelling::Raw, Meaning::Mirror { tokens, source }, channel);
+    }
+
+    #[inline]
+    fn push(&mut self, span: Range<usize>, spelling: Spelling, meaning: Meaning, channel: u64) {
+        self.fields.push(Field { span, spelling, meaning, choice: 0, channel, list: 0 });
+    }
+}
+
+/// Whether a key reads like part of a protocol, and not like text.
+fn is_field_name(key: &[u8]) -> bool {
+    key.len() <= 40 && key.iter().all(|byte| matches!(byte, b'a'..=b'z' | b'_'))
+}

@@ -1,0 +1,353 @@
+//! Turns the fields of a masked event into the pieces that contracts, units and checks read.
+//!
+//! Every field that masking has read becomes a piece, so no text leaves that a check has not had.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Inspector;
+use super::lists::letters;
+use crate::dialect::{Conversation, Field, Form, Kind, Meaning, Member, Spelling, hash, is_label};
+use crate::gate::Terms;
+use crate::gate::part::Part;
+use crate::gate::piece::{Call, Key, Piece, Pieces};
+use crate::wire::edits::Edits;
+use crate::wire::strict::JsonPrefix;
+
+pub(super) struct Reader {
+    pub(super) pieces: Pieces,
+    conversation: Arc<Conversation>,
+    /// False for such as a list of models, in which only listed text is the model's.
+    reads_unlisted: bool,
+    answers_json: bool,
+    /// All choices are parts of one answer.
+    has_items: bool,
+    /// Parts of calls that have not been put together.
+    members: Vec<(Member, Field, Range<usize>)>,
+    /// Strings that are read together with the others of their list or channel.
+    scattered: Vec<(Key, Vec<u8>)>,
+    ends: Vec<Piece>,
+    /// Of each text that may be cumulative: its epoch, and how much of it has been given.
+    given: FxHashMap<u64, (u32, usize)>,
+    edited: Vec<u8>,
+    decoded: Vec<u8>,
+}
+
+/// An event and what masking does to it.
+#[derive(Clone, Copy)]
+struct Masked<'a> {
+    event: &'a [u8],
+    edits: &'a Edits,
+}
+
+impl Inspector {
+    /// Reads the event that was last edited. So many events after it were needed to settle it.
+    #[inline]
+    pub(in crate::gate) fn read(
+        &mut self,
+        event: &[u8],
+        parts: &[Part],
+        has_items: bool,
+        lookahead: u64,
+    ) {
+        if let Some(mut reader) = self.reader.take() {
+            reader.has_items = has_items;
+            reader.read(self, event, parts, lookahead);
+            self.reader = Some(reader);
+        }
+    }
+
+    /// A text that has ended before it could be told from deltas is cumulative, unless only the
+    /// deltas can be the JSON that was asked for.
+    fn cumulative_epoch(&self, key: u64, epoch: u32) -> Option<u32> {
+        let (growth, mut json) = (self.growths.get(&key)?, JsonPrefix::default());
+        let is_plausible = growth.is_certain()
+            || !self.answers_json
+            || (json.push(growth.text()).is_ok() && json.is_complete());
+        growth.cumulative_epoch(epoch).filter(|_| is_plausible)
+    }
+}
+
+impl Reader {
+    pub(super) fn new(terms: &Terms) -> Self {
+        Self {
+            pieces: Pieces::default(),
+            conversation: terms.conversation.clone(),
+            reads_unlisted: terms.generates() || terms.is_socket,
+            answers_json: terms.answers_json(),
+            has_items: false,
+            members: Vec::new(),
+            scattered: Vec::new(),
+            ends: Vec::new(),
+            given: FxHashMap::default(),
+            edited: Vec::new(),
+            decoded: Vec::new(),
+        }
+    }
+
+    fn read(&mut self, inspector: &Inspector, event: &[u8], parts: &[Part], lookahead: u64) {
+        self.pieces.clear();
+        let masked = Masked { event, edits: &inspector.edits };
+        for part in parts {
+            match part {
+                Part::Read(field) if field.meaning == Meaning::Growing => {
+                    self.growing(inspector, masked, field, parts)
+                }
+                Part::Read(field) => self.field(masked, field),
+                Part::Mirror { reach: Some(_), .. }
+                    if lookahead > 0 && !inspector.strips_mirrors() =>
+                {
+                    self.pieces.all.push(Piece::Ids { lookahead })
+                }
+                _ => {}
+            }
+        }
+        if !self.members.is_empty() {
+            self.loose_arguments();
+        }
+        if !self.scattered.is_empty() {
+            self.gather();
+        }
+        // Members come in any order, and a choice may say that it has ended before its text.
+        self.pieces.all.append(&mut self.ends);
+    }
+
+    #[inline]
+    fn field(&mut self, masked: Masked<'_>, field: &Field) {
+        let (choice, item) = (if self.has_items { 0 } else { field.choice }, field.channel);
+        let delta = |kind| Key { choice, item, kind, is_whole: false };
+        match field.meaning {
+            Meaning::Delta(_, Kind::ToolInput) => self.member(masked, Member::Arguments, field),
+            Meaning::Delta(_, kind) => self.text(masked, field, delta(kind)),
+            Meaning::Unlisted if field.list != 0 => {
+                self.text(masked, field, Key { item: field.list, ..delta(Kind::Unlisted) })
+            }
+            Meaning::Unlisted => self.text(masked, field, delta(Kind::Unlisted)),
+            // Its call has it.
+            Meaning::Whole(_, Kind::ToolInput) => {}
+            Meaning::Whole(_, kind) => {
+                self.whole(masked, field, Key { is_whole: true, ..delta(kind) })
+            }
+            Meaning::Token { kind, .. } => self.scatter(masked, field, delta(kind)),
+            Meaning::Member(member) => self.member(masked, member, field),
+            Meaning::Choice => self.member(masked, Member::CallId, field),
+            Meaning::Call { form, is_whole } => self.call(field, form, is_whole),
+            Meaning::Finish => self.ends.push(Piece::EndOfChoice(choice)),
+            Meaning::EndOfPart { is_item: true } => self.ends.push(Piece::EndOfItem(field.choice)),
+            _ => {}
+        }
+    }
+
+    #[inline]
+    fn text(&mut self, masked: Masked<'_>, field: &Field, key: Key) {
+        let text = masked.text(field, &mut self.edited, &mut self.decoded);
+        let is_known = match key.kind {
+            Kind::Answer => false,
+            Kind::ToolName => {
+                str::from_utf8(text).is_ok_and(|name| self.conversation.tool("", name).is_some())
+            }
+            Kind::Echo => is_label(text),
+            // Some servers send the reasoning under both of its names.
+            Kind::Reasoning => matches!(self.pieces.all.last(), Some(Piece::Text(last, range))
+                if last.kind == key.kind && last.item != key.item && self.pieces.get(range).as_bytes() == text),
+            _ => false,
+        };
+        if !is_known && !text.is_empty() {
+            let range = self.pieces.store(text);
+            self.pieces.all.push(Piece::Text(key, range));
+        }
+    }
+
+    fn whole(&mut self, masked: Masked<'_>, field: &Field, key: Key) {
+        let alone = field.span.start as u64;
+        let key = Key { item: if field.list == 0 { alone } else { field.list }, ..key };
+        match key.kind {
+            Kind::Echo | Kind::Unlisted | Kind::ToolName if !self.reads_unlisted => {}
+            Kind::Echo => {
+                let sent =
+                    field.spelling.decode(&masked.event[field.span.clone()], &mut self.decoded);
+                if !is_label(sent) && !self.conversation.has_sent(sent) {
+                    self.scatter(masked, field, key);
+                }
+            }
+            Kind::Unlisted | Kind::Segment => self.scatter(masked, field, key),
+            // Each is a document of its own.
+            Kind::Answer if self.answers_json => {
+                self.text(masked, field, Key { item: alone, ..key })
+            }
+            _ => self.text(masked, field, key),
+        }
+    }
+
+    fn growing(
+        &mut self,
+        inspector: &Inspector,
+        masked: Masked<'_>,
+        field: &Field,
+        parts: &[Part],
+    ) {
+        let epoch = parts.iter().find_map(|part| match part {
+            Part::Growing { place, epoch, .. } if place.span == field.span => Some(*epoch),
+            _ => None,
+        });
+        let Some(epoch) = epoch else { return };
+        let text = masked.text(field, &mut self.edited, &mut self.decoded);
+        let given = self.given.entry(field.channel).or_default();
+        let cumulative = inspector.cumulative_epoch(field.channel, epoch);
+        let known = if cumulative == Some(given.0) { given.1 } else { 0 };
+        *given = (cumulative.unwrap_or(epoch), known.max(text.len()));
+        if let Some(new) = text.get(known..).filter(|new| !new.is_empty()) {
+            let key = Key {
+                choice: field.choice,
+                item: field.channel,
+                kind: Kind::Answer,
+                is_whole: false,
+            };
+            let range = self.pieces.store(new);
+            self.pieces.all.push(Piece::Text(key, range));
+        }
+    }
+
+    fn scatter(&mut self, masked: Masked<'_>, field: &Field, key: Key) {
+        let text = masked.text(field, &mut self.edited, &mut self.decoded);
+        match self.scattered.last_mut() {
+            Some((last, all)) if *last == key => all.extend_from_slice(text),
+            _ => self.scattered.push((key, text.to_vec())),
+        }
+    }
+
+    /// Joins the scattered strings, and leaves out those that only repeat another text of the
+    /// event, as logprobs mostly do.
+    fn gather(&mut self) {
+        let mut scattered = std::mem::take(&mut self.scattered);
+        scattered.sort_by_key(|(key, _)| (key.choice, key.kind as u8, key.item));
+        scattered.dedup_by(|(key, text), (first, all)| {
+            let is_same = key == first;
+            if is_same {
+                all.append(text);
+            }
+            is_same
+        });
+        let fingerprint = |text: &[u8]| hash(&Vec::from_iter(letters(text).map(|(_, byte)| byte)));
+        let (mut known, mut is_repeat) = (FxHashSet::default(), false);
+        for piece in &self.pieces.all {
+            if let Piece::Text(key, range) = piece {
+                known.insert(fingerprint(self.pieces.get(range).as_bytes()));
+                is_repeat |= key.is_whole;
+            }
+        }
+        for (key, text) in scattered {
+            if text.is_empty() || !known.insert(fingerprint(&text)) {
+                continue;
+            }
+            let kind = if key.kind == Kind::Segment { Kind::Unlisted } else { key.kind };
+            let (mut key, start) = (Key { kind, ..key }, self.pieces.text.len());
+            // All that is complete shares one text, so that it costs a check one question.
+            if key.is_whole || is_repeat {
+                (key.item, key.is_whole) = (0, true);
+                self.pieces.text.push('\n');
+            }
+            let end = self.pieces.store(&text).end;
+            self.pieces.all.push(Piece::Text(key, start..end));
+        }
+    }
+
+    fn member(&mut self, masked: Masked<'_>, member: Member, field: &Field) {
+        if !matches!(member, Member::Shape | Member::Data) {
+            let text = self.pieces.store(masked.text(field, &mut self.edited, &mut self.decoded));
+            self.members.push((member, field.clone(), text));
+        }
+    }
+
+    fn call(&mut self, field: &Field, form: Form, is_whole: bool) {
+        let is_inside =
+            |(_, member, _): &&(Member, Field, _)| member.span.start >= field.span.start;
+        let first = self.members.len() - self.members.iter().rev().take_while(is_inside).count();
+        let find = |wanted: &[Member]| {
+            let found =
+                |wanted| self.members[first..].iter().find(|(member, ..)| *member == wanted);
+            wanted
+                .iter()
+                .copied()
+                .find_map(found)
+                .map(|(.., text)| text.clone())
+                .unwrap_or_default()
+        };
+        let mut call = Call {
+            id: find(&[Member::CallId, Member::SpareCallId]),
+            namespace: find(&[Member::Namespace]),
+            name: find(&[Member::ToolName, Member::CallType]),
+            arguments: find(&[Member::Arguments]),
+            form,
+        };
+        // A call that is only announced has an empty object, and its arguments follow as text.
+        let is_placeholder = |(member, field, text): &(Member, Field, Range<usize>)| {
+            *member == Member::Arguments
+                && field.spelling == Spelling::Raw
+                && self.pieces.get(text) == "{}"
+        };
+        if !is_whole && self.members[first..].iter().any(is_placeholder) {
+            call.arguments = 0..0;
+        }
+        // Further arguments, which a client might take instead, are left to be checked as text.
+        let mut rest = self.members.split_off(first);
+        rest.retain(|(member, _, text)| {
+            *member == Member::Arguments && !call.arguments.is_empty() && *text != call.arguments
+        });
+        self.members.splice(0..0, rest);
+        self.push_call(field, call, is_whole);
+    }
+
+    /// Arguments outside any call: more of an item's call, or a repeat of it.
+    fn loose_arguments(&mut self) {
+        let mut members = std::mem::take(&mut self.members);
+        for (_, field, arguments) in
+            members.drain(..).filter(|(member, ..)| *member == Member::Arguments)
+        {
+            if let Meaning::Delta(..) = field.meaning {
+                let call =
+                    Call { id: 0..0, namespace: 0..0, name: 0..0, arguments, form: Form::Function };
+                self.push_call(&field, call, false);
+            } else {
+                let key = self.call_key(&field, true);
+                self.pieces.all.push(Piece::Text(key, arguments));
+            }
+        }
+        self.members = members;
+    }
+
+    fn push_call(&mut self, field: &Field, call: Call<Range<usize>>, is_whole: bool) {
+        let (key, arguments) = (self.call_key(field, is_whole), call.arguments.clone());
+        self.pieces.all.push(if is_whole {
+            Piece::WholeCall(call)
+        } else {
+            Piece::CallDelta(key, call)
+        });
+        self.pieces.all.extend((!arguments.is_empty()).then_some(Piece::Text(key, arguments)));
+    }
+
+    fn call_key(&self, field: &Field, is_whole: bool) -> Key {
+        let (choice, item) =
+            if self.has_items { (0, field.choice) } else { (field.choice, field.channel) };
+        let item = if is_whole { field.span.start as u64 } else { item };
+        Key { choice, item, kind: Kind::ToolInput, is_whole }
+    }
+}
+
+impl<'a> Masked<'a> {
+    /// What the client will read in this field.
+    #[inline]
+    fn text(self, field: &Field, edited: &'a mut Vec<u8>, decoded: &'a mut Vec<u8>) -> &'a [u8] {
+        if !self.edits.touch(field.span.clone()) {
+            return field.spelling.decode(&self.event[field.span.clone()], decoded);
+        }
+        edited.clear();
+        self.edits.apply(self.event, field.span.clone(), edited);
+        // A mask may need escapes where the text had none.
+        let spelling =
+            if field.spelling == Spelling::Quoted { Spelling::Escaped } else { field.spelling };
+        spelling.decode(edited, decoded)
+    }
+}
