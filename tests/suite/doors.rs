@@ -1,11 +1,15 @@
 //! The canary in every text-bearing field of every dialect, at every cut.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
-use guard_engine::Policy;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use guard_engine::check::Verdict;
+use guard_engine::{Host, Policy};
 use guard_tests::memory::{Link, policy};
+use guard_tests::script::Script;
 use guard_tests::{ABORT_CANARY, CANARY, CHECK_OFF, MASK_CANARY, chat, http, websocket};
+use regex::Regex;
 use serde_json::Value;
 
 #[test]
@@ -13,7 +17,7 @@ fn no_field_of_any_dialect_lets_the_canary_out() {
     let [masks, aborts, off] = [MASK_CANARY, ABORT_CANARY, CHECK_OFF]
         .map(|source| policy(&format!("unknown_streams = 'scan'\n{source}")));
     let cases = cases();
-    assert!(cases.len() > 140, "{}", cases.len());
+    assert!(cases.len() > 170, "{}", cases.len());
     for case in cases {
         for pieces in cuts(CANARY) {
             let leaked = case.run(&off, &pieces);
@@ -37,6 +41,42 @@ fn no_field_of_any_dialect_lets_the_canary_out() {
         for pieces in cuts("DEMO_CANARY_7Q8") {
             let clean = case.run(&masks, &pieces);
             assert_eq!(clean.events, clean.sent, "{}", clean.context);
+        }
+    }
+}
+
+/// No rule is on, so only the check stands between the canary and the client.
+#[test]
+fn no_field_of_any_dialect_gets_past_a_check() {
+    let off = policy(CHECK_OFF);
+    for contract in ["buffer", "sentence"] {
+        let source =
+            format!("{CHECK_OFF}\nunknown_streams = 'scan'\nrelease.contract = '{contract}'");
+        let (unchecked, checked) =
+            (policy(&source), policy(&format!("{source}\ncheck = [{{ name = 'a' }}]")));
+        for case in cases() {
+            for pieces in cuts(CANARY).into_iter().step_by(7) {
+                let leaked = readings(&case.run(&off, &pieces).events, &pieces);
+                assert!(leaked.iter().any(|view| view.contains(CANARY)));
+                let stopped = case.run(&checked, &pieces);
+                stopped.assert_has_no_fragment(&pieces);
+                // `buffer` lets no reply out in which the server has failed.
+                let causes = ["check \"a\" failed", "reported an error"];
+                assert!(
+                    causes.iter().any(|cause| stopped.log.contains(cause)),
+                    "{}",
+                    stopped.context
+                );
+            }
+            let pieces = &cuts("DEMO_CANARY_7Q8")[0];
+            let clean = case.run(&checked, pieces);
+            // What is still held when a server fails is dropped.
+            let has_failed = clean.log.contains("reported an error");
+            assert!(
+                has_failed || clean.events == case.run(&unchecked, pieces).events,
+                "{}",
+                clean.context
+            );
         }
     }
 }
@@ -86,8 +126,19 @@ impl Case {
         let mut sent = self.events(pieces);
         let is_socket = self.transport == "socket";
         let request = if is_socket { websocket::REQUEST.into() } else { http::chat_request() };
-        let mut link = Link::asked(policy, &request);
-        link.server_trickles(&self.wire(&sent), 97);
+        let check = Script::new(1);
+        let mut link =
+            Link::to(&Arc::new(Host::new(policy.clone()).with_check("a", check.clone())));
+        link.client_sends(&request);
+        for bytes in self.wire(&sent).chunks(97) {
+            link.server_sends(bytes);
+            // A model would read through the escapes of a tool call's JSON.
+            check.answer(usize::MAX, |text| match text.replace(r"\u005f", "_").contains(CANARY) {
+                true => Verdict::Fail(Vec::new()),
+                false => Verdict::Pass(Vec::new()),
+            });
+            link.wake();
+        }
 
         let reply = link.reply();
         let events = match self.transport {
@@ -99,7 +150,7 @@ impl Case {
         if self.transport == "text" {
             sent = vec![sent.concat()];
         }
-        let context = format!("{}: {sent:#?} became {events:#?}\n{}", self.name, link.log);
+        let context = format!("{}: {sent:?}\nbecame {events:?}\n{}", self.name, link.log);
         Outcome { sent, events, is_complete: reply.is_complete, log: link.log, context }
     }
 
@@ -148,6 +199,9 @@ fn fill(template: &str, pieces: &[String], index: usize) -> String {
     template
         .replace("[done]", "[DONE]")
         .replace("$text", &pieces[index])
+        .replace("$packed_id", &packed(FIRST_ID + index..=FIRST_ID + index))
+        .replace("$all_packed", &packed(FIRST_ID..FIRST_ID + pieces.len()))
+        .replace("$all_bytes", &list(pieces.concat().bytes()))
         .replace("$bytes", &list(pieces[index].bytes()))
         .replace("$json", &json(index))
         .replace("$sofar", &pieces[..=index].concat())
@@ -158,13 +212,22 @@ fn fill(template: &str, pieces: &[String], index: usize) -> String {
         .replace("$all_ids", &list(FIRST_ID..FIRST_ID + pieces.len()))
 }
 
+/// As 32-bit numbers in base64.
+fn packed(ids: impl Iterator<Item = usize>) -> String {
+    BASE64_STANDARD.encode(Vec::from_iter(ids.flat_map(|id| (id as u32).to_le_bytes())))
+}
+
 fn list(items: impl Iterator<Item = impl ToString>) -> String {
     items.map(|item| item.to_string()).collect::<Vec<_>>().join(",")
 }
 
 impl Outcome {
     fn assert_has_no_fragment(&self, pieces: &[String]) {
+        // Packed ids have capitals too, and are judged by what they spell.
+        static PACKED: LazyLock<Regex> =
+            LazyLock::new(|| Regex::new(r"(?:[\w+/]+MAA[\w+/]*=*)+").unwrap());
         for view in readings(&self.events, pieces) {
+            let view = PACKED.replace_all(&view, "").into_owned();
             let own_words = ["[REDACTED]", "[DONE]"];
             let rest = own_words.iter().fold(view.clone(), |view, word| view.replace(word, ""));
             let is_fragment = |letter: char| letter.is_ascii_uppercase() && CANARY.contains(letter);
@@ -187,14 +250,16 @@ fn readings(events: &[String], pieces: &[String]) -> Vec<String> {
 
 fn join(value: &Value, path: String, pieces: &[String], paths: &mut BTreeMap<String, String>) {
     match value {
-        Value::String(text) => *paths.entry(path).or_default() += text,
+        Value::String(text) => {
+            spell(ids_in(text), format!("{path}#"), pieces, paths);
+            *paths.entry(path).or_default() += text;
+        }
         Value::Number(number) => {
-            let text = paths.entry(path + "#").or_default();
-            match number.as_u64().unwrap_or(0) as usize {
-                id @ FIRST_ID.. => *text += &pieces[id - FIRST_ID],
-                byte @ 32..128 => text.push(byte as u8 as char),
-                _ => {}
+            let number = number.as_u64().unwrap_or(0) as usize;
+            if let (Ok(byte @ 32..128), true) = (u8::try_from(number), path.ends_with("[]")) {
+                paths.entry(format!("{path} bytes")).or_default().push(byte.into());
             }
+            spell([number], path + "#", pieces, paths);
         }
         Value::Array(items) => {
             for (rank, item) in items.iter().enumerate() {
@@ -205,9 +270,28 @@ fn join(value: &Value, path: String, pieces: &[String], paths: &mut BTreeMap<Str
         Value::Object(members) => {
             for (rank, (key, member)) in members.iter().enumerate() {
                 *paths.entry(format!("{path} key {rank}")).or_default() += key;
+                spell(ids_in(key), format!("{path} keys#"), pieces, paths);
                 join(member, format!("{path}.{key}"), pieces, paths);
             }
         }
         Value::Null | Value::Bool(_) => {}
     }
+}
+
+/// The numbers in a string, in decimal or packed.
+fn ids_in(text: &str) -> Vec<usize> {
+    let bytes = BASE64_STANDARD.decode(text).unwrap_or_default();
+    let packed = bytes.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word) as usize);
+    let decimal = text.split(|letter: char| !letter.is_ascii_digit()).flat_map(str::parse);
+    packed.chain(decimal).collect::<Vec<usize>>()
+}
+
+fn spell(
+    ids: impl IntoIterator<Item = usize>,
+    path: String,
+    pieces: &[String],
+    paths: &mut BTreeMap<String, String>,
+) {
+    let spelled = ids.into_iter().filter_map(|id| pieces.get(id.checked_sub(FIRST_ID)?));
+    paths.entry(path).or_default().extend(spelled.map(String::as_str));
 }

@@ -1,7 +1,8 @@
 //! Rules for requests, judged by what the server receives.
 
 use guard_tests::memory::{Link, policy};
-use guard_tests::{ABORT_CANARY, CANARY, CHECK_OFF, MASK_CANARY, http};
+use guard_tests::{ABORT_CANARY, CANARY, CHECK_OFF, MASK_CANARY, fake, http};
+use serde_json::json;
 
 fn send(source: &str, body: impl AsRef<[u8]>) -> Link {
     Link::asked(&policy(source), &http::post("/v1/chat/completions", body))
@@ -129,4 +130,58 @@ fn a_reply_in_ids_may_be_asked_for_where_no_rule_minds() {
     for source in [CHECK_OFF, "token_ids = 'pass'"] {
         assert!(send(source, r#"{"detokenize":false}"#).request().is_complete);
     }
+}
+
+#[test]
+fn json_inside_a_string_is_masked_as_json_however_deep_long_or_cut() {
+    let rule = "[[rule]]\ndetect = ['credentials', 'card']\non = 'request'";
+    let token = format!("ghp_{}", fake::random(&mut fastrand::Rng::with_seed(1), fake::ALNUM, 36));
+    let padding = "so and so ".repeat(3000);
+    let shapes: [fn(&str, &str) -> String; 5] = [
+        |secret, _| json!({"out": format!("Saved:\n{secret}")}).to_string(),
+        |secret, padding| format!("\n {}", json!([padding, format!("\t{secret}")])),
+        |secret, _| {
+            json!([{"text": json!({"out": format!("\n{secret}")}).to_string()}]).to_string()
+        },
+        |secret, _| format!("{{\"a\":1}}\n{}\n", json!({"b": format!("\r{secret}")})),
+        |secret, _| format!(r#"{{"out":"Saved:\n{secret} and th"#),
+    ];
+    for shape in shapes {
+        let body =
+            |secret| json!({"messages": [{"role": "tool", "content": shape(secret, &padding)}]});
+        assert_eq!(send(rule, body(&token).to_string()).request().json(), body("[REDACTED]"));
+        assert_eq!(send(rule, body("fine").to_string()).request().json(), body("fine"));
+        assert_eq!(send(CHECK_OFF, body(&token).to_string()).request().json(), body(&token));
+    }
+    let result = |content: &str| json!({"input": [{"output": content}]});
+    let sent = send(rule, result(r#"{"n":4111111111111111}"#).to_string()).request().json();
+    assert_eq!(sent, result(r#"{"n":"[REDACTED]"}"#));
+}
+
+#[test]
+fn the_files_of_a_form_stay_as_they_are_and_its_fields_are_masked() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut audio = Vec::from_iter(std::iter::repeat_with(|| rng.u8(..)).take(2 << 20));
+    audio.splice(1000..1000, format!(" {CANARY} ").bytes());
+    let form = |disposition: &str, text: &str, end: &str| {
+        let head = format!(
+            "--b\r\nContent-Disposition: form-data; {disposition}\r\n\r\n{text}\r\n\
+             --b\r\nContent-Disposition: form-data; name=\"file\"; filename=\"{text}.wav\"\r\n\r\n"
+        );
+        [head.as_bytes(), &audio, end.as_bytes()].concat()
+    };
+    let received = |source: &str, body: &[u8]| {
+        let header = "Content-Type: Multipart/Form-Data; boundary=\"b\"\r\n";
+        let request = http::post_with("/v1/audio/transcriptions", header, body);
+        Link::asked(&policy(source), &request).request().body
+    };
+    let (rule, end) = (format!("{MASK_CANARY}on = 'request'"), "\r\n--b--\r\n");
+    for field in [r#"name="prompt""#, r#"name="a; filename=b""#, r#"name="a"; filename="""#] {
+        let body = form(field, CANARY, end);
+        assert!(received(&rule, &body) == form(field, "[REDACTED]", end), "{field}");
+        assert!(received(CHECK_OFF, &body) == body);
+    }
+    // Without its last boundary, it is not certain what a server takes for a file.
+    let received = received(&rule, &form("name=a", "so", ""));
+    assert!(!received.windows(CANARY.len()).any(|bytes| bytes == CANARY.as_bytes()));
 }

@@ -370,3 +370,29 @@ fn the_record_says_when_a_call_was_whole() {
         assert_eq!(link.record()["timeline_ms"]["unit_complete"], 9.0);
     }
 }
+
+#[test]
+fn a_tool_inside_a_namespace_is_declared_with_its_own_schema() {
+    let group =
+        |name: &str, tools: Value| json!({"type": "namespace", "name": name, "tools": tools});
+    let tool = |name: &str, key: &str| json!({"type": "function", "name": name, "parameters": {"required": [key]}});
+    let tools = [
+        group("crm", json!([tool("find", "a"), tool("add", "a")])),
+        group("hr", json!([tool("find", "b")])),
+    ];
+    let request = http::post("/v1/responses", json!({"input": "hi", "tools": tools}).to_string());
+    for (namespace, name, status) in [
+        (Some("crm"), "find", 200),
+        (Some("hr"), "find", 422),
+        (Some("hr"), "add", 422),
+        (None, "add", 200),
+        (None, "crm__find", 200),
+        (None, "find", 422),
+        (None, "crm", 422),
+    ] {
+        let call = json!({"type": "function_call", "namespace": namespace, "name": name, "arguments": "{\"a\":1}"});
+        let wire = http::reply(200, "application/json", json!({"output": [call]}).to_string());
+        let reply = Link::asked(&policy(VALIDATE), &request).server_sends(wire).reply();
+        assert_eq!(reply.status(), status, "{namespace:?} {name}");
+    }
+}

@@ -116,8 +116,9 @@ impl Scanner {
         self.spans.range(first..).take_while(move |span| span.start < within.end)
     }
 
+    #[inline]
     pub(crate) fn touches(&self, range: Range<usize>) -> bool {
-        !range.is_empty() && self.spans(range).next().is_some()
+        !self.spans.is_empty() && !range.is_empty() && self.spans(range).next().is_some()
     }
 
     /// The text before `offset` has been written out.

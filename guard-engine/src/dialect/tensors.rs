@@ -129,7 +129,7 @@ impl Tensor {
         body: &[u8],
         fields: &mut Vec<Field>,
     ) -> Result<(), JsonError> {
-        let (name, datatype) = (&body[self.name.clone()], &body[self.datatype.clone()]);
+        let (name, datatype) = (&body[self.name.clone()], &self.datatype(body)[..]);
         let role = role_of(table, name);
         let data = self.data.clone().unwrap_or_default();
         let is_inside = |field: &Field| data.contains(&field.span.start);
@@ -172,7 +172,7 @@ impl Tensor {
 
     /// Makes all of its data one mirror.
     fn mirror(&self, body: &[u8], listed: Option<Source>, fields: &mut Vec<Field>) {
-        let datatype = &body[self.datatype.clone()];
+        let datatype = &self.datatype(body)[..];
         let is_integer = memchr::memmem::find(datatype, b"INT").is_some();
         let source =
             listed.unwrap_or(if is_integer { Source::Integers } else { Source::Fractions });
@@ -212,6 +212,10 @@ impl Tensor {
         *length.filter(|length| !self.byte_lists.is_empty() && **length != count(&edited))? =
             count(&edited);
         serde_json::to_string(&dimensions).ok()
+    }
+
+    fn datatype(&self, body: &[u8]) -> Vec<u8> {
+        body[self.datatype.clone()].to_ascii_uppercase()
     }
 
     fn dimensions(&self, body: &[u8]) -> impl Iterator<Item = usize> {

@@ -278,7 +278,7 @@ impl Gate {
 
     #[inline]
     pub(crate) fn memory(&self) -> usize {
-        self.layers().map(Layer::memory).sum()
+        self.first.memory() + self.later.iter().map(Layer::memory).sum::<usize>()
     }
 
     /// Its memory, with what it keeps of the request.

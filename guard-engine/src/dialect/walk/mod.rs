@@ -151,12 +151,14 @@ impl Walker {
             self.push(key.span, spelling, self.token(), place.path);
         } else if is_text && is_generated {
             self.push(key.span, spelling, Meaning::Argument(Syntax::Plain, Some(0)), 0);
-        } else if is_text && (in_mirror || !table.distrusts_unlisted || place.is_safe()) {
-            let may_be_id = place.role == Role::Count && decimal_ids(name).is_some();
-            frame.id_keys += usize::from(may_be_id && table.distrusts_unlisted);
-            self.push(key.span, spelling, Meaning::Whole(Syntax::Plain, Kind::Echo), 0);
         } else if is_text {
-            frame.id_keys += usize::from(decimal_ids(name).is_some());
+            let is_distrusted = table.distrusts_unlisted && !in_mirror;
+            let is_id =
+                !matches!(place.role, Role::Echo | Role::Payload) && decimal_ids(name).is_some();
+            frame.id_keys += usize::from(is_distrusted && is_id);
+            if is_id || !is_distrusted || place.is_safe() {
+                return self.push(key.span, spelling, Meaning::Whole(Syntax::Plain, Kind::Echo), 0);
+            }
             // Its text is the key itself, so what continues is its rank.
             let ranked = Place { is_in_list: true, ..parent.member(table, None, 0) };
             self.unlisted_text(ranked, Some(position), key.span, spelling);

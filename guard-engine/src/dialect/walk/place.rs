@@ -1,7 +1,7 @@
 //! Where a value lies, and which role that gives it.
 
 use crate::dialect::field::{Source, mix};
-use crate::dialect::role::{Kind, Role};
+use crate::dialect::role::{Kind, Object, Role};
 use crate::dialect::table::{NodeId, Table};
 
 #[derive(Clone, Copy)]
@@ -41,7 +41,9 @@ impl Place {
     #[inline]
     pub(super) fn element(self, table: &Table) -> Self {
         let node = self.node.and_then(|node| table.elements(node));
-        Self { is_in_list: true, ..self.child(table, node, 1, true) }
+        // Choices are separate answers, and spell nothing together.
+        let is_choice = node.is_some_and(|node| table.object(node) == Some(Object::Choice));
+        Self { is_in_list: !is_choice, ..self.child(table, node, 1, true) }
     }
 
     /// Whether its numbers are known to be no token ids.

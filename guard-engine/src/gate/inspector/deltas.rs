@@ -78,6 +78,7 @@ impl Inspector {
         }
         // Masking can serve both readings, but a check has to be given one.
         let is_ambiguous = self.reader.is_some()
+            && !self.has_no_more
             && !self.channels.choices[*choice as usize].has_ended
             && self
                 .growths

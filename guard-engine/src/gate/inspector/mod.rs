@@ -38,6 +38,8 @@ pub(super) struct Inspector {
     answers_json: bool,
     event: u64,
     has_broken_off: bool,
+    /// No more events will come, though the last one may be missing.
+    pub(super) has_no_more: bool,
     /// For texts that are complete within one field.
     whole: Scanner,
     decoded: Vec<u8>,
@@ -69,6 +71,7 @@ impl Inspector {
             answers_json: false,
             event: 0,
             has_broken_off: false,
+            has_no_more: false,
             whole: Scanner::default(),
             decoded: Vec::new(),
             masked: Vec::new(),
@@ -104,7 +107,8 @@ impl Inspector {
             }
         }
         // Only now is it known which texts this event feeds.
-        for field in fields.iter() {
+        let has_other_texts = self.channels.channels.len() > 1;
+        for field in fields.iter().filter(|_| has_other_texts) {
             if let Meaning::Delta(_, kind) = field.meaning
                 && let Some(phase) = kind.phase()
             {

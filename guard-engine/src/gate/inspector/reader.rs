@@ -28,6 +28,8 @@ pub(super) struct Reader {
     members: Vec<(Member, Field, Range<usize>)>,
     /// Strings that are read together with the others of their list or channel.
     scattered: Vec<(Key, Vec<u8>)>,
+    /// Texts inside mirrors that have not always repeated another.
+    diverged: FxHashSet<Key>,
     ends: Vec<Piece>,
     /// Of each text that may be cumulative: its epoch, and how much of it has been given.
     given: FxHashMap<u64, (u32, usize)>,
@@ -80,6 +82,7 @@ impl Reader {
             has_items: false,
             members: Vec::new(),
             scattered: Vec::new(),
+            diverged: FxHashSet::default(),
             ends: Vec::new(),
             given: FxHashMap::default(),
             edited: Vec::new(),
@@ -121,10 +124,12 @@ impl Reader {
         match field.meaning {
             Meaning::Delta(_, Kind::ToolInput) => self.member(masked, Member::Arguments, field),
             Meaning::Delta(_, kind) => self.text(masked, field, delta(kind)),
-            Meaning::Unlisted if field.list != 0 => {
-                self.text(masked, field, Key { item: field.list, ..delta(Kind::Unlisted) })
+            Meaning::Unlisted => {
+                self.text(masked, field, delta(Kind::Unlisted));
+                if field.list != 0 {
+                    self.text(masked, field, Key { item: !field.list, ..delta(Kind::Unlisted) });
+                }
             }
-            Meaning::Unlisted => self.text(masked, field, delta(Kind::Unlisted)),
             // Its call has it.
             Meaning::Whole(_, Kind::ToolInput) => {}
             Meaning::Whole(_, kind) => {
@@ -230,18 +235,25 @@ impl Reader {
             }
             is_same
         });
-        let fingerprint = |text: &[u8]| hash(&Vec::from_iter(letters(text).map(|(_, byte)| byte)));
+        // Segments and words may have lost their spaces and punctuation.
+        let gist = |text: &[u8]| hash(&Vec::from_iter(letters(text).map(|(_, byte)| byte)));
         let (mut known, mut is_repeat) = (FxHashSet::default(), false);
         for piece in &self.pieces.all {
             if let Piece::Text(key, range) = piece {
-                known.insert(fingerprint(self.pieces.get(range).as_bytes()));
+                let text = self.pieces.get(range).as_bytes();
+                known.insert(hash(text));
+                known.extend(key.is_whole.then(|| gist(text)));
                 is_repeat |= key.is_whole;
             }
         }
         for (key, text) in scattered {
-            if text.is_empty() || !known.insert(fingerprint(&text)) {
+            let is_new =
+                known.insert(if key.kind == Kind::Segment { gist(&text) } else { hash(&text) });
+            // A text that has once differed is given without gaps.
+            if text.is_empty() || !(is_new || self.diverged.contains(&key)) {
                 continue;
             }
+            self.diverged.extend((!key.is_whole && !is_repeat).then_some(key));
             let kind = if key.kind == Kind::Segment { Kind::Unlisted } else { key.kind };
             let (mut key, start) = (Key { kind, ..key }, self.pieces.text.len());
             // All that is complete shares one text, so that it costs a check one question.

@@ -27,6 +27,10 @@ impl Inspector {
         let choice = self.channels.choice(field.choice)?;
         let channel =
             self.channels.channel(choice, field.channel, Syntax::Plain, Kind::Unlisted)?;
+        let list = (field.list != 0).then(|| !mix(field.list, field.choice));
+        let list = list
+            .map(|key| self.channels.channel(choice, key, Syntax::Plain, Kind::Unlisted))
+            .transpose()?;
         let (value, is_first) = (hash(text), !self.histories.contains_key(&field.channel));
         let first = History { constant: Some(value), has_prose: false };
         let history = self.histories.entry(field.channel).or_insert(first);
@@ -37,7 +41,7 @@ impl Inspector {
         // Such as an id that every event repeats. A model's text does not begin that way.
         let is_label = !is_first && history.constant.is_some() && text.len() >= 4 && has_letter;
         if is_label || (text.ends_with(b"}") && text.contains(&b'"') && is_document(text)) {
-            self.channels.settle_channel(channel);
+            list.into_iter().chain([channel]).for_each(|fed| self.channels.settle_channel(fed));
             field.meaning = Meaning::Whole(Syntax::Plain, Kind::Unlisted);
             return Ok(None);
         }
@@ -48,12 +52,7 @@ impl Inspector {
             self.channels.grow(choice, text.len(), self.event);
         }
         let delta = self.channels.feed(channel, text, self.event);
-        let mut in_list = None;
-        if field.list != 0 {
-            let key = mix(field.list, field.choice);
-            let list = self.channels.channel(choice, !key, Syntax::Plain, Kind::Unlisted)?;
-            in_list = Some(self.channels.feed(list, text, self.event));
-        }
+        let in_list = list.map(|list| self.channels.feed(list, text, self.event));
         self.channels.scan(&mut self.whole, Syntax::Plain, text);
         let matches_alone = self.whole.touches(0..text.len());
         Ok(Some(Part::Unlisted { place: Place::of(field), delta, in_list, matches_alone }))

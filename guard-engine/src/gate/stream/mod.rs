@@ -75,13 +75,24 @@ impl Stream {
     pub(super) fn push(&mut self, event: &[u8], emit: Emit<'_>) -> Result<(), Interrupt> {
         self.check_size(event.len())?;
         if self.envelope.fits(event, &mut self.walker.fields) {
-            return self.admit(event, self.last_effect, emit).map(drop);
+            self.inspect(event)?;
+            return self.admit(event, self.last_effect, emit);
         }
         self.envelope.forget();
         self.walker.fields.clear();
         let is_first = std::mem::take(&mut self.is_first);
         let effect = self.read(event, is_first)?;
-        let is_rewritten = self.admit(event, effect, emit)?;
+        let effect = self.notice_failure(effect);
+        let inspected = self.inspect(event);
+        if let Some(json) = self.next_first.take() {
+            // After a fault, some of its texts have not been scanned.
+            let is_scanned = !matches!(inspected, Err(Interrupt::Fault(_)));
+            let first = is_scanned.then(|| Inspector::safe_copy(event, json, &self.parts));
+            self.first = Some(first.unwrap_or_default());
+        }
+        inspected?;
+        let is_rewritten = self.parts.iter().any(|part| matches!(part, Part::Replace { .. }));
+        self.admit(event, effect, emit)?;
         // A BOM is dropped only from the first event, so that one is no model for the others.
         if !is_rewritten && !is_first && matches!(effect, Some(Effect::None | Effect::Feeds(..))) {
             self.envelope.keep(event, &mut self.walker.fields);
@@ -101,6 +112,8 @@ impl Stream {
             self.inspector.settle()?;
             return self.drain(0, emit);
         }
+        self.inspector.has_no_more = true;
+        self.drain(0, emit)?;
         // Without its last event a stream may have been cut in the middle of a secret.
         let is_complete = is_framed || self.has_ended;
         if is_complete && self.queue.is_empty() { Ok(()) } else { Err(ServerFault::Died.into()) }
@@ -168,37 +181,39 @@ impl Stream {
         self.dialect.unwrap_or_else(|| &UNDECIDED)
     }
 
-    /// Judges the event whose fields the walker has. Returns whether a whole text in it is masked.
-    fn admit(
-        &mut self,
-        event: &[u8],
-        mut effect: Option<Effect>,
-        emit: Emit<'_>,
-    ) -> Result<bool, Interrupt> {
-        if effect == Some(Effect::Fails)
-            || self.walker.fields.iter().any(|field| field.meaning == Meaning::Error)
-        {
-            // Generation broke off, perhaps in the middle of a secret.
-            if !self.queue.is_empty() {
-                self.queue.clear();
-                self.inspector.break_off();
-            }
-            effect = Some(Effect::Fails);
-            self.has_ended = true;
+    /// Gives the effect of the event in hand, which is a failure if it has an error.
+    fn notice_failure(&mut self, effect: Option<Effect>) -> Option<Effect> {
+        let has_error = self.walker.fields.iter().any(|field| field.meaning == Meaning::Error);
+        if !has_error && effect != Some(Effect::Fails) {
+            return effect;
         }
+        // Generation broke off, perhaps in the middle of a secret.
+        if !self.queue.is_empty() {
+            self.queue.clear();
+            self.inspector.break_off();
+        }
+        self.has_ended = true;
+        Some(Effect::Fails)
+    }
+
+    /// Scans the event whose fields the walker has.
+    #[inline]
+    fn inspect(&mut self, event: &[u8]) -> Result<(), Interrupt> {
         self.parts.clear();
         let dialect = self.dialect();
         let inspected =
             self.inspector.inspect(event, &mut self.walker.fields, dialect, &mut self.parts);
-        let is_rewritten = self.parts.iter().any(|part| matches!(part, Part::Replace { .. }));
-        if let Some(json) = self.next_first.take() {
-            // After a fault, some of its texts have not been scanned.
-            let is_scanned = !matches!(inspected, Err(Interrupt::Fault(_)));
-            let first = is_scanned.then(|| Inspector::safe_copy(event, json, &self.parts));
-            self.first = Some(first.unwrap_or_default());
-        }
         self.has_text = self.has_text || self.marks().any(|mark| matches!(mark, Mark::Text));
-        inspected?;
+        inspected
+    }
+
+    /// Emits what the scanned event has settled, and the event itself unless it has to wait.
+    fn admit(
+        &mut self,
+        event: &[u8],
+        effect: Option<Effect>,
+        emit: Emit<'_>,
+    ) -> Result<(), Interrupt> {
         if self.inspector.is_cumulative() {
             self.repeated += self.last_length.min(event.len()) as u64;
         }
@@ -220,9 +235,10 @@ impl Stream {
         }
         if self.queue.is_empty() && self.parts.iter().all(|part| self.inspector.is_settled(part)) {
             let settled = Settled { event, parts: &self.parts, effect, lookahead: 0 };
+            let dialect = self.dialect();
             settled.emit(&mut self.inspector, dialect, emit)?;
             self.parts.clear();
-            return Ok(is_rewritten);
+            return Ok(());
         }
         let limits = self.limits;
         if self.parts.iter().any(|part| self.inspector.doubt(part) > limits.unit) {
@@ -230,7 +246,7 @@ impl Stream {
         }
         self.check_size(self.queue.size())?;
         self.queue.push(event, self.parts.drain(..), effect);
-        Ok(is_rewritten)
+        Ok(())
     }
 
     /// `in_hand` counts the event that has been scanned and not queued, if there is one.
