@@ -14,6 +14,7 @@ macro_rules! dialects {
 dialects! {
     openai,
     anthropic,
+    cohere,
     realtime,
     responses,
     media,
