@@ -5,6 +5,7 @@ mod ebpf;
 mod fuzz;
 mod mutants;
 mod package;
+mod servers;
 mod shell;
 mod sidecar;
 mod test;
@@ -39,6 +40,8 @@ enum Task {
     },
     /// Take the package through its life in a virtual machine
     Vm,
+    /// Drive real vLLM, SGLang and Triton through the guard; needs root
+    Servers(servers::Options),
     /// Record what nemoguardrails makes of the tests' Colang programs
     Oracle,
     /// Measure speed and memory, beside nginx and others
@@ -74,6 +77,7 @@ fn main() -> anyhow::Result<()> {
         Task::Cuda => sidecar::build_for_cuda().map(|binary| println!("{}", binary.display())),
         Task::Package { cuda } => package::all(cuda),
         Task::Vm => vm::run(),
+        Task::Servers(options) => servers::run(options),
         Task::Oracle => beside_nemo("record", "dev"),
         Task::Bench(bench::Options { part: Some(bench::Part::Flows), .. }) => {
             beside_nemo("time", "tool")

@@ -82,5 +82,9 @@ fn lint_python() -> Result<()> {
             "tests/flows",
             "gpu-verdict/recipe",
         ])
+        .run()?;
+    // The shims derive from classes of the servers, which are not installed either.
+    Command::new(python.join("mypy"))
+        .args(["--strict", "--ignore-missing-imports", "--allow-subclassing-any", "tests/servers"])
         .run()
 }

@@ -107,13 +107,24 @@ pub(crate) fn venv(name: &str, requirements: &str) -> Result<PathBuf> {
         }
         Command::new("python3").args(["-m", "venv"]).arg(folder).run()
     })?;
-    let (wanted, stamp) = (fs::read(requirements)?, folder.join("requirements.txt"));
+    pip(&folder, &[], requirements)?;
+    Ok(folder.join("bin"))
+}
+
+/// Installs a file's requirements into an environment, unless it has just those already.
+pub(crate) fn pip(environment: &Path, options: &[&str], requirements: &str) -> Result<()> {
+    let (wanted, stamp) = (fs::read(requirements)?, environment.join("requirements.txt"));
     if fs::read(&stamp).ok().as_ref() != Some(&wanted) {
         eprintln!("xtask: installing the Python packages of {requirements}");
-        Command::new(folder.join("bin/pip")).args(["install", "-qr", requirements]).run()?;
+        Command::new(environment.join("bin/python"))
+            .args(["-m", "pip", "install", "--quiet"])
+            .env("PIP_ROOT_USER_ACTION", "ignore")
+            .args(options)
+            .args(["--requirement", requirements])
+            .run()?;
         fs::write(stamp, wanted)?;
     }
-    Ok(folder.join("bin"))
+    Ok(())
 }
 
 pub(crate) const CHAT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -203,7 +214,7 @@ fn apt(package: &str) -> Result<()> {
         .run()
 }
 
-fn conda(name: &str, arguments: &[&str]) -> Result<PathBuf> {
+pub(crate) fn conda(name: &str, arguments: &[&str]) -> Result<PathBuf> {
     install(name, |folder| {
         let program = ["micromamba", "mamba", "conda"].into_iter().find_map(find);
         let program = program
@@ -217,7 +228,7 @@ fn conda(name: &str, arguments: &[&str]) -> Result<PathBuf> {
 }
 
 /// Runs `steps` unless an earlier run got to their end.
-fn install(name: &str, steps: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+pub(crate) fn install(name: &str, steps: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let cache = match std::env::var_os("XDG_CACHE_HOME") {
         Some(folder) => folder.into(),
         None => home()?.join(".cache"),

@@ -1,0 +1,132 @@
+//! Starts each server on a CPU, with the shims that stand in for a GPU.
+
+use std::fs::{self, File};
+use std::net::TcpStream;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use guard_tests::client::Peer;
+use guard_tests::guard::Process;
+use guard_tests::http::Message;
+use guard_tests::oracle::Vocabulary;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::Arguments;
+
+pub(crate) const PORT: u16 = 8000;
+const SHIMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/servers/shims");
+
+/// The server ends, with its children, when this is dropped.
+pub(crate) fn start(arguments: &Arguments) -> Result<(Process, TempDir)> {
+    let Arguments { server, environment, model, .. } = arguments;
+    let folder = tempfile::tempdir()?;
+    // By a relative name, so that no path of this machine gets into a recording.
+    symlink(model, folder.path().join("smol"))?;
+    let (mut command, health) = match server.as_str() {
+        "vllm" => (vllm(environment), "/health"),
+        "sglang" => (sglang(environment, folder.path()), "/v1/models"),
+        _ => (triton(environment, folder.path())?, "/v2/health/ready"),
+    };
+    let log = folder.path().join("log");
+    let file = File::create(&log)?;
+    command.current_dir(&folder).process_group(0).stdout(file.try_clone()?).stderr(file);
+    command.envs([("DO_NOT_TRACK", "1"), ("HF_HUB_OFFLINE", "1"), ("OMP_NUM_THREADS", "1")]);
+    command.envs(["HOME", "XDG_CACHE_HOME"].map(|name| (name, folder.path())));
+    let (mut process, start) = (Process(command.spawn()?), Instant::now());
+    while get(PORT, health).is_none_or(|reply| reply.status() != 200) {
+        if process.0.try_wait()?.is_some() || start.elapsed() > Duration::from_secs(900) {
+            bail!("{server} did not start:\n{}", fs::read_to_string(log)?);
+        }
+        std::thread::sleep(Duration::from_millis(500));
+    }
+    println!("\n{server} started in {} s", start.elapsed().as_secs());
+    Ok((process, folder))
+}
+
+pub(crate) fn get(port: u16, path: &str) -> Option<Message> {
+    let mut peer = Peer::new(TcpStream::connect(("127.0.0.1", port)).ok()?);
+    peer.send(format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n"));
+    peer.message()
+}
+
+/// From the model's own tokenizer. It writes a space and a line break as letters.
+pub(crate) fn vocabulary(model: &Path) -> Result<Vocabulary> {
+    let tokenizer: Value = serde_json::from_slice(&fs::read(model.join("tokenizer.json"))?)?;
+    let tokens = tokenizer["model"]["vocab"].as_object().context("the tokenizer has no vocab")?;
+    let entry = |(token, id): (&String, &Value)| {
+        Some((id.as_u64()?, token.replace('Ġ', " ").replace('Ċ', "\n")))
+    };
+    Ok(tokens.iter().filter_map(entry).collect())
+}
+
+fn vllm(environment: &Path) -> Command {
+    let mut command = Command::new(environment.join("bin/vllm"));
+    command.args(
+        "serve smol --host 127.0.0.1 --port 8000 --dtype float32 --max-model-len 2048 --enforce-eager \
+         --no-enable-prefix-caching --no-enable-chunked-prefill --enable-auto-tool-choice \
+         --tool-call-parser hermes --enable-scale-out"
+            .split(' '),
+    );
+    command.env("PYTHONPATH", format!("{SHIMS}/vllm")).envs([
+        ("VLLM_NO_USAGE_STATS", "1"),
+        ("VLLM_HOST_IP", "127.0.0.1"),
+        ("VLLM_ENABLE_COHERE_API", "1"),
+    ]);
+    command
+}
+
+fn sglang(environment: &Path, folder: &Path) -> Command {
+    let mut command = Command::new(environment.join("bin/python"));
+    command.args(
+        "-m sglang.launch_server --model-path smol --host 127.0.0.1 --port 8000 --device cpu \
+         --dtype float32 --attention-backend torch_native --sampling-backend pytorch \
+         --disable-overlap-schedule --max-total-tokens 4096 --context-length 2048 \
+         --max-running-requests 8 --enable-metrics --skip-server-warmup --sleep-on-idle"
+            .split(' '),
+    );
+    // Without this, it opens a port on every interface.
+    let rendezvous = format!("file://{}/rendezvous", folder.display());
+    command.env("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", rendezvous);
+    command.env("PYTHONPATH", format!("{SHIMS}/sglang")).envs([
+        ("SGLANG_USE_CPU_ENGINE", "1"),
+        ("SGLANG_HOST_IP", "127.0.0.1"),
+        ("GLOO_SOCKET_IFNAME", "lo"),
+        ("TORCHDYNAMO_DISABLE", "1"),
+    ]);
+    command
+}
+
+fn triton(environment: &Path, folder: &Path) -> Result<Command> {
+    let packages = environment.join("lib/python3.11/site-packages");
+    let server = packages.join("pytriton/tritonserver");
+    let (program, stub) = (server.join("bin/tritonserver"), "triton_python_backend_stub");
+    let installed_stub = server.join("backends/python").join(stub);
+    fs::copy(server.join("python_backend_stubs/3.11").join(stub), &installed_stub)?;
+    for file in [&program, &installed_stub] {
+        fs::set_permissions(file, fs::Permissions::from_mode(0o755))?;
+    }
+    let config = fs::read_to_string(format!("{SHIMS}/triton/config.pbtxt"))?;
+    for (name, is_decoupled) in [("whole", false), ("deltas", true), ("cumulative", true)] {
+        let model = folder.join("models").join(name);
+        fs::create_dir_all(model.join("1"))?;
+        fs::copy(format!("{SHIMS}/triton/model.py"), model.join("1/model.py"))?;
+        let policy = format!("model_transaction_policy {{ decoupled: {is_decoupled} }}");
+        fs::write(model.join("config.pbtxt"), config.clone() + &policy)?;
+    }
+    let mut command = Command::new(program);
+    command.args(
+        "--model-repository models --http-address 127.0.0.1 --http-port 8000 --allow-grpc false \
+         --metrics-address 127.0.0.1 --metrics-port 8002 --backend-directory"
+            .split(' '),
+    );
+    command.arg(server.join("backends"));
+    let libraries = [environment.join("lib"), packages.join("nvidia_pytriton.libs")];
+    command.env("LD_LIBRARY_PATH", std::env::join_paths(libraries)?);
+    command.env("PYTHONHOME", environment).env("TOKENIZER", folder.join("smol/tokenizer.json"));
+    Ok(command)
+}

@@ -1,0 +1,82 @@
+//! Installs vLLM, SGLang and Triton for a CPU, and has the tests' rig drive them through the guard.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+
+use crate::shell::{self, Run};
+use crate::tools;
+
+#[derive(Args)]
+pub(crate) struct Options {
+    /// Only these servers
+    servers: Vec<Server>,
+    /// Write the exchanges to tests/fixtures/servers, for the tests to replay
+    #[arg(long)]
+    record: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Server {
+    Triton,
+    Vllm,
+    Sglang,
+}
+
+pub(crate) fn run(options: Options) -> Result<()> {
+    tools::system("ip", "iproute2")?;
+    let clients = tools::venv("server-clients", &requirements("clients"))?.join("python");
+    let model = model(&clients)?;
+    shell::cargo("build --quiet -p guard-tests --bin guard --bin servers").run()?;
+    let all = Server::value_variants();
+    for server in if options.servers.is_empty() { all } else { &options.servers } {
+        let (name, environment) = match server {
+            Server::Triton => ("triton", triton()?),
+            Server::Vllm => ("vllm", vllm()?),
+            Server::Sglang => ("sglang", sglang()?),
+        };
+        Command::new(shell::target().join("debug/servers"))
+            .arg(name)
+            .args([&environment, &model, &clients])
+            .args(options.record.then_some("--record"))
+            .run()?;
+    }
+    Ok(())
+}
+
+fn triton() -> Result<PathBuf> {
+    // The server's Python back end is linked against a shared libpython.
+    let folder = tools::conda("triton", &["python=3.11", "pip"])?;
+    tools::pip(&folder, &["--no-deps"], &requirements("triton"))?;
+    Ok(folder)
+}
+
+fn vllm() -> Result<PathBuf> {
+    let folder = tools::conda("vllm", &["python=3.13", "pip", "pytorch=2.14.*=cpu*"])?;
+    tools::pip(&folder, &["--no-deps"], &requirements("vllm"))?;
+    Ok(folder)
+}
+
+fn sglang() -> Result<PathBuf> {
+    let python = vllm()?.join("bin/python");
+    let folder = tools::install("sglang", |folder| {
+        Command::new(python).args(["-m", "venv", "--system-site-packages"]).arg(folder).run()
+    })?;
+    tools::pip(&folder, &["--no-deps"], &requirements("sglang"))?;
+    Ok(folder)
+}
+
+/// The tests' chat model, as the hub has it.
+fn model(python: &Path) -> Result<PathBuf> {
+    const DOWNLOAD: &str = "import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], \
+        local_dir=sys.argv[2], allow_patterns=['*.json', 'model.safetensors', 'merges.txt'])";
+    tools::install("server-model", |folder| {
+        Command::new(python).args(["-c", DOWNLOAD, tools::CHAT_MODEL]).arg(folder).run()
+    })
+}
+
+fn requirements(name: &str) -> String {
+    format!("tests/servers/requirements/{name}.txt")
+}
