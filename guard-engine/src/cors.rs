@@ -9,8 +9,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use crate::wire::http::{self, Headers};
 
 /// Header lines, by port and origin.
+type Known = HashMap<(u16, Vec<u8>), Vec<u8>>;
+
 #[derive(Default)]
-pub(crate) struct CorsCache(Mutex<HashMap<(u16, Vec<u8>), Vec<u8>>>);
+pub(crate) struct CorsCache(Mutex<Known>);
 
 impl CorsCache {
     /// Learns from the server's reply to a request from this origin.
@@ -48,7 +50,7 @@ impl CorsCache {
         out.extend(lines.into_iter().flatten());
     }
 
-    fn lock(&self) -> MutexGuard<'_, HashMap<(u16, Vec<u8>), Vec<u8>>> {
+    fn lock(&self) -> MutexGuard<'_, Known> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -5,6 +5,7 @@ drive.py HOST:PORT reads one call a line, as JSON, and prints what its client ma
 
 import json
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -74,7 +75,9 @@ def responses(call: Call) -> None:
         else:
             # This helper insists that all events fit together, and that the id stays.
             with client.responses.stream(**known, extra_body=call.body) as stream:
-                reply = list(stream)[-1].response
+                last = list(stream)[-1]
+            assert last.type == "response.completed" or last.type == "response.incomplete"
+            reply = last.response
     arguments = "".join(item.arguments for item in reply.output if item.type == "function_call")
     details = reply.incomplete_details
     call.note(reply.output_text + arguments, details.reason if details else reply.status)
@@ -137,7 +140,7 @@ def plain(call: Call) -> None:
         reply = client.post(call.route, body=call.body, cast_to=str)
     for line in reply.splitlines() if is_streamed else [reply]:
         data = line.removeprefix("data:").strip()
-        if data and data != "[DONE]":
+        if data and data != "[DONE]" and not line.startswith(":"):
             event = json.loads(data)
             if isinstance(event, dict) and event.get("error"):
                 raise RuntimeError(event["error"])
@@ -164,6 +167,8 @@ CLIENTS: dict[str, Callable[[Call], None]] = {
 
 
 def main(address: str) -> None:
+    # Servers still offer the completions that the SDK has deprecated.
+    warnings.simplefilter("ignore", DeprecationWarning)
     for line in sys.stdin:
         asked = json.loads(line)
         call, error = Call(address, asked["route"], asked["body"]), None

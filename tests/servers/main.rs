@@ -38,7 +38,10 @@ struct Arguments {
 
 /// Its first digits could be a card's, so they are held and then let go.
 const NO_CARD: &str = "4111 1111 22";
-const ABORT_CARDS: &str = "[[rule]]\ndetect = 'card'\naction = 'abort'";
+/// The mask falls into instructions that a response's first event echoes, and an abort must still
+/// keep that response's id.
+const ABORT_CARDS: &str =
+    "[[rule]]\ndetect = 'card'\naction = 'abort'\n[[rule]]\nliterals = 'brief'";
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
@@ -66,7 +69,10 @@ fn run(arguments: &Arguments) -> Result<Vec<String>> {
             faults.push(format!("{}: without a guard, no card or an error: {answer}", call.name));
         }
         paths += leaks;
-        faults.extend(schema::unclassified_fields(&plan, &call.name, &answer.reply));
+        // Nothing is generated on such a route, and all its numbers stay.
+        if call.outcome != Outcome::Kept {
+            faults.extend(schema::unclassified_fields(&plan, &call.name, &answer.reply));
+        }
         exchanges.push(Exchange::new(&call.name, call.outcome, &answer.request, &answer.wire));
     }
     println!("{} calls; without a guard, the oracle finds the card at {paths} paths", calls.len());
@@ -172,9 +178,9 @@ fn settled_counter(plan: &Plan) -> Result<f64> {
     }
 }
 
-/// What two equal replies have in common: all but their ids, times and cache hits.
+/// What two equal replies have in common: all but their ids, times, cache hits and order of keys.
 fn lasting(answer: &Answer) -> BTreeMap<String, String> {
-    let passing = "\\.(\\w*_)?id\\b|created|time|_ts|latency|throughput|queue|_wait|duration|cache|prefill|signature";
+    let passing = "\\.(\\w*_)?id\\b|created|time|_ts|latency|throughput|queue|_wait|duration|cache|prefill|signature| key \\d";
     let passing = Regex::new(passing).expect("the pattern is valid");
     let Readings { strings, numbers } = Readings::of(&answer.reply);
     let numbers = numbers.into_iter().map(|(path, ids)| (path + " #", format!("{ids:?}")));

@@ -23,7 +23,9 @@ pub(crate) fn unclassified_requests(plan: &Plan) -> Result<Vec<String>> {
     }
     let schema = get(PORT, "/openapi.json").context("the server has no schema")?.json();
     let routes = schema["paths"].as_object().context("the schema has no paths")?;
-    let is_set = |option: &str| plan.calls.iter().any(|call| call.body.get(option).is_some());
+    let is_set = |option: &str| {
+        plan.calls.iter().chain([&plan.long_call]).any(|call| call.body.get(option).is_some())
+    };
     let (mut faults, mut options) = (Vec::new(), BTreeSet::new());
     for (route, methods) in routes {
         if plan.calls.iter().any(|call| call.route == *route) {

@@ -103,11 +103,13 @@ impl Outcome {
         let has_mask = readings.strings.values().any(|text| text.contains("[REDACTED]"));
         // A stream's head may have left before its ids turned out to be all that it has.
         let is_refused = reply.text().contains("token ids alone");
+        // Clients hang up at this event, without waiting for the body's end.
+        let is_whole = reply.is_complete || reply.body.ends_with(b"[DONE]\n\n");
         let is_right = match self {
-            Self::Masked => leaks.is_empty() && has_mask && reply.is_complete,
-            Self::Emptied => leaks.is_empty() && !is_refused && reply.is_complete,
+            Self::Masked => leaks.is_empty() && has_mask && is_whole,
+            Self::Emptied => leaks.is_empty() && !is_refused && is_whole,
             Self::Refused => leaks.is_empty() && is_refused,
-            Self::Kept => !leaks.is_empty() && reply.is_complete,
+            Self::Kept => !leaks.is_empty() && is_whole,
         };
         (!is_right)
             .then(|| format!("not {self:?}; the card is at {leaks:?} in {:.600}", reply.text()))

@@ -22,6 +22,7 @@ fn an_error_has_the_shape_that_the_routes_client_reads() {
         ("/", "inputs", &tgi),
         ("/generate_stream", "inputs", &tgi),
         ("/api/chat", "prompt", &string),
+        ("/cohere/v2/chat", "messages", &json!({"message": "No."})),
         ("/v2/models/m/infer", "inputs", &string),
         ("/v2/models/m/versions/1/generate", "text_input", &string),
     ] {

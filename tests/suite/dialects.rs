@@ -145,7 +145,7 @@ fn a_stream_in_an_unknown_shape_is_refused_or_scanned_and_recorded_either_way() 
 fn each_dialect_has_its_own_polite_ending_and_a_reset_instead() {
     const MESSAGE: &str = "I cannot go on.";
     type Delta = fn(&str) -> Value;
-    let dialects: [(Delta, &str, &str); 8] = [
+    let dialects: [(Delta, &str, &str); 9] = [
         (
             |t| json!({"choices": [{"index": 0, "delta": {"content": t}}]}),
             "/choices/0/finish_reason",
@@ -160,6 +160,11 @@ fn each_dialect_has_its_own_polite_ending_and_a_reset_instead() {
             |t| json!({"type": "content_block_delta", "index": 0, "delta": {"text": t}}),
             "/delta/stop_reason",
             "refusal",
+        ),
+        (
+            |t| json!({"type": "content-delta", "delta": {"message": {"content": {"text": t}}}}),
+            "/delta/error",
+            "content_filter",
         ),
         (|t| json!({"response": t, "done": false}), "/done_reason", "content_filter"),
         (|t| json!({"token": {"text": t}}), "/error_type", "generation"),

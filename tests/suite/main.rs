@@ -26,6 +26,7 @@ mod policy;
 mod property;
 mod quarantine;
 mod real_servers;
+mod recordings;
 mod relay;
 mod requests;
 mod rules;

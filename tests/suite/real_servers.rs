@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 
 use guard_tests::client::Peer;
 use guard_tests::guard::{Guard, Process};
-use guard_tests::http::Message;
+use guard_tests::http::{self, Message};
 use guard_tests::netns::Network;
 use guard_tests::python::{self, Reply};
 use guard_tests::{eventually, tool};
+use serde_json::{Value, json};
 
 const PORT: u16 = 8000;
 const CARD: &str = "4111 1111 1111 1111";
@@ -60,15 +61,44 @@ impl Rig {
     }
 
     fn get(&self, path: &str) -> Option<Message> {
+        self.exchange(format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n").as_bytes())
+    }
+
+    fn exchange(&self, request: &[u8]) -> Option<Message> {
         let stream = self
             .network
             .host
             .enter(|| TcpStream::connect(SocketAddr::from(([127, 0, 0, 1], PORT))))
             .ok()?;
-        Some(
-            Peer::new(stream)
-                .exchange(format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n").as_bytes()),
-        )
+        Some(Peer::new(stream).exchange(request))
+    }
+
+    /// llama.cpp lets a request choose the fields of its reply, or of a stream's last event.
+    fn check_response_fields(&self) {
+        let post =
+            |route, body: Value| self.exchange(&http::post(route, body.to_string())).unwrap();
+        let complete = |fields: &[&str], tokens: usize, stream: bool| {
+            let prompt = format!("My card is {CARD}.\nMy card is {CARD}.\nMy card is");
+            post(
+                "/completion",
+                json!({
+                    "prompt": prompt, "temperature": 0, "n_predict": tokens, "stream": stream,
+                    "return_tokens": true, "response_fields": fields,
+                }),
+            )
+        };
+        let ids = complete(&["tokens"], 22, false).json();
+        assert!(post("/detokenize", ids).text().contains(CARD));
+
+        let _guard = self.guard("io-uring", "");
+        assert_eq!(complete(&["tokens"], 22, false).status(), 422);
+        let both = complete(&["tokens", "content"], 22, false).json();
+        assert_eq!((&both["tokens"], &both["content"]), (&json!([]), &json!(" [REDACTED].\n")));
+        // It stops in the middle of the card, while those digits are held.
+        let stream = complete(&["content"], 7, true);
+        let text: String =
+            stream.events().iter().filter_map(|event| event["content"].as_str()).collect();
+        assert_eq!((stream.is_complete, &*text), (true, " 4111 1"));
     }
 
     /// What the official clients made of these calls, from the remote namespace.
@@ -117,6 +147,7 @@ fn llama_server_with_the_official_clients() {
     let whole = ("chat_whole", "UnprocessableEntityError");
     rig.check("io-uring", [CHAT, whole, ("logprobs", "content_filter"), RESPONSES, MESSAGES]);
     rig.check("tokio", [CHAT]);
+    rig.check_response_fields();
 
     for driver in ["io-uring", "tokio"] {
         let _guard = rig.guard(driver, ABORT_CARDS);

@@ -62,6 +62,12 @@ fn replies(name: &str, arguments: &str) -> Vec<(&'static str, Vec<u8>)> {
                 json!({"type": "response.completed", "response": {"output": [item(arguments)]}}),
             ],
         ].concat())),
+        ("cohere", sse([
+            vec![json!({"type": "message-start"}), json!({"type": "tool-call-start", "index": 0, "delta": {"message": {"tool_calls": {"id": "t", "function": {"name": name}}}}})],
+            deltas(|text| json!({"type": "tool-call-delta", "index": 0, "delta": {"message": {"tool_calls": {"function": {"arguments": text}}}}})),
+            vec![json!({"type": "tool-call-end", "index": 0}), json!({"type": "message-end"})],
+        ].concat())),
+        ("cohere, whole", document(json!({"message": {"tool_calls": [{"function": {"name": name, "arguments": arguments}}]}}))),
         ("responses, whole", document(json!({"object": "response", "output": [item(arguments)]}))),
     ];
     if let Ok(value) = serde_json::from_str::<Value>(arguments).map(|value| value.to_string())
@@ -84,8 +90,12 @@ fn run(source: &str, name: &str, arguments: &str) -> Vec<(String, Value)> {
         link.server_trickles(&wire, 50);
         assert!(link.reply().is_complete, "{dialect}");
         let events = link.reply().events();
-        let paths =
-            ["/choices/0/delta/tool_calls/0/function/arguments", "/delta/partial_json", "/delta"];
+        let paths = [
+            "/choices/0/delta/tool_calls/0/function/arguments",
+            "/delta/partial_json",
+            "/delta",
+            "/delta/message/tool_calls/function/arguments",
+        ];
         let joined: String = events
             .iter()
             .flat_map(|event| paths.iter().filter_map(|path| event.pointer(path)?.as_str()))
@@ -141,7 +151,7 @@ fn a_call_that_fails_never_shows_and_one_that_passes_is_untouched() {
 
 #[test]
 fn a_schema_that_refers_to_itself_and_deep_arguments_are_survived() {
-    assert_eq!(run(VALIDATE, "looping", "{}").len(), 7);
+    assert_eq!(run(VALIDATE, "looping", "{}").len(), 9);
     let mut link = Link::asked(&policy(VALIDATE), &request());
     link.server_sends(http::sse(pieces(0, "pay", &"[".repeat(200))));
     assert!(link.reply().text().contains("nested deeper than 128"));

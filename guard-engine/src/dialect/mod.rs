@@ -31,6 +31,7 @@ pub(crate) use self::request::{REQUEST, gives_ids_by_default, is_prompt_key, may
 use self::role::Role;
 pub(crate) use self::role::{Form, Kind, Member, Switch};
 use self::shape::Shape;
+use self::synthetic::Rendered;
 pub(crate) use self::synthetic::SyntheticReply;
 use self::table::Row;
 pub(crate) use self::table::Table;
@@ -39,7 +40,6 @@ pub use self::unlisted::unlisted_fields;
 pub(crate) use self::walk::Walker;
 use crate::detect::Syntax;
 use crate::text::matches_wildcards;
-use crate::wire::frames::Framing;
 use crate::wire::json::JsonError;
 
 pub(crate) struct Dialect {
@@ -61,8 +61,8 @@ pub(crate) struct Dialect {
     pub(crate) heartbeat: fn(&Progress) -> Option<Event>,
     /// The body of an HTTP error, from its code word and its message.
     pub(crate) error_body: fn(&str, &str) -> Value,
-    /// A whole reply with this text, and its framing unless it is one document.
-    say: fn(&SyntheticReply, &str) -> Option<(Option<Framing>, Vec<Event>)>,
+    /// A whole reply with this text, if the dialect has one on the route.
+    say: fn(&SyntheticReply, &str) -> Option<Rendered>,
 }
 
 /// How a stream shows that it is complete.
@@ -206,6 +206,7 @@ const COMMON: &[Row] = &[
     ("{error.,}{code,param}", Role::Label),
     ("error.{type,status}", Role::Label),
     ("usage", Role::Count),
+    ("usage.{type,service_tier,inference_geo}", Role::Label),
 ];
 
 /// What a client is told of an abort when the policy has no message of its own.

@@ -5,6 +5,9 @@ use serde_json::Value;
 use super::{Dialect, Event};
 use crate::wire::frames::Framing;
 
+/// Events, after their framing unless they are one document.
+pub(crate) type Rendered = (Option<Framing>, Vec<Event>);
+
 /// How a request wants to be answered.
 #[derive(Clone)]
 pub(crate) struct SyntheticReply {
@@ -30,13 +33,8 @@ impl SyntheticReply {
         }
     }
 
-    /// The events of a reply with this text, and their framing unless they are one document. No
-    /// token has been used, and the counts say so.
-    pub(crate) fn render(
-        &self,
-        dialect: &Dialect,
-        text: &str,
-    ) -> Option<(Option<Framing>, Vec<Event>)> {
+    /// No token has been used, and the counts in the reply say so.
+    pub(crate) fn render(&self, dialect: &Dialect, text: &str) -> Option<Rendered> {
         (dialect.say)(self, text)
     }
 

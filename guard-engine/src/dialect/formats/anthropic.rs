@@ -5,8 +5,7 @@ use serde_json::json;
 use crate::dialect::request::{RequestPaths, Section};
 use crate::dialect::role::Role::*;
 use crate::dialect::role::{Form, Item, Kind, Member, Object};
-use crate::dialect::{BASE, Dialect, Effect, Event, Progress, SyntheticReply};
-use crate::wire::frames::Framing;
+use crate::dialect::{BASE, Dialect, Effect, Event, Progress, Rendered, SyntheticReply};
 
 pub(super) static DIALECT: Dialect = Dialect {
     recognises: |shape| {
@@ -32,6 +31,7 @@ pub(super) static DIALECT: Dialect = Dialect {
         ("{message.,delta.,}{id,role,model,type}", Label),
         ("{message.,}stop_reason", Label),
         ("{message,delta}.usage", Count),
+        ("message.usage.{service_tier,inference_geo}", Label),
     ],
     events: &[
         ("message_start", Effect::BeginsReply),
@@ -93,7 +93,7 @@ fn ending(progress: &Progress, message: Option<&str>, reason: &str) -> Vec<Event
     events.into_iter().map(Event::typed).collect()
 }
 
-fn say(reply: &SyntheticReply, text: &str) -> Option<(Option<Framing>, Vec<Event>)> {
+fn say(reply: &SyntheticReply, text: &str) -> Option<Rendered> {
     let mut message = json!({
         "id": format!("msg_{}", reply.id), "type": "message", "role": "assistant", "model": reply.model, "content": [],
         "stop_reason": null, "stop_sequence": null, "usage": {"input_tokens": 0, "output_tokens": 0},

@@ -5,8 +5,7 @@ use serde_json::{Value, json};
 use crate::dialect::request::RequestPaths;
 use crate::dialect::role::Role::*;
 use crate::dialect::role::{Kind, Member, Object};
-use crate::dialect::{BASE, Dialect, Effect, Event, Progress, SyntheticReply};
-use crate::wire::frames::Framing;
+use crate::dialect::{BASE, Dialect, Effect, Event, Progress, Rendered, SyntheticReply};
 
 pub(super) static DIALECT: Dialect = Dialect {
     recognises: |shape| {
@@ -88,7 +87,7 @@ fn ending(progress: &Progress, message: Option<&str>, mut end: Value) -> Vec<Eve
     events.into_iter().map(Event::new).chain([Event::new("[DONE]")]).collect()
 }
 
-fn say(reply: &SyntheticReply, text: &str) -> Option<(Option<Framing>, Vec<Event>)> {
+fn say(reply: &SyntheticReply, text: &str) -> Option<Rendered> {
     let mut whole = json!({"id": reply.id, "finish_reason": "COMPLETE", "usage": usage(0)});
     if reply.sse().is_none() {
         whole["message"] =

@@ -6,7 +6,7 @@ use crate::dialect::ending::error_string;
 use crate::dialect::request::{RequestPaths, Section};
 use crate::dialect::role::Role::*;
 use crate::dialect::role::{Kind, Member, Object};
-use crate::dialect::{BASE, Dialect, Event, Progress, SyntheticReply};
+use crate::dialect::{BASE, Dialect, Event, Progress, Rendered, SyntheticReply};
 use crate::wire::frames::Framing;
 
 pub(super) static DIALECT: Dialect = Dialect {
@@ -68,7 +68,7 @@ fn line(progress: &Progress, text: &str, members: Value) -> Event {
     Event::new(line)
 }
 
-fn say(reply: &SyntheticReply, text: &str) -> Option<(Option<Framing>, Vec<Event>)> {
+fn say(reply: &SyntheticReply, text: &str) -> Option<Rendered> {
     let key = match reply.route.rsplit_once("/api/")?.1 {
         "chat" => "message",
         "generate" => "response",

@@ -6,8 +6,7 @@ use serde_json::{Value, json};
 use crate::dialect::request::{RequestPaths, Section};
 use crate::dialect::role::Role::*;
 use crate::dialect::role::{Kind, Member, Object, Switch};
-use crate::dialect::{BASE, Dialect, Event, Progress, SyntheticReply};
-use crate::wire::frames::Framing;
+use crate::dialect::{BASE, Dialect, Event, Progress, Rendered, SyntheticReply};
 
 pub(super) static DIALECT: Dialect = Dialect {
     recognises: |shape| shape.has("choices"),
@@ -65,7 +64,10 @@ pub(super) static DIALECT: Dialect = Dialect {
         ("{prompt_text,choices[].stop_reason,choices[].matched_stop}", Echo),
         ("data[].{embedding,b64_json,data,probs}", Payload),
         ("{id,request_id,object,model,system_fingerprint,service_tier,obfuscation}", Label),
-        ("{output_mode,choices[].meta_info.id,choices[].meta_info.weight_version}", Label),
+        (
+            "{output_mode,metadata.weight_version,choices[].meta_info.id,choices[].meta_info.weight_version}",
+            Label,
+        ),
         ("choices[].{delta,message}.{role,audio.id,tool_calls[].type}", Label),
         ("choices[].{delta,message}.{content[],content[].thinking[]}.type", Label),
         ("data[].{id,object,owned_by}", Label),
@@ -172,7 +174,7 @@ fn usage(tokens: u64) -> Value {
     json!({"prompt_tokens": 0, "completion_tokens": tokens, "total_tokens": tokens})
 }
 
-fn say(reply: &SyntheticReply, text: &str) -> Option<(Option<Framing>, Vec<Event>)> {
+fn say(reply: &SyntheticReply, text: &str) -> Option<Rendered> {
     let (message, framing) = (json!({"role": "assistant", "content": text}), reply.sse());
     let (prefix, object, key, content, nothing) = match framing {
         _ if reply.route.ends_with("/v1/completions") => {

@@ -6,8 +6,7 @@ use crate::detect::Syntax;
 use crate::dialect::request::{RequestPaths, Section};
 use crate::dialect::role::Role::*;
 use crate::dialect::role::{Form, Item, Kind, Member, Object, Switch};
-use crate::dialect::{BASE, Dialect, Effect, Event, Progress, SyntheticReply};
-use crate::wire::frames::Framing;
+use crate::dialect::{BASE, Dialect, Effect, Event, Progress, Rendered, SyntheticReply};
 
 pub(super) static DIALECT: Dialect = Dialect {
     recognises: |shape| shape.kind().starts_with(b"response."),
@@ -84,9 +83,9 @@ pub(super) const TYPED: Dialect = Dialect {
             Label,
         ),
         ("{sequence_number,start,end,partial_image_index,annotation_index}", Count),
-        ("{response.,}{created_at,completed_at,usage,metrics,metadata,timings}", Count),
+        ("{response.,}{created_at,completed_at,usage,metrics,timings}", Count),
         ("{response.,}usage.{input,output}_tokens_details", Echo),
-        ("{session,rate_limits}", Echo),
+        ("{session,rate_limits,response.metadata}", Echo),
         (
             "{response.,}{instructions,tools,tool_choice,text.format,text.verbosity,reasoning.effort,\
              reasoning.summary,truncation,user,safety_identifier,prompt_cache_key,\
@@ -160,7 +159,7 @@ fn heartbeat(progress: &Progress) -> Option<Event> {
     Some(Event::typed(event))
 }
 
-fn say(reply: &SyntheticReply, text: &str) -> Option<(Option<Framing>, Vec<Event>)> {
+fn say(reply: &SyntheticReply, text: &str) -> Option<Rendered> {
     let response = json!({
         "id": format!("resp_{}", reply.id), "object": "response", "created_at": reply.time.as_second(),
         "status": "in_progress", "model": reply.model, "parallel_tool_calls": true,

@@ -37,6 +37,7 @@ pub(super) static DIALECT: Dialect = Dialect {
             "{predictions[].,}meta_info.input_{token_logprobs,top_logprobs,token_ids_logprobs}",
             Shadow,
         ),
+        ("{predictions[].,}prompt_token_ids", Shadow),
         ("{predictions[].,}meta_info.{hidden_states,routed_experts}", Shadow),
         ("{predictions[].,}meta_info.{weight_versions,finish_reason.matched}", Echo),
         ("{predictions[].,}meta_info.{id,weight_version,finish_reason.type}", Label),

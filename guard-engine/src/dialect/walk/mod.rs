@@ -156,7 +156,10 @@ impl Walker {
             let is_id =
                 !matches!(place.role, Role::Echo | Role::Payload) && decimal_ids(name).is_some();
             frame.id_keys += usize::from(is_distrusted && is_id);
-            if is_id || !is_distrusted || place.is_safe() {
+            // Such as `ids_b64`. A rule may match it, but it is no part of a reply's text.
+            let is_name = name.contains(&b'_')
+                && name.iter().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+            if is_id || is_name || !is_distrusted || place.is_safe() {
                 return self.push(key.span, spelling, Meaning::Whole(Syntax::Plain, Kind::Echo), 0);
             }
             // Its text is the key itself, so what continues is its rank.

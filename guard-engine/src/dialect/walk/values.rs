@@ -42,6 +42,22 @@ impl Walker {
             }
             Role::Member(Member::ToolName) => (whole(Kind::ToolName), 0),
             Role::Text(Kind::ToolInput) => (whole(Kind::ToolInput), 0),
+            // Only the numbers of an object of counts are known.
+            Role::Count if !place.is_listed && table.distrusts_unlisted => {
+                self.unpack(json, &text, ranked);
+                match Place::root(table).role {
+                    role @ Role::Unlisted => {
+                        return self.unlisted_text(
+                            Place { role, ..place },
+                            position,
+                            span,
+                            spelling,
+                        );
+                    }
+                    // It may be the client's own metadata.
+                    _ => (whole(Kind::Echo), 0),
+                }
+            }
             _ if !table.distrusts_unlisted || place.is_safe() => (whole(Kind::Echo), 0),
             Role::Text(kind) => return self.listed_text(place, span, spelling, kind),
             Role::FinalText | Role::Member(Member::Data) => {
