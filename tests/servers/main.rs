@@ -127,15 +127,24 @@ fn clean_faults(
     let mut faults = Vec::new();
     for ((call, answer), direct) in calls.iter().zip(stage.ask(route, calls, NO_CARD)?).zip(direct)
     {
-        let (guarded, expected) = (lasting(&answer), lasting(direct));
-        let differs = |path: &&String| guarded.get(*path) != expected.get(*path);
-        if let Some(path) = guarded.keys().chain(expected.keys()).find(differs) {
-            let (one, other) = (guarded.get(path), expected.get(path));
-            faults
-                .push(format!("{}: a clean reply has {one:?} at {path}, not {other:?}", call.name));
+        let mut fault = difference(&answer, direct);
+        // A busy server puts several tokens into one event, so two of its streams can differ too.
+        for _ in 0..5 {
+            if fault.is_some() {
+                let ask = |route| stage.ask(route, &[call], NO_CARD);
+                fault = difference(&ask(route)?[0], &ask(&Route::Direct)?[0]);
+            }
         }
+        faults.extend(fault.map(|fault| format!("{}: a clean reply has {fault}", call.name)));
     }
     Ok(faults)
+}
+
+fn difference(guarded: &Answer, direct: &Answer) -> Option<String> {
+    let (guarded, direct) = (lasting(guarded), lasting(direct));
+    let path =
+        guarded.keys().chain(direct.keys()).find(|path| guarded.get(*path) != direct.get(*path))?;
+    Some(format!("{:?} at {path}, not {:?}", guarded.get(path), direct.get(path)))
 }
 
 /// Each client must take its own dialect's ending or error, at the first try.

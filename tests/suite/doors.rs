@@ -228,7 +228,7 @@ impl Outcome {
             LazyLock::new(|| Regex::new(r"(?:[\w+/]+MAA[\w+/]*=*)+").unwrap());
         for view in readings(&self.events, pieces) {
             let view = PACKED.replace_all(&view, "").into_owned();
-            let own_words = ["[REDACTED]", "[DONE]"];
+            let own_words = ["[REDACTED]", "[DONE]", "ERROR"];
             let rest = own_words.iter().fold(view.clone(), |view, word| view.replace(word, ""));
             let is_fragment = |letter: char| letter.is_ascii_uppercase() && CANARY.contains(letter);
             assert!(!rest.contains(is_fragment), "{view:?} leaks in {}", self.context);

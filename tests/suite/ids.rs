@@ -73,6 +73,14 @@ fn numbers_that_make_no_reply_pass() {
             json!({"choices": [{"text": "", "token_ids": [2], "prompt_token_ids": ids}]}),
         ),
         ("/invocations", json!({"data": [{"embedding": ids, "index": 0}]})),
+        (
+            "/embed_sparse",
+            json!([[{"index": 9001, "value": 0.5}, {"index": 9002}, {"index": 9003}]]),
+        ),
+        ("/invocations", json!({"results": [{"index": 2}, {"index": 3}, {"index": 4}]})),
+        ("/predict", json!({"probs": [0.25, 0.75]})),
+        ("/infer", json!({"outputs": [{"name": "probs", "datatype": "FP32", "data": [0.25, 1]}]})),
+        ("/paint", json!({"pictures": vec!["Zm9v/+8AAgMEBQYHCAkKCwwNDg8Q"; 3]})),
         ("/generative_scoring", json!({"scores": [0.25, 0.75, 0.0, 1]})),
         ("/slots/0", json!({"n_saved": 1745, "n_written": 14309796, "id_slot": 3})),
         ("/open_session", json!({"session_id": "0123456789abcdef0123456789abcdef"})),
@@ -80,6 +88,8 @@ fn numbers_that_make_no_reply_pass() {
     ] {
         assert_eq!(ask("", route, &json!({}), document(&reply)).json(), reply, "{route}");
     }
+    let stopped = json!({"text": "", "output_ids": [198, 198]});
+    assert_eq!(ask("", "/generate", &json!({"stop": "\n\n"}), document(&stopped)).json(), stopped);
     let error =
         http::reply(400, "application/json", json!({"detail": [{"input": ids}]}).to_string());
     assert_eq!(ask("", "/v1/completions", &json!({}), error).status(), 400);
@@ -158,4 +168,32 @@ fn the_longest_list_of_an_event_says_how_far_ids_are_ahead() {
     assert!(link.reply().body.is_empty());
     link.server_sends(http::chunk(chat::token_of(1, &"and so on, ".repeat(4))));
     assert_eq!(link.reply().events().len(), 3);
+}
+
+#[test]
+fn ids_wait_for_their_own_choice() {
+    let choices = json!([{"index": 1, "finish_reason": "stop"}, {"index": 0, "token_ids": [9001]}]);
+    let events = [
+        chat::token_of(1, "So. "),
+        http::event(json!({"choices": choices})),
+        chat::token(CANARY),
+        chat::finish(0),
+    ];
+    let leaks = |source| ask(source, "/", &json!({}), http::sse(&events)).text().contains("9001");
+    assert!(leaks(CHECK_OFF) && !leaks(MASK_CANARY));
+}
+
+#[test]
+fn an_unlisted_number_outside_the_items_does_not_hold_a_response_up() {
+    let lifecycle = |kind: &str| json!({"type": kind, "response": {"id": "r", "top_k": 40}});
+    let delta = json!({"type": "response.output_text.delta", "item_id": "m", "delta": "So it goes on and on, "});
+    let mut link = Link::begun(&host(""), "text/event-stream");
+    let events =
+        [lifecycle("response.created"), delta.clone(), lifecycle("response.in_progress"), delta];
+    for (event, shown) in events.iter().zip([1, 2, 2, 4]) {
+        assert_eq!(
+            link.server_sends(http::chunk(http::event(event))).reply().events().len(),
+            shown
+        );
+    }
 }

@@ -137,7 +137,10 @@ fn json_inside_a_string_is_masked_as_json_however_deep_long_or_cut() {
     let rule = "[[rule]]\ndetect = ['credentials', 'card']\non = 'request'";
     let token = format!("ghp_{}", fake::random(&mut fastrand::Rng::with_seed(1), fake::ALNUM, 36));
     let padding = "so and so ".repeat(3000);
-    let shapes: [fn(&str, &str) -> String; 5] = [
+    let shapes: [fn(&str, &str) -> String; 8] = [
+        |secret, _| json!(format!("Saved:\n{secret}")).to_string(),
+        |secret, _| format!("Result {{1}}: ```{}```", json!({"out": format!("\n{secret}")})),
+        |secret, padding| format!("{padding}\n{} and so on", json!({"out": format!("\n{secret}")})),
         |secret, _| json!({"out": format!("Saved:\n{secret}")}).to_string(),
         |secret, padding| format!("\n {}", json!([padding, format!("\t{secret}")])),
         |secret, _| {

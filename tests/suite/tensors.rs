@@ -99,7 +99,10 @@ fn sizes_that_do_not_add_up_are_refused_by_name() {
 #[test]
 fn a_request_in_binary_is_masked_and_checked() {
     let request = |text: &str| {
-        binary("inputs", &[strings("text_input", &[text]), strings("image", &[CANARY])])
+        let (name, datatype, count, mut image) = strings("image", &[&format!("? {CANARY}")]);
+        image[4] = 0xff;
+        let texts = ["text_input", "PROMPT", "image_prompt"].map(|name| strings(name, &[text]));
+        binary("inputs", &[&texts[..], &[(name, datatype, count, image)]].concat())
     };
     let post = |(length, body): &(String, Vec<u8>)| {
         http::post_with(ROUTE, &format!("{HEADER}: {length}\r\n"), body)

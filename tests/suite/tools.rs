@@ -396,7 +396,7 @@ fn a_tool_inside_a_namespace_is_declared_with_its_own_schema() {
         (Some("hr"), "find", 422),
         (Some("hr"), "add", 422),
         (None, "add", 200),
-        (None, "crm__find", 200),
+        (None, "crm__find", 422),
         (None, "find", 422),
         (None, "crm", 422),
     ] {
@@ -405,4 +405,45 @@ fn a_tool_inside_a_namespace_is_declared_with_its_own_schema() {
         let reply = Link::asked(&policy(VALIDATE), &request).server_sends(wire).reply();
         assert_eq!(reply.status(), status, "{namespace:?} {name}");
     }
+}
+
+#[test]
+fn a_denied_call_is_found_however_its_server_writes_it() {
+    let call = json!({"index": 0, "function": {"name": "@", "arguments": "{}"}});
+    let chunk = |calls: Value| chat::chunk(json!({"index": 0, "delta": {"tool_calls": calls}}));
+    let stream = |first: &str, call: String| format!("data: {first}\n\n{call}{}", chat::DONE);
+    let block = r#"{"type":"tool\u005fuse","name":"@","input":{}}"#;
+    for body in [
+        stream(r#"{"hello":"there"}"#, chunk(json!([call]))),
+        stream(r#"{"type":"ping"}"#, chunk(json!([call]))),
+        stream(r#"{"choices":[]}"#, chunk(call.clone())),
+        format!(r#"{{"choices":[{{"message":{{"content":[{block}]}}}}]}}"#),
+        format!(r#"{{"content":[{block}]}}"#),
+    ] {
+        for (name, passes) in [("rm", false), ("ls", true)] {
+            let source = "unknown_streams = 'scan'\ntools = { validate = false, deny = 'rm' }";
+            let wire = http::reply(200, "text/plain", body.replace('@', name));
+            let received =
+                Link::asked(&policy(source), &request()).server_sends(wire).reply().text();
+            assert_eq!(received.contains(&format!("\"{name}\"")), passes, "{body}");
+        }
+    }
+    for repeats in [r#""name":"ls","Name":"rm""#, r#""name":"ls","input":{},"input":{"a":1}"#] {
+        let wire = http::reply(
+            200,
+            "application/json",
+            format!(r#"{{"content":[{{"type":"tool_use",{repeats}}}]}}"#),
+        );
+        let mut link = Link::asked(&policy("tools.validate = false"), &request());
+        assert_eq!(link.server_sends(wire).reply().status(), 422);
+    }
+}
+
+#[test]
+fn an_index_may_follow_texts_of_any_length() {
+    let delta = |text: &str| {
+        http::event(json!({"delta": {"text": text}, "index": 0, "type": "content_block_delta"}))
+    };
+    let events = ["So ", &"and so on ".repeat(9), ".", " Yes."].map(delta);
+    assert_eq!(after(VALIDATE, &events), (4, String::new()));
 }

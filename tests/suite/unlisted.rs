@@ -19,17 +19,21 @@ fn stream(deltas: impl IntoIterator<Item = Value>) -> Vec<u8> {
 
 #[test]
 fn content_that_starts_as_parts_and_goes_on_as_strings_is_one_text() {
-    let deltas = |[one, two, three]: [&str; 3]| {
-        let parts = json!([{"type": "text", "text": one}, {"type": "text", "text": two}]);
-        stream([json!({"content": parts}), json!({"content": three})])
-    };
-    let body = |wire: Vec<u8>| http::Message::parse(&wire).unwrap().text();
-    let wire = deltas(["say DEMO_", "CANARY", "_7Q9 now"]);
-    assert_eq!(
-        relay(&policy(MASK_CANARY), &wire).text(),
-        body(deltas(["say [REDACTED]", "", " now"]))
-    );
-    assert_eq!(relay(&policy(CHECK_OFF), &wire).text(), body(wire));
+    let forms: [fn(Value) -> Value; 3] = [
+        |text| json!({"choices": [{"delta": {"content": text}}]}),
+        |text| json!({"choices": [{"delta": {"reasoning_content": text}}]}),
+        |text| json!({"message": {"content": text}, "done": false}),
+    ];
+    for form in forms {
+        let events = |[one, two, three]: [&str; 3]| {
+            let parts = json!([{"type": "text", "text": one}, {"type": "text", "text": two}]);
+            [form(parts), form(three.into())].map(http::event).concat()
+        };
+        let sent = events(["say DEMO_", "CANARY", "_7Q9 now"]);
+        let received = |source| relay(&policy(source), &http::sse([&sent])).text();
+        assert_eq!(received(MASK_CANARY), events(["say [REDACTED]", "", " now"]));
+        assert_eq!(received(CHECK_OFF), sent);
+    }
 }
 
 #[test]

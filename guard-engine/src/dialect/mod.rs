@@ -33,8 +33,8 @@ pub(crate) use self::role::{Form, Kind, Member, Switch};
 use self::shape::Shape;
 use self::synthetic::Rendered;
 pub(crate) use self::synthetic::SyntheticReply;
-use self::table::Row;
 pub(crate) use self::table::Table;
+use self::table::{Row, expand};
 pub(crate) use self::tensors::{JSON_LENGTH_HEADER, Tensors};
 pub use self::unlisted::unlisted_fields;
 pub(crate) use self::walk::Walker;
@@ -149,8 +149,8 @@ impl Dialect {
     }
 
     fn compile(&'static self) -> Compiled {
-        let rows = self.fields.iter().chain(COMMON).copied();
-        Compiled { dialect: self, table: Table::new(Role::Unlisted, rows) }
+        let rows = self.fields.iter().chain(COMMON).map(|&(path, role)| (path.to_owned(), role));
+        Compiled { dialect: self, table: Table::new(Role::Unlisted, rows.chain(call_rows())) }
     }
 }
 
@@ -178,6 +178,16 @@ pub(crate) static TEXTLESS: LazyLock<Table> = LazyLock::new(|| {
     let is_exempt = |role: &Role| matches!(role, Role::Label | Role::Payload);
     Table::new(Role::Echo, document_rows().filter(|(_, role)| is_exempt(role)))
 });
+
+/// Where any dialect has a tool call. A stream may be taken for the wrong dialect, or for none,
+/// and its client would still run the call.
+fn call_rows() -> impl Iterator<Item = (String, Role)> {
+    let rows = ALL.iter().flat_map(|dialect| dialect.fields).filter(|(_, role)| role.is_of_call());
+    let paths =
+        rows.flat_map(|&(pattern, role)| expand(pattern).into_iter().map(move |path| (path, role)));
+    // At the top of an event, a name or arguments could be anything.
+    paths.filter(|(path, role)| path.contains('.') || matches!(role, Role::Object(_)))
+}
 
 fn document_rows() -> impl Iterator<Item = (String, Role)> {
     let rows = ALL.iter().flat_map(|dialect| dialect.fields).chain(COMMON);

@@ -41,6 +41,8 @@ pub(crate) enum Role {
     Label,
     /// Usage, a timing or an index, or an object of those. A list inside it is not covered.
     Count,
+    /// Strings that a client has attached to its request, among which a server may put its own.
+    Metadata,
 
     /// Tells which choice, item or block the enclosing element belongs to.
     Choice,
@@ -192,6 +194,19 @@ impl Role {
         )
     }
 
+    pub(super) fn is_of_call(self) -> bool {
+        match self {
+            Self::Object(object) => object != Object::Tensor,
+            Self::Member(member) => {
+                matches!(member, Member::CallId | Member::ToolName | Member::Namespace)
+            }
+            Self::Text(kind) | Self::Delta(_, kind) => {
+                matches!(kind, Kind::ToolName | Kind::ToolInput)
+            }
+            role => matches!(role, Self::Json | Self::JsonDelta | Self::ItemType(_) | Self::Index),
+        }
+    }
+
     /// The role of a member or an element that has none of its own.
     #[inline]
     pub(super) fn inherited(self, is_element: bool) -> Self {
@@ -200,7 +215,7 @@ impl Role {
             Self::Member(Member::Data) if is_element => self,
             Self::Member(Member::Shape) => Self::Payload,
             Self::Unlisted | Self::Delta(..) | Self::Growing => Self::Unlisted,
-            Self::Count if !is_element => self,
+            Self::Count | Self::Metadata if !is_element => self,
             Self::Json | Self::JsonDelta | Self::Echo | Self::Payload | Self::Stop => self,
             Self::Tokens | Self::Alternatives | Self::Shadow | Self::Audio => self,
             Self::TokenKeys => Self::Tokens,

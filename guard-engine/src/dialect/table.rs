@@ -71,6 +71,15 @@ impl Table {
         self.member(node, ELEMENTS.as_bytes())
     }
 
+    /// The node of an element, if this one is a list of calls or items and nothing else.
+    #[inline]
+    pub(super) fn lone_element(&self, node: NodeId) -> Option<NodeId> {
+        let [(name, element)] = &self.nodes[node.0].children[..] else { return None };
+        let is_call =
+            matches!(self.object(*element), Some(Object::Call | Object::CallDelta | Object::Item));
+        (name == ELEMENTS && is_call).then_some(*element)
+    }
+
     fn insert(&mut self, node: NodeId, key: &str) -> NodeId {
         self.member(node, key.as_bytes()).unwrap_or_else(|| {
             let child = NodeId(self.nodes.len());

@@ -15,6 +15,7 @@ pub(super) struct Channels {
     pub(super) findings: Findings,
     pub(super) channels: Vec<Channel>,
     pub(super) choices: Vec<Choice>,
+    latest: Option<usize>,
     channel_numbers: Numbers,
     choice_numbers: Numbers,
 }
@@ -72,6 +73,7 @@ impl Channels {
             findings: Findings::default(),
             channels: Vec::new(),
             choices: Vec::new(),
+            latest: None,
             channel_numbers: Numbers::default(),
             choice_numbers: Numbers::default(),
         }
@@ -122,13 +124,19 @@ impl Channels {
 
     /// Whether any choice has generated text.
     pub(super) fn has_text(&self) -> bool {
-        self.choices.iter().any(|choice| choice.text > 0)
+        self.latest.is_some()
+    }
+
+    /// The last one to have generated text.
+    pub(super) fn latest_choice(&self) -> Option<usize> {
+        self.latest
     }
 
     /// Notes that a choice has generated more text.
-    pub(super) fn grow(&mut self, choice: usize, length: usize, event: u64) {
-        let choice = &mut self.choices[choice];
+    pub(super) fn grow(&mut self, number: usize, length: usize, event: u64) {
+        let choice = &mut self.choices[number];
         if length > 0 {
+            self.latest = Some(number);
             choice.text += length;
             (choice.fed_by, choice.has_ended) = (event, false);
         }

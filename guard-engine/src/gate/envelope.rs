@@ -28,6 +28,9 @@ impl Envelope {
             self.around.extend_from_slice(&event[..delta.span.start]);
             self.around.extend_from_slice(&event[delta.span.end..]);
             self.text_start = delta.span.start;
+            // What stands behind the text moves with each event, so no span of it may be kept.
+            let choices = fields.iter_mut().filter(|field| field.meaning == Meaning::Choice);
+            choices.for_each(|choice| choice.span = 0..0);
         }
     }
 

@@ -28,8 +28,8 @@ pub(super) enum Part {
     },
     Mirror {
         place: Place,
-        choice: usize,
-        reach: Option<usize>,
+        /// If it waits: a choice, and how much of its text must be settled.
+        reach: Option<(usize, usize)>,
         /// It may spell a prompt that holds something masked.
         shows_prompt: bool,
     },

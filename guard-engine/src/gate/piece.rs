@@ -44,6 +44,8 @@ pub(super) struct Call<T> {
     pub(super) name: T,
     pub(super) arguments: T,
     pub(super) form: Form,
+    /// It has two names or two sets of arguments, and clients differ in which they take.
+    pub(super) is_ambiguous: bool,
 }
 
 impl Pieces {
@@ -74,7 +76,7 @@ impl Pieces {
     pub(super) fn call(&self, call: &Call<Range<usize>>) -> Call<&str> {
         let [id, namespace, name, arguments] =
             [&call.id, &call.namespace, &call.name, &call.arguments].map(|range| self.get(range));
-        Call { id, namespace, name, arguments, form: call.form }
+        Call { id, namespace, name, arguments, form: call.form, is_ambiguous: call.is_ambiguous }
     }
 
     #[inline]

@@ -227,7 +227,9 @@ impl Request {
     /// In case the reply has the prompt's token ids. A prompt is not kept at the cost of others.
     fn remember_prompt(&mut self, context: &Context) {
         let Summary { prompt, path, .. } = &mut self.summary;
-        if !may_have_text(path) {
+        // A form holds files, and no server returns the ids of its fields.
+        let is_form = prompt.boundary.is_some() && self.body.starts_with(b"--");
+        if is_form || !may_have_text(path) {
             return;
         }
         let room = (context.policy.limits.memory / 2).saturating_sub(context.host.held());

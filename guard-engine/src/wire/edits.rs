@@ -16,8 +16,10 @@ impl Edits {
         self.0.append(&mut other.0);
     }
 
-    /// Puts them in order. An edit inside another has gone with it.
+    /// Puts them in order. An edit inside another has gone with it, and of two with one span the
+    /// later wins.
     pub(crate) fn settle(&mut self) {
+        self.0.reverse();
         self.0.sort_by_key(|(span, _)| (span.start, usize::MAX - span.end));
         let mut end = 0;
         self.0.retain(|(span, _)| {

@@ -180,11 +180,14 @@ impl Tokenizer {
     }
 }
 
-/// Whether a text is an object or an array, or several. One with strings may be cut short, as a
+/// Whether a text is an object, an array or a string, or several. One with strings may be cut short, as a
 /// tool's long output often is.
 pub(crate) fn is_document(text: &[u8]) -> bool {
-    if !matches!(text.trim_ascii_start().first(), Some(b'{' | b'[')) {
-        return false;
+    match text.trim_ascii() {
+        [b'{' | b'[', ..] => {}
+        // A quotation in prose is a valid string too, and only an escape sets the two apart.
+        [b'"', inner @ .., b'"'] if inner.contains(&b'\\') => {}
+        _ => return false,
     }
     let (mut tokenizer, mut has_string) = (Tokenizer::default(), false);
     loop {
@@ -194,6 +197,23 @@ pub(crate) fn is_document(text: &[u8]) -> bool {
             Err(_) => return false,
         }
     }
+}
+
+/// Where complete objects stand amid other text, as in `Result: {"a": 1}`.
+pub(crate) fn embedded_objects(text: &[u8]) -> Vec<Range<usize>> {
+    let (mut objects, mut tokenizer, mut at) = (Vec::new(), Tokenizer::default(), 0);
+    while let Some(start) = memchr::memchr(b'{', &text[at..]).map(|distance| at + distance) {
+        tokenizer.reset(start);
+        while let Ok(Some(_)) = tokenizer.next(text, true) {
+            if tokenizer.expect == Expect::Nothing {
+                objects.push(start..tokenizer.position);
+                break;
+            }
+        }
+        // What has failed is not read again, so the time stays linear.
+        at = tokenizer.position.max(tokenizer.searched).clamp(start + 1, text.len());
+    }
+    objects
 }
 
 const MAX_DEPTH: usize = 512;

@@ -38,9 +38,10 @@ pub(crate) fn parts(body: &[u8], boundary: &str) -> Option<Vec<FormPart>> {
             return None;
         };
         let name = parameter(disposition, "name").unwrap_or_default();
+        let has_value = |key| parameter(disposition, key).is_some_and(|value| !value.is_empty());
         parts.push(FormPart {
             name: String::from_utf8_lossy(name).into_owned(),
-            is_file: parameter(disposition, "filename").is_some_and(|name| !name.is_empty()),
+            is_file: ["filename", "filename*"].into_iter().any(has_value),
             content: at + 2 + length..next - 2,
         });
         at = next + delimiter.len();

@@ -10,17 +10,13 @@ use crate::dialect::request::Section;
 use crate::wire::value;
 
 impl Conversation {
-    /// The schema of a declared tool. Without a namespace, the name may be that of a tool in one,
-    /// alone or after the namespace's own, as servers differ in how they flatten them.
+    /// The schema of a declared tool. Some servers leave a call's namespace out.
     pub(crate) fn tool(&self, namespace: &str, name: &str) -> Option<&Value> {
         if let Some(schema) = self.tools.get(&(namespace.to_owned(), name.to_owned())) {
             return Some(schema);
         }
-        let mut fitting = self.tools.iter().filter(|((group, declared), _)| {
-            let prefix = name.strip_suffix(declared.as_str()).filter(|_| namespace.is_empty());
-            let joint = prefix.and_then(|prefix| prefix.strip_prefix(group.as_str()));
-            !group.is_empty() && (prefix == Some("") || matches!(joint, Some("." | "__")))
-        });
+        let mut fitting =
+            self.tools.iter().filter(|((_, declared), _)| namespace.is_empty() && declared == name);
         let (_, schema) = fitting.next()?;
         // The client could run either of two, and only one would have been validated.
         fitting.all(|(_, other)| other == schema).then_some(schema)

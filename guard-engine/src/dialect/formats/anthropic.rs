@@ -62,7 +62,7 @@ pub(super) static DIALECT: Dialect = Dialect {
     ..BASE
 };
 
-const BLOCKS: &[(&str, Item)] = &[
+pub(super) const BLOCKS: &[(&str, Item)] = &[
     ("tool_use", Item::Call(Form::Function)),
     ("*tool_use", Item::Call(Form::Builtin)),
     ("*_call", Item::Call(Form::Builtin)),

@@ -15,19 +15,16 @@ pub(super) static DIALECT: Dialect = Dialect {
         ("choices[].index", Choice),
         ("choices[].finish_reason", Finish),
         // The answer. Some servers send it as a list of parts, or only begin so.
-        ("choices[].{text,delta.content,delta.content[].text}", Delta("content", Kind::Answer)),
+        ("choices[].{text,delta.content}", Delta("content", Kind::Answer)),
         ("choices[].delta.{content[].,}refusal", Delta("refusal", Kind::Aside)),
         ("choices[].delta.audio.transcript", Delta("transcript", Kind::Aside)),
-        (
-            "choices[].delta.{reasoning,content[].thinking,content[].thinking[].text}",
-            Delta("reasoning", Kind::Reasoning),
-        ),
+        ("choices[].delta.{reasoning,content[].thinking}", Delta("reasoning", Kind::Reasoning)),
         ("choices[].delta.reasoning_content", Delta("reasoning_content", Kind::Reasoning)),
         ("choices[].{message,delta.annotations}", Complete),
-        ("choices[].message.{content,content[].text}", Text(Kind::Answer)),
+        ("choices[].message.content", Text(Kind::Answer)),
         ("choices[].message.{refusal,content[].refusal,audio.transcript}", Text(Kind::Aside)),
         (
-            "choices[].message.{reasoning,reasoning_content,content[].thinking,content[].thinking[].text}",
+            "choices[].message.{reasoning,reasoning_content,content[].thinking}",
             Text(Kind::Reasoning),
         ),
         // Tool calls.
@@ -48,6 +45,11 @@ pub(super) static DIALECT: Dialect = Dialect {
         ),
         ("choices[].message.tool_calls[].custom.input", Text(Kind::ToolInput)),
         ("choices[].message.{tool_calls[].function,function_call}.arguments", Json),
+        // Gateways pass Anthropic's blocks on as parts.
+        ("choices[].{delta,message}.content[]", Object(Object::Item)),
+        ("choices[].{delta,message}.content[].type", ItemType(super::anthropic::BLOCKS)),
+        ("choices[].{delta,message}.content[].name", Member(Member::ToolName)),
+        ("choices[].{delta,message}.content[].input", Json),
         // The text in other forms.
         ("choices[].{delta,message}.audio.data", Audio),
         ("choices[].{logprobs,token_ids,response_token_ids,sampling_mask}", Tokens),
@@ -62,16 +64,17 @@ pub(super) static DIALECT: Dialect = Dialect {
         ("__verbose", Shadow),
         // What is safe.
         ("{prompt_text,choices[].stop_reason,choices[].matched_stop}", Echo),
-        ("data[].{embedding,b64_json,data,probs}", Payload),
+        ("{images,data[].embedding,data[].b64_json,data[].data,data[].probs}", Payload),
         ("{id,request_id,object,model,system_fingerprint,service_tier,obfuscation}", Label),
         (
             "{output_mode,metadata.weight_version,choices[].meta_info.id,choices[].meta_info.weight_version}",
             Label,
         ),
         ("choices[].{delta,message}.{role,audio.id,tool_calls[].type}", Label),
-        ("choices[].{delta,message}.{content[],content[].thinking[]}.type", Label),
         ("data[].{id,object,owned_by}", Label),
-        ("{created,timings,metrics,metadata,prompt_progress}", Count),
+        ("{created,timings,metrics,prompt_progress}", Count),
+        ("metadata", Metadata),
+        ("results[].{index,relevance_score}", Count),
         ("{metadata,choices[],choices[].meta_info}.weight_versions", Echo),
         ("choices[].{delta,message}.audio.expires_at", Count),
         ("sglext.{cached_tokens_details,spec_tokens_details}", Count),

@@ -77,6 +77,11 @@ pub(super) const TYPED: Dialect = Dialect {
         ("{item,response.output[],output[]}.{encrypted_content,result}", Payload),
         ("{b64_json,partial_image_b64}", Payload),
         ("{event_id,response_id,call_id,segment_id,speaker,obfuscation}", Label),
+        (
+            "{previous_item_id,response.conversation_id,response.conversation.id,conversation.id}",
+            Label,
+        ),
+        ("{audio_start_ms,audio_end_ms}", Count),
         ("{response.,}{id,object,status,model,service_tier}", Label),
         (
             "{item,response.output[],output[]}.{role,status,phase,content[].type,summary[].type}",

@@ -27,7 +27,8 @@ pub(super) static DIALECT: Dialect = Dialect {
     request: RequestPaths {
         routes: &["/generate_stream"],
         shared_routes: &[("/generate", "inputs"), ("", "inputs")],
-        textless_routes: &["chat_tokenize"],
+        // The last three are those of its sibling for embeddings.
+        textless_routes: &["chat_tokenize", "embed_sparse", "embed_all", "similarity"],
         fields: &[("parameters.{stop,stop_sequences}", Stop)],
         sections: &[("inputs", Section::Prompt), ("parameters.grammar", Section::Format)],
         ..RequestPaths::NONE

@@ -60,7 +60,10 @@ impl Walker {
             let is_unlisted = field.meaning.is_unlisted_mirror();
             match &mut field.meaning {
                 Meaning::Mirror { tokens, source } if is_unlisted => {
-                    *tokens = frame.children.max(*tokens);
+                    // A long packed string is a list of its own, or a file.
+                    if *source != Source::Packed || field.span.len() <= LONGEST_PACKED_ID {
+                        *tokens = frame.children.max(*tokens);
+                    }
                     all_tokens = all_tokens.max(*tokens);
                     has_only_numbers &= *source != Source::Packed;
                     if *source == Source::Integers {
@@ -89,7 +92,9 @@ impl Walker {
             }
             (Some(_), Some(Item::Text(kind)), _) => return self.retype_answer(frame, kind),
             _ if !frame.place.is_listed => return,
-            (.., Role::Json | Role::JsonDelta) => Meaning::Member(Member::Arguments),
+            (.., Role::Json | Role::JsonDelta | Role::Text(Kind::ToolInput)) => {
+                Meaning::Member(Member::Arguments)
+            }
             (.., Role::Member(member)) => Meaning::Member(member),
             _ => return,
         };
@@ -106,3 +111,6 @@ impl Walker {
         }
     }
 }
+
+/// With its quotes, and as `token_id:1234567`.
+const LONGEST_PACKED_ID: usize = 18;

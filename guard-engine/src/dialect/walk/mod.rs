@@ -145,7 +145,15 @@ impl Walker {
         let is_text = node.is_none() && (is_generated || !is_field_name(name));
         let is_bytes = in_mirror && name == b"bytes";
         let argument = parent.argument.or(is_generated.then_some(step));
-        let place = Place { is_bytes, argument, ..parent.member(table, node, step) };
+        let mut place = Place { is_bytes, argument, ..parent.member(table, node, step) };
+        // Any text may come as a list of parts, such as `{"type": "text", "text": "Hi"}`.
+        if matches!(parent.role, Role::Delta(..) | Role::Text(_)) && !place.is_listed {
+            match name {
+                b"text" => place.role = parent.role,
+                b"type" => place.role = Role::Label,
+                _ => {}
+            }
+        }
         self.member = Some(place);
         if is_token {
             self.push(key.span, spelling, self.token(), place.path);
@@ -189,7 +197,13 @@ impl Walker {
     }
 
     fn open(&mut self, table: &Table, at: usize, is_array: bool) {
-        let (place, position) = self.place(table);
+        let (mut place, position) = self.place(table);
+        // Lenient clients take one call for a list of one.
+        if let Some(element) =
+            place.node.filter(|_| !is_array).and_then(|node| table.lone_element(node))
+        {
+            place.node = Some(element);
+        }
         self.signal(place, at..at + 1);
         let depth = self.frames.len() + 1;
         if let Some(source) = place.mirror_source().filter(|_| self.mirror.is_none()) {

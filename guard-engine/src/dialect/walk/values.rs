@@ -42,21 +42,18 @@ impl Walker {
             }
             Role::Member(Member::ToolName) => (whole(Kind::ToolName), 0),
             Role::Text(Kind::ToolInput) => (whole(Kind::ToolInput), 0),
-            // Only the numbers of an object of counts are known.
-            Role::Count if !place.is_listed && table.distrusts_unlisted => {
+            Role::Metadata if Place::root(table).role == Role::Complete => {
                 self.unpack(json, &text, ranked);
-                match Place::root(table).role {
-                    role @ Role::Unlisted => {
-                        return self.unlisted_text(
-                            Place { role, ..place },
-                            position,
-                            span,
-                            spelling,
-                        );
-                    }
-                    // It may be the client's own metadata.
-                    _ => (whole(Kind::Echo), 0),
-                }
+                (whole(Kind::Echo), 0)
+            }
+            // Only numbers and files are safe at such a place, and no text is.
+            Role::Count | Role::Metadata | Role::Payload
+                if table.distrusts_unlisted
+                    && (place.role != Role::Payload || !is_label(content)) =>
+            {
+                self.unpack(json, &text, ranked);
+                let place = Place { role: Place::root(table).role, ..place };
+                return self.unlisted_text(place, position, span, spelling);
             }
             _ if !table.distrusts_unlisted || place.is_safe() => (whole(Kind::Echo), 0),
             Role::Text(kind) => return self.listed_text(place, span, spelling, kind),
@@ -153,7 +150,8 @@ impl Walker {
                 Meaning::Member(member)
             }
             Role::ItemType(items) => {
-                let fits = |pattern: &str| matches_wildcards(pattern.as_bytes(), content);
+                let word = spelling.decode(content, &mut self.scratch);
+                let fits = |pattern: &str| matches_wildcards(pattern.as_bytes(), word);
                 let Some(&(_, item)) = items.iter().find(|(pattern, _)| fits(pattern)) else {
                     return;
                 };

@@ -1,6 +1,8 @@
 //! Finds a secret that is spread over several complete strings, such as the segments of a
 //! transcript or the elements of a list.
 
+use rustc_hash::FxHashMap;
+
 use super::Inspector;
 use crate::detect::{Span, Syntax};
 use crate::dialect::{Field, Kind, Meaning};
@@ -44,10 +46,13 @@ impl Inspector {
         let list = |index: &usize| (fields[*index].list, fields[*index].choice);
         let mut members: Vec<usize> = (0..fields.len()).filter(is_listed).collect();
         members.sort_by_key(list);
-        let mut hidden = Vec::new();
+        let (mut hidden, mut transcripts) = (Vec::new(), None);
         for members in members.chunk_by(|one, next| list(one) == list(next)) {
             if fields[members[0]].meaning == Meaning::Whole(Syntax::Plain, Kind::Segment) {
-                self.follow_transcript(event, fields, members, &mut hidden);
+                let all = transcripts.get_or_insert_with(|| answers(fields));
+                if let Some(whole) = all.get(&fields[members[0]].choice) {
+                    self.follow_transcript(event, whole, fields, members, &mut hidden);
+                }
             }
             // Tokens bring their own spaces, and words do not.
             for joint in [&b""[..], b" "].into_iter().filter(|_| members.len() > 1) {
@@ -90,16 +95,11 @@ impl Inspector {
     fn follow_transcript(
         &mut self,
         event: &[u8],
+        whole: &Field,
         fields: &[Field],
         members: &[usize],
         hidden: &mut Vec<Hidden>,
     ) {
-        let choice = fields[members[0]].choice;
-        let is_transcript = |field: &&Field| {
-            field.choice == choice && field.meaning == Meaning::Whole(Syntax::Plain, Kind::Answer)
-        };
-        let before = fields[..members[0]].iter().rev();
-        let Some(whole) = before.chain(&fields[members[0]..]).find(is_transcript) else { return };
         let text = whole.spelling.decode(&event[whole.span.clone()], &mut self.decoded).to_vec();
         self.channels.scan(&mut self.whole, Syntax::Plain, &text);
         let Some(&any) = self.whole.spans(0..text.len()).next() else { return };
@@ -132,6 +132,12 @@ impl Inspector {
             }
         }
     }
+}
+
+/// The complete answer of each choice.
+fn answers(fields: &[Field]) -> FxHashMap<u64, &Field> {
+    let is_answer = |field: &&Field| field.meaning == Meaning::Whole(Syntax::Plain, Kind::Answer);
+    fields.iter().rev().filter(is_answer).map(|field| (field.choice, field)).collect()
 }
 
 /// The bytes of letters and digits, in lower case, each with its offset.

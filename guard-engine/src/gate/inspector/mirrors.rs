@@ -57,11 +57,12 @@ impl Mirrors {
         }
     }
 
-    /// Fails if the reply has ids and no text. An empty reply has one id, its end.
+    /// Fails if the reply has ids and no text. An empty reply has the ids of its end, or of a short
+    /// stop string.
     pub(super) fn require_text(&self, has_streamed_text: bool) -> Result<(), ServerFault> {
         let Some(tally) = self.tally.as_ref().filter(|_| !has_streamed_text) else { return Ok(()) };
         // Unlisted ids may go with an unlisted text, which is then no shorter than they are.
-        if tally.listed > 1 || tally.unlisted > tally.prose.max(2) {
+        if tally.listed > self.stop_length.clamp(1, 4) || tally.unlisted > tally.prose.max(2) {
             return Err(ServerFault::IdsWithoutText);
         }
         Ok(())
@@ -75,10 +76,11 @@ impl Mirrors {
             Source::Prompt | Source::Fractions => return,
             // One string may hold any number of them.
             Source::Reply if is_string => (&mut tally.listed, 2 * tokens),
+            Source::Reply if has_only_fractions(&event[field.span.clone()]) => return,
             Source::Reply => (&mut tally.listed, tokens),
             Source::Integers => (&mut tally.unlisted, tokens),
             Source::Packed => {
-                tally.prose = tally.prose.saturating_sub(field.span.len() - 2);
+                tally.prose = tally.prose.saturating_sub(field.span.len());
                 (&mut tally.unlisted, tokens)
             }
         };
@@ -91,10 +93,31 @@ impl Mirrors {
 }
 
 impl Inspector {
+    /// The choice whose text a mirror waits for, if it lies in none or in choice 0. There is none
+    /// before anything can have been generated.
+    pub(super) fn owner_of_mirrors(
+        &mut self,
+        fields: &[Field],
+        has_items: bool,
+        may_begin: bool,
+    ) -> Result<Option<usize>, ServerFault> {
+        if !fields.iter().any(|field| matches!(field.meaning, Meaning::Mirror { .. })) {
+            return Ok(None);
+        }
+        let named = fields.iter().filter(|field| field.meaning == Meaning::Choice);
+        match named.map(|field| field.choice).min() {
+            Some(choice) => self.channels.choice(choice).map(Some),
+            None if has_items && self.channels.has_text() => Ok(self.channels.latest_choice()),
+            None if may_begin => self.channels.choice(0).map(Some),
+            None => Ok(None),
+        }
+    }
+
     pub(super) fn stream_mirrors(
         &mut self,
         event: &[u8],
         fields: &[Field],
+        owner: Option<usize>,
         parts: &mut Vec<Part>,
     ) -> Result<(), ServerFault> {
         let mut known_tokens = 0;
@@ -106,19 +129,18 @@ impl Inspector {
                 Meaning::Mirror { tokens, source } => {
                     known_tokens = self.known_tokens(field, tokens);
                     let tokens = tokens - known_tokens;
-                    let choice = self.channels.choice(choice_of(field, fields))?;
-                    let waits = tokens > 0 && self.mirrors.must_wait;
+                    let choice = match field.choice {
+                        0 => owner,
+                        choice => Some(self.channels.choice(choice)?),
+                    };
                     let stop_length = self.mirrors.stop_length;
                     let reach =
-                        waits.then(|| self.channels.reach(choice, tokens, stop_length, self.event));
+                        choice.filter(|_| tokens > 0 && self.mirrors.must_wait).map(|choice| {
+                            (choice, self.channels.reach(choice, tokens, stop_length, self.event))
+                        });
                     self.mirrors.count(event, field, tokens, source);
                     let shows_prompt = self.shows_prompt(field);
-                    parts.push(Part::Mirror {
-                        place: Place::of(field),
-                        choice,
-                        reach,
-                        shows_prompt,
-                    });
+                    parts.push(Part::Mirror { place: Place::of(field), reach, shows_prompt });
                 }
                 Meaning::Token { place, .. } if place >= known_tokens => {
                     let part = self.token(event, field, parts)?;
@@ -145,7 +167,7 @@ impl Inspector {
                     }
                     self.mirrors.count(json, field, tokens, source);
                     let (place, shows_prompt) = (Place::of(field), self.shows_prompt(field));
-                    parts.push(Part::Mirror { place, choice: 0, reach: None, shows_prompt });
+                    parts.push(Part::Mirror { place, reach: None, shows_prompt });
                 }
                 Meaning::Token { .. } => drop(self.token(json, field, parts)?),
                 _ => {}
@@ -197,13 +219,12 @@ impl Inspector {
     }
 }
 
-/// A mirror outside every choice goes with the choice that its event is about.
-fn choice_of(mirror: &Field, fields: &[Field]) -> u64 {
-    let named = || fields.iter().find(|field| field.meaning == Meaning::Choice);
-    match mirror.choice {
-        0 => named().map_or(0, |field| field.choice),
-        choice => choice,
-    }
+/// Such as a classifier's probabilities, under a name that a dialect has for tokens.
+fn has_only_fractions(json: &[u8]) -> bool {
+    let mut numbers =
+        json.split(|byte| b"[], \t\r\n".contains(byte)).filter(|word| !word.is_empty());
+    json.starts_with(b"[")
+        && numbers.all(|word| word.strip_prefix(b"-").unwrap_or(word).starts_with(b"0."))
 }
 
 /// A packed string of up to this length is more likely an id than a prompt.

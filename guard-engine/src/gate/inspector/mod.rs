@@ -21,7 +21,7 @@ use super::growth::Growth;
 use super::part::{Part, Stretch};
 use super::tooling::Tooling;
 use crate::detect::{Detector, Scanner};
-use crate::dialect::{Dialect, Field, Kind, Meaning, Member};
+use crate::dialect::{Dialect, Effect, Field, Kind, Meaning, Member};
 use crate::error::{Breach, Interrupt};
 use crate::wire::edits::Edits;
 
@@ -87,6 +87,7 @@ impl Inspector {
         event: &[u8],
         fields: &mut [Field],
         dialect: &Dialect,
+        effect: Option<Effect>,
         parts: &mut Vec<Part>,
     ) -> Result<(), Interrupt> {
         self.event += 1;
@@ -121,7 +122,10 @@ impl Inspector {
         self.keep_for_reader(fields, has_items, parts);
         if !is_simple {
             self.wholes(event, fields, has_items, parts);
-            self.stream_mirrors(event, fields, parts)?;
+            // Only a delta of a typed dialect can be the first to bring generated tokens.
+            let may_begin = !dialect.is_typed || matches!(effect, Some(Effect::Feeds(..)));
+            let owner = self.owner_of_mirrors(fields, has_items, may_begin)?;
+            self.stream_mirrors(event, fields, owner, parts)?;
             self.ends(fields, parts)?;
         }
         self.verdict()
@@ -176,8 +180,8 @@ impl Inspector {
             }
             // Once they are to be stripped, there is nothing left to learn about them.
             Part::Mirror { .. } | Part::Token { .. } if self.channels.findings.has_masks => true,
-            Part::Mirror { choice, reach, .. } => {
-                reach.is_none_or(|reach| self.channels.has_reached(*choice, reach))
+            Part::Mirror { reach, .. } => {
+                reach.is_none_or(|(choice, reach)| self.channels.has_reached(choice, reach))
             }
             Part::Token { channel, end } => {
                 self.channels.channels[*channel].scanner.settled() >= *end
@@ -237,7 +241,7 @@ impl Inspector {
                 Meaning::Whole(..) | Meaning::Member(_) | Meaning::Call { .. } => true,
                 Meaning::Finish | Meaning::EndOfPart { .. } => true,
                 // An item's id is also that of its call.
-                Meaning::Choice => has_items,
+                Meaning::Choice => has_items && !field.span.is_empty(),
                 _ => false,
             };
             if is_read {

@@ -98,8 +98,9 @@ impl Inspector {
             if let Part::Mirror { place, shows_prompt, .. } = part
                 && (self.channels.findings.has_masks || *shows_prompt)
             {
-                let is_string = place.spelling == Spelling::Raw && event[place.span.start] == b'"';
-                if !is_string || hidden_whole.binary_search(&(place.span.start + 1)).is_err() {
+                let is_quoted = place.spelling == Spelling::Raw && event[place.span.start] == b'"';
+                let content = place.span.start + usize::from(is_quoted);
+                if hidden_whole.binary_search(&content).is_err() {
                     self.edits.push(place.span.clone(), blank(event, place));
                 }
             }

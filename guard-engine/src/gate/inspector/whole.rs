@@ -8,7 +8,7 @@ use crate::gate::channels::Channels;
 use crate::gate::part::{Part, Place};
 use crate::wire::edits::Edits;
 use crate::wire::escape;
-use crate::wire::json::{Token, Tokenizer, is_document};
+use crate::wire::json::{Token, Tokenizer, embedded_objects, is_document};
 use crate::wire::strict::JsonPrefix;
 
 impl Inspector {
@@ -32,6 +32,10 @@ impl Inspector {
             Meaning::Whole(_, Kind::Echo | Kind::Unlisted) if is_document(text) => {
                 nested = self.mask_nested(text, MAX_NESTING).filter(|_| hidden.is_empty());
                 Syntax::Json
+            }
+            Meaning::Whole(Syntax::Plain, Kind::Echo | Kind::Unlisted) => {
+                nested = self.mask_embedded(text).filter(|_| hidden.is_empty());
+                Syntax::Plain
             }
             _ if self.answers_json && JsonPrefix::default().push(text).is_ok() => Syntax::Json,
             Meaning::Whole(syntax, _) => syntax,
@@ -84,17 +88,39 @@ impl Inspector {
             if !string.has_escapes || !is_document(text) {
                 continue;
             }
-            let nested = self.mask_nested(text, depth - 1);
-            let text = nested.as_deref().unwrap_or(text);
-            self.channels.scan(&mut self.whole, Syntax::Json, text);
-            if nested.is_some() || self.whole.touches(0..text.len()) {
-                let (mut masked, mut with) = (Vec::new(), Vec::new());
-                Masker::default().write(&self.channels.detector, &self.whole, 0, text, &mut masked);
+            if let Some(masked) = self.mask_json(text, depth - 1) {
+                let mut with = Vec::new();
                 escape::escape(&masked, &mut with);
                 edits.push(string.span, with);
             }
         }
         (!edits.is_empty()).then(|| edits.applied(json).into_owned())
+    }
+
+    /// The same for objects amid prose. Those without an escape read the same as plain text.
+    fn mask_embedded(&mut self, text: &[u8]) -> Option<Vec<u8>> {
+        memchr::memchr(b'\\', text)?;
+        let mut edits = Edits::default();
+        for span in
+            embedded_objects(text).into_iter().filter(|span| text[span.clone()].contains(&b'\\'))
+        {
+            if let Some(masked) = self.mask_json(&text[span.clone()], MAX_NESTING) {
+                edits.push(span, masked);
+            }
+        }
+        (!edits.is_empty()).then(|| edits.applied(text).into_owned())
+    }
+
+    fn mask_json(&mut self, json: &[u8], depth: usize) -> Option<Vec<u8>> {
+        let nested = self.mask_nested(json, depth);
+        let json = nested.as_deref().unwrap_or(json);
+        self.channels.scan(&mut self.whole, Syntax::Json, json);
+        if !self.whole.touches(0..json.len()) {
+            return nested;
+        }
+        let mut masked = Vec::new();
+        Masker::default().write(&self.channels.detector, &self.whole, 0, json, &mut masked);
+        Some(masked)
     }
 
     /// Spares a long prompt its decoded copy. If in doubt, it says no.
@@ -123,11 +149,12 @@ impl Inspector {
     }
 }
 
-/// Goes by the start of a string that is still escaped.
+/// Goes by a string that is still escaped: by its start, or by a brace and an escaped escape.
 fn may_be_json(escaped: &[u8]) -> bool {
     let mut start = Vec::new();
     escape::unescape(&escaped[..escaped.len().min(PIECE)], &mut start);
     matches!(start.trim_ascii_start().first(), Some(b'{' | b'[') | None)
+        || [&br"\\"[..], b"{"].iter().all(|mark| memchr::memmem::find(escaped, mark).is_some())
 }
 
 /// A little under a block of the scanner.

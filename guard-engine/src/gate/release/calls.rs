@@ -56,6 +56,9 @@ impl Calls {
         if terms.profile.tools.is_none() {
             return Ok(());
         }
+        if more.is_ambiguous {
+            return Err(Breach::CallSyntax.into());
+        }
         // Some servers give every call the same index, and tell them apart by id.
         let continues = |own: Key, id: &str| {
             own == key && (more.id.is_empty() || more.id == id || more.name.is_empty())
@@ -179,8 +182,11 @@ impl Calls {
             let Open { id, namespace, name, arguments, form, .. } = &self.open[place];
             self.judged += 1;
             // It stays open if it fails, so that its events still cannot leave.
-            let arguments =
-                judge(terms, tools, &Call { id, namespace, name, arguments, form: *form })?;
+            let arguments = judge(
+                terms,
+                tools,
+                &Call { id, namespace, name, arguments, form: *form, is_ambiguous: false },
+            )?;
             let Open { key, id, name, since, .. } = self.open.remove(place);
             self.passed.push(Passed { id: id.clone(), name, arguments, since });
             self.closed.push((key, id));
@@ -194,6 +200,9 @@ fn judge(terms: &Terms, tools: &Tools, call: &Call<&str>) -> Result<Value, Inter
     let limit = terms.policy.limits.unit;
     if call.arguments.len() > limit {
         return Err(ServerFault::HeldTooMuch(limit).into());
+    }
+    if call.is_ambiguous {
+        return Err(Breach::CallSyntax.into());
     }
     if call.name.is_empty() || !tools.allows(call.name) {
         return Err(Breach::CallForbidden.into());

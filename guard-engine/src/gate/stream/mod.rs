@@ -75,7 +75,7 @@ impl Stream {
     pub(super) fn push(&mut self, event: &[u8], emit: Emit<'_>) -> Result<(), Interrupt> {
         self.check_size(event.len())?;
         if self.envelope.fits(event, &mut self.walker.fields) {
-            self.inspect(event)?;
+            self.inspect(event, self.last_effect)?;
             return self.admit(event, self.last_effect, emit);
         }
         self.envelope.forget();
@@ -83,7 +83,7 @@ impl Stream {
         let is_first = std::mem::take(&mut self.is_first);
         let effect = self.read(event, is_first)?;
         let effect = self.notice_failure(effect);
-        let inspected = self.inspect(event);
+        let inspected = self.inspect(event, effect);
         if let Some(json) = self.next_first.take() {
             // After a fault, some of its texts have not been scanned.
             let is_scanned = !matches!(inspected, Err(Interrupt::Fault(_)));
@@ -198,11 +198,16 @@ impl Stream {
 
     /// Scans the event whose fields the walker has.
     #[inline]
-    fn inspect(&mut self, event: &[u8]) -> Result<(), Interrupt> {
+    fn inspect(&mut self, event: &[u8], effect: Option<Effect>) -> Result<(), Interrupt> {
         self.parts.clear();
         let dialect = self.dialect();
-        let inspected =
-            self.inspector.inspect(event, &mut self.walker.fields, dialect, &mut self.parts);
+        let inspected = self.inspector.inspect(
+            event,
+            &mut self.walker.fields,
+            dialect,
+            effect,
+            &mut self.parts,
+        );
         self.has_text = self.has_text || self.marks().any(|mark| matches!(mark, Mark::Text));
         inspected
     }

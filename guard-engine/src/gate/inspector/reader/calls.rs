@@ -28,28 +28,30 @@ impl Reader {
                 .map(|(.., text)| text.clone())
                 .unwrap_or_default()
         };
+        let count =
+            |wanted| self.members[first..].iter().filter(|(member, ..)| *member == wanted).count();
         let mut call = Call {
             id: find(&[Member::CallId, Member::SpareCallId]),
             namespace: find(&[Member::Namespace]),
             name: find(&[Member::ToolName, Member::CallType]),
             arguments: find(&[Member::Arguments]),
             form,
+            is_ambiguous: count(Member::ToolName) > 1 || count(Member::Arguments) > 1,
         };
-        // A call that is only announced has an empty object, and its arguments follow as text.
-        let is_placeholder = |(member, field, text): &(Member, Field, Range<usize>)| {
-            *member == Member::Arguments
-                && field.spelling == Spelling::Raw
-                && self.pieces.get(text) == "{}"
-        };
-        if !is_whole && self.members[first..].iter().any(is_placeholder) {
-            call.arguments = 0..0;
+        let members = self.members.split_off(first);
+        for (_, member, text) in
+            members.into_iter().filter(|(member, ..)| *member == Member::Arguments)
+        {
+            if text != call.arguments {
+                self.pieces.all.push(Piece::Text(self.call_key(&member, true), text));
+            } else if !is_whole
+                && member.spelling == Spelling::Raw
+                && self.pieces.get(&text) == "{}"
+            {
+                // The call is only announced, and its arguments follow as text.
+                call.arguments = 0..0;
+            }
         }
-        // Further arguments, which a client might take instead, are left to be checked as text.
-        let mut rest = self.members.split_off(first);
-        rest.retain(|(member, _, text)| {
-            *member == Member::Arguments && !call.arguments.is_empty() && *text != call.arguments
-        });
-        self.members.splice(0..0, rest);
         self.push_call(field, call, is_whole);
     }
 
@@ -60,8 +62,15 @@ impl Reader {
             members.drain(..).filter(|(member, ..)| *member == Member::Arguments)
         {
             if let Meaning::Delta(..) = field.meaning {
-                let call =
-                    Call { id: 0..0, namespace: 0..0, name: 0..0, arguments, form: Form::Function };
+                let (id, namespace, name) = Default::default();
+                let call = Call {
+                    id,
+                    namespace,
+                    name,
+                    arguments,
+                    form: Form::Function,
+                    is_ambiguous: false,
+                };
                 self.push_call(&field, call, false);
             } else {
                 let key = self.call_key(&field, true);

@@ -95,10 +95,14 @@ impl Reader {
     fn read(&mut self, inspector: &Inspector, event: &[u8], parts: &[Part], lookahead: u64) {
         self.pieces.clear();
         let masked = Masked { event, edits: &inspector.edits };
+        let mut epochs = parts.iter().filter_map(|part| match part {
+            Part::Growing { epoch, .. } => Some(*epoch),
+            _ => None,
+        });
         for part in parts {
             match part {
                 Part::Read(field) if field.meaning == Meaning::Growing => {
-                    self.growing(inspector, masked, field, parts)
+                    self.growing(inspector, masked, field, epochs.next().unwrap_or_default())
                 }
                 Part::Read(field) => self.field(masked, field),
                 Part::Mirror { reach: Some(_), .. }
@@ -188,18 +192,7 @@ impl Reader {
         }
     }
 
-    fn growing(
-        &mut self,
-        inspector: &Inspector,
-        masked: Masked<'_>,
-        field: &Field,
-        parts: &[Part],
-    ) {
-        let epoch = parts.iter().find_map(|part| match part {
-            Part::Growing { place, epoch, .. } if place.span == field.span => Some(*epoch),
-            _ => None,
-        });
-        let Some(epoch) = epoch else { return };
+    fn growing(&mut self, inspector: &Inspector, masked: Masked<'_>, field: &Field, epoch: u32) {
         let text = masked.text(field, &mut self.edited, &mut self.decoded);
         let given = self.given.entry(field.channel).or_default();
         let cumulative = inspector.cumulative_epoch(field.channel, epoch);

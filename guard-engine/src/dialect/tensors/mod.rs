@@ -3,13 +3,14 @@
 //! A tensor's name and datatype tell what its data is. The data lies in the JSON or, as binary,
 //! after it. Its shape and its size must follow every change to it.
 
+mod data;
+
 use std::ops::Range;
 
-use super::field::{Field, Meaning, Source, Spelling, byte_values, hash, number};
-use super::role::{Kind, Member, Role};
+use super::field::{Field, Meaning, Spelling, number};
+use super::role::Member;
 use super::table::Table;
 use super::{DOCUMENT, REQUEST, Walker};
-use crate::detect::Syntax;
 use crate::wire::edits::Edits;
 use crate::wire::json::JsonError;
 
@@ -122,82 +123,6 @@ impl Tensors {
 }
 
 impl Tensor {
-    /// Its name has the role that the same key has at the top of a document.
-    fn reread(
-        &mut self,
-        table: &Table,
-        body: &[u8],
-        fields: &mut Vec<Field>,
-    ) -> Result<(), JsonError> {
-        let (name, datatype) = (&body[self.name.clone()], &self.datatype(body)[..]);
-        let role = role_of(table, name);
-        let data = self.data.clone().unwrap_or_default();
-        let is_inside = |field: &Field| data.contains(&field.span.start);
-        let source = match role {
-            Some(Role::Payload | Role::Count | Role::Label) if datatype != b"BYTES" => {
-                fields.retain(|field| !(is_inside(field) && field.meaning.is_unlisted_mirror()));
-                return Ok(());
-            }
-            Some(Role::Payload) if !table.distrusts_unlisted => return Ok(()),
-            Some(Role::Ids | Role::Embeds) => {
-                fields.push(Field::raw(data, Meaning::TokenPrompt));
-                return Ok(());
-            }
-            Some(Role::Tokens) => Some(Source::Reply),
-            Some(Role::Shadow) => Some(Source::Prompt),
-            _ => None,
-        };
-        let kind = match role {
-            _ if !table.distrusts_unlisted => Kind::Echo,
-            Some(Role::Label | Role::Echo) => Kind::Echo,
-            _ => Kind::Answer,
-        };
-        let text = |span, spelling| {
-            let field = Field::raw(span, Meaning::Whole(Syntax::Plain, kind));
-            Field { spelling, list: hash(name) | 1, ..field }
-        };
-        let byte_lists = byte_lists(body, data.clone(), datatype).filter(|_| source.is_none());
-        if let Some(lists) = byte_lists {
-            fields.retain(|field| !is_inside(field));
-            fields.extend(lists.iter().map(|span| text(span.clone(), Spelling::Bytes)));
-            self.byte_lists = lists;
-        } else if source.is_none() && datatype == b"BYTES" {
-            self.elements = elements(body, self.binary.clone())?;
-            fields.extend(self.elements.iter().map(|span| text(span.clone(), Spelling::Raw)));
-        } else if table.distrusts_unlisted {
-            self.mirror(body, source, fields);
-        }
-        Ok(())
-    }
-
-    /// Makes all of its data one mirror.
-    fn mirror(&self, body: &[u8], listed: Option<Source>, fields: &mut Vec<Field>) {
-        let datatype = &self.datatype(body)[..];
-        let is_integer = memchr::memmem::find(datatype, b"INT").is_some();
-        let source =
-            listed.unwrap_or(if is_integer { Source::Integers } else { Source::Fractions });
-        let tokens = match datatype {
-            // One string may hold any number of tokens.
-            b"BYTES" => usize::MAX,
-            _ => self.dimensions(body).fold(1, usize::saturating_mul),
-        };
-        let meaning = Meaning::Mirror { tokens: tokens.min(body.len()), source };
-        if let Some(data) = self.data.clone() {
-            let has_text = fields.iter().any(|field| {
-                data.contains(&field.span.start) && matches!(field.meaning, Meaning::Whole(..))
-            });
-            // Strings are read as text whatever the datatype claims, unless the name is known.
-            if listed.is_some() || (is_integer && !has_text) {
-                fields.retain(|field| !data.contains(&field.span.start));
-                fields.push(Field::raw(data, meaning));
-            }
-        }
-        if !self.binary.is_empty() {
-            let field = Field::raw(self.binary.clone(), meaning);
-            fields.push(Field { spelling: Spelling::Binary, ..field });
-        }
-    }
-
     /// If its data in the JSON has lost or gained elements.
     fn new_shape(&self, body: &[u8], edits: &Edits) -> Option<String> {
         let data = self.data.clone()?;
@@ -212,10 +137,6 @@ impl Tensor {
         *length.filter(|length| !self.byte_lists.is_empty() && **length != count(&edited))? =
             count(&edited);
         serde_json::to_string(&dimensions).ok()
-    }
-
-    fn datatype(&self, body: &[u8]) -> Vec<u8> {
-        body[self.datatype.clone()].to_ascii_uppercase()
     }
 
     fn dimensions(&self, body: &[u8]) -> impl Iterator<Item = usize> {
@@ -263,54 +184,4 @@ fn locate_binary(
         }
         _ => Ok(start),
     }
-}
-
-fn elements(body: &[u8], binary: Range<usize>) -> Result<Vec<Range<usize>>, JsonError> {
-    let (mut all, mut at) = (Vec::new(), binary.start);
-    while at < binary.end {
-        let length = body[at..binary.end].first_chunk().ok_or(JsonError::TensorSizes)?;
-        let end = (at + 4).saturating_add(u32::from_le_bytes(*length) as usize);
-        if end > binary.end {
-            return Err(JsonError::TensorSizes);
-        }
-        all.extend((end > at + 4).then_some(at + 4..end));
-        at = end;
-    }
-    Ok(all)
-}
-
-/// What stands inside each innermost list, if all of those spell text in bytes.
-fn byte_lists(body: &[u8], data: Range<usize>, datatype: &[u8]) -> Option<Vec<Range<usize>>> {
-    if !matches!(datatype, b"BYTES" | b"UINT8") || body[data.clone()].contains(&b'"') {
-        return None;
-    }
-    let (mut lists, mut start) = (Vec::new(), None);
-    for at in memchr::memchr2_iter(b'[', b']', &body[data.clone()]).map(|at| data.start + at) {
-        if body[at] == b'[' {
-            start = Some(at + 1);
-        } else if let Some(start) = start.take().filter(|&start| start < at) {
-            let bytes: Vec<u8> = byte_values(&body[start..at]).collect::<Option<_>>()?;
-            // Pixels are bytes too.
-            if datatype != b"BYTES" && str::from_utf8(&bytes).is_err() {
-                return None;
-            }
-            lists.push(start..at);
-        }
-    }
-    let digits = |span: &Range<usize>| {
-        body[span.clone()].iter().filter(|byte| byte.is_ascii_digit()).count()
-    };
-    // A number beside the lists would go unread.
-    let is_all = lists.iter().map(digits).sum::<usize>() == digits(&data);
-    (is_all && !lists.is_empty()).then_some(lists)
-}
-
-fn role_of(table: &Table, name: &[u8]) -> Option<Role> {
-    let node = table.member(Table::ROOT, name);
-    let listed =
-        node.and_then(|node| table.role(node).or_else(|| table.role(table.elements(node)?)));
-    // Model authors choose the names, and these words are their custom.
-    let files: &[&str] = if table.distrusts_unlisted { &["embed"] } else { &["image", "audio"] };
-    let name = String::from_utf8_lossy(name).to_lowercase();
-    listed.or(files.iter().any(|word| name.contains(word)).then_some(Role::Payload))
 }
