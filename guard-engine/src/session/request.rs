@@ -145,13 +145,16 @@ impl Request {
             if let Some(attempt) = attempt.as_mut().filter(|_| context.policy.abort.resets) {
                 attempt.body = context.host.fingerprint(&self.body);
             }
+            let mut is_masked = false;
             if let Cow::Owned(masked) = prompt.judge(&context.policy, (caller, path), &self.body)? {
-                // A length of 0 says that there is no JSON at all.
-                if let Some(header) = self.json_length.as_mut().filter(|header| *header != b"0") {
-                    let length = masked.len() - prompt.binary_length;
-                    *header = length.to_string().into_bytes();
-                }
                 self.body = masked;
+                is_masked = true;
+            }
+            // The server must cut the body where the guard has. A length of 0 means no JSON at all.
+            if let Some(header) = self.json_length.as_mut().filter(|header| *header != b"0")
+                && (is_masked || prompt.binary_length > 0)
+            {
+                *header = (self.body.len() - prompt.binary_length).to_string().into_bytes();
             }
             if may_have_text(path) {
                 self.consultation =

@@ -1,18 +1,20 @@
 //! The reply's texts as the client will read them, and how much of each may leave.
 
+mod news;
+mod rollback;
+
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use serde::Serialize;
 
+pub(crate) use self::rollback::Withdrawal;
 use super::checks::Checks;
 use super::recital::{Reciter, Runs};
 use super::sentence::Sentences;
 use crate::detect::Action;
 use crate::dialect::{Kind, hash, mix};
 use crate::error::{Breach, Interrupt, ServerFault};
-use crate::flows::{Input, Needs};
 use crate::gate::piece::Key;
 use crate::gate::{Finding, Terms};
 use crate::policy::{Contract, Schema};
@@ -58,14 +60,6 @@ struct Text {
     sentences: Sentences,
     reciter: Reciter,
     json: Option<JsonPrefix>,
-}
-
-/// How much a client should take off the end of a text that it has shown.
-#[derive(Serialize)]
-pub(crate) struct Withdrawal {
-    choice: u64,
-    text: Kind,
-    characters: usize,
 }
 
 impl Texts {
@@ -249,35 +243,6 @@ impl Texts {
         Ok(())
     }
 
-    /// What flows have not heard yet.
-    pub(super) fn news(&mut self, needs: &Needs) -> Vec<Input> {
-        let mut inputs = Vec::new();
-        for &number in self.active.iter().filter(|_| needs.growth) {
-            let text = &mut self.all[number];
-            let is_said = text.is_answer() || text.key.kind == Kind::Reasoning;
-            if is_said && text.followed < text.content.len() {
-                let before = std::mem::replace(&mut text.followed, text.content.len());
-                inputs.push(Input::growth(&text.content, before));
-            }
-        }
-        for choice in std::mem::take(&mut self.ended_choices).into_iter().filter(|_| needs.replies)
-        {
-            let (mut answer, mut unlisted) = (String::new(), String::new());
-            for text in
-                self.all.iter_mut().filter(|text| text.key.choice == choice && text.is_answer())
-            {
-                text.reported = text.content.len();
-                match text.key.kind {
-                    Kind::Unlisted => unlisted.extend(["\n", &text.content]),
-                    _ => answer += &text.content,
-                }
-            }
-            answer += if answer.is_empty() { unlisted.trim_start() } else { &unlisted };
-            inputs.push(Input::Reply(answer.into()));
-        }
-        inputs
-    }
-
     /// The first event that must wait for its text.
     pub(super) fn barrier(&self, checks: &Checks) -> Option<u64> {
         let barriers = self.active.iter().flat_map(|&number| {
@@ -304,30 +269,6 @@ impl Texts {
 
     pub(super) fn size(&self) -> usize {
         self.size
-    }
-
-    pub(super) fn withdrawals(&self, interrupt: &Interrupt, checks: &Checks) -> Vec<Withdrawal> {
-        let withdrawal = |(number, text): (usize, &Text)| {
-            let kept = match interrupt {
-                Interrupt::Check(check) | Interrupt::Unanswered { check, .. } => {
-                    checks.vouched(check, number)
-                }
-                Interrupt::Breach(Breach::Recital) => {
-                    self.recited.filter(|(own, _)| *own == number)?.1
-                }
-                Interrupt::Breach(Breach::JsonSyntax | Breach::JsonSchema)
-                    if text.json.is_some() =>
-                {
-                    0
-                }
-                _ => return None,
-            };
-            let characters = text.content.get(kept..text.shown)?.chars().count();
-            let Key { choice, kind, .. } = text.key;
-            let is_shown = characters > 0 && !matches!(kind, Kind::Echo | Kind::Tokens);
-            is_shown.then_some(Withdrawal { choice, text: kind, characters })
-        };
-        self.all.iter().enumerate().filter_map(withdrawal).collect()
     }
 
     pub(super) fn recital_finding(&self) -> Option<Finding> {
