@@ -17,7 +17,7 @@ mod tensors;
 mod unlisted;
 mod walk;
 
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use serde_json::{Value, json};
 
@@ -111,8 +111,10 @@ pub(crate) enum Recognition {
 impl Dialect {
     pub(crate) fn recognise(json: &[u8]) -> Result<Recognition, JsonError> {
         let shape = Shape::of(json)?;
-        Ok(match COMPILED.iter().find(|compiled| (compiled.dialect.recognises)(&shape)) {
-            Some(compiled) => Recognition::Known(compiled),
+        Ok(match ALL.iter().zip(&*COMPILED).find(|(dialect, _)| (dialect.recognises)(&shape)) {
+            Some((dialect, compiled)) => {
+                Recognition::Known(compiled.get_or_init(|| dialect.compile()))
+            }
             None if shape.has("error") || shape.kind() == b"error" => Recognition::Undecided,
             None => Recognition::Unknown,
         })
@@ -154,8 +156,9 @@ impl Dialect {
     }
 }
 
-static COMPILED: LazyLock<Vec<Compiled>> =
-    LazyLock::new(|| ALL.iter().map(|dialect| dialect.compile()).collect());
+/// A host uses few of them, so each is compiled when its first stream comes.
+static COMPILED: LazyLock<Vec<OnceLock<Compiled>>> =
+    LazyLock::new(|| ALL.iter().map(|_| OnceLock::new()).collect());
 
 /// For a stream that no dialect recognises.
 pub(crate) static UNKNOWN: LazyLock<Compiled> = LazyLock::new(|| {

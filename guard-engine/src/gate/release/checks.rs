@@ -63,7 +63,9 @@ impl Checks {
         content: &str,
         now: Instant,
     ) -> Result<(), Interrupt> {
-        self.open()?;
+        if self.terms.is_some() {
+            self.open()?;
+        }
         for check in self.all.iter_mut().filter(|check| check.terms.reads_reply) {
             let subject = Subject::Reply { text, length: content.len() };
             check.ask(subject, now, |inquiry| inquiry.judge_reply(text, content));
@@ -204,6 +206,10 @@ impl Running {
                 self.covered.resize(self.covered.len().max(text + 1), 0);
                 self.covered[text] = length;
             }
+        }
+        // Nearly always, the answer is to the one question that is open.
+        if self.open.len() == 1 {
+            return self.open.clear();
         }
         self.open.retain(|(asked, _)| match (*asked, subject) {
             (Subject::Reply { text: a, length: asked }, Subject::Reply { text: b, length }) => {

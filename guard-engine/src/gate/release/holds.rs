@@ -58,6 +58,9 @@ impl Holds {
     }
 
     pub(super) fn poll(&self, now: Instant) -> Result<(), Breach> {
+        if self.0.is_empty() {
+            return Ok(());
+        }
         if self.0.iter().any(|own| own.is_approved == Some(false)) {
             return Err(Breach::CallDenied);
         }

@@ -295,10 +295,15 @@ impl Release {
     }
 
     fn barrier(&self) -> u64 {
-        let reply = self.begins.filter(|_| self.holds_everything());
-        let barriers =
-            [reply, self.calls.barrier(), self.holds.barrier(), self.texts.barrier(&self.checks)];
-        let barrier = barriers.into_iter().flatten().min().unwrap_or(u64::MAX);
+        let mut barrier = self.texts.barrier(&self.checks);
+        if let Some(reply) = self.begins.filter(|_| self.holds_everything()) {
+            barrier = barrier.min(reply);
+        }
+        barrier = barrier.min(self.calls.barrier().unwrap_or(u64::MAX));
+        barrier = barrier.min(self.holds.barrier().unwrap_or(u64::MAX));
+        if self.ids.is_empty() {
+            return barrier;
+        }
         // Ids leave only together with all the text that they may spell.
         let unread = if self.is_over { u64::MAX } else { self.first + self.held.len() as u64 };
         let waiting = self.ids.partition_point(|&(_, last)| last < barrier.min(unread));

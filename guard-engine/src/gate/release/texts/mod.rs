@@ -243,17 +243,27 @@ impl Texts {
         Ok(())
     }
 
-    /// The first event that must wait for its text.
-    pub(super) fn barrier(&self, checks: &Checks) -> Option<u64> {
-        let barriers = self.active.iter().flat_map(|&number| {
+    /// The first event that must wait for its text, or the largest number if none must.
+    #[inline]
+    pub(super) fn barrier(&self, checks: &Checks) -> u64 {
+        let mut barrier = u64::MAX;
+        for &number in &self.active {
             let (text, covered) = (&self.all[number], checks.covered(number));
-            let doubt = text.reciter.doubt().filter(|_| !text.is_paused && self.stops_recitals());
-            let free = self.free(text, covered).min(doubt.unwrap_or(usize::MAX));
-            let token = text.tokens.get(text.tokens.partition_point(|&(_, end)| end <= free));
+            let mut free = self.free(text, covered);
+            if self.system_prompt.is_some() && !text.is_paused && self.stops_recitals() {
+                free = free.min(text.reciter.doubt().unwrap_or(usize::MAX));
+            }
+            if let Some(&(event, _)) =
+                text.tokens.get(text.tokens.partition_point(|&(_, end)| end <= free))
+            {
+                barrier = barrier.min(event);
+            }
             // Under every contract the ending waits, so that a client learns of a late failure.
-            [token.map(|&(event, _)| event), text.ended_by.filter(|_| covered < text.content.len())]
-        });
-        barriers.flatten().min()
+            if let Some(event) = text.ended_by.filter(|_| covered < text.content.len()) {
+                barrier = barrier.min(event);
+            }
+        }
+        barrier
     }
 
     /// The events before `first` have left.
@@ -285,7 +295,11 @@ impl Texts {
             Contract::Sentence if text.key.kind == Kind::Tokens => covered,
             Contract::Sentence => text.sentences.end.min(covered),
             Contract::Window => {
-                let passed = text.tokens.partition_point(|&(_, end)| end <= covered);
+                let passed = if covered >= text.content.len() {
+                    text.tokens.len()
+                } else {
+                    text.tokens.partition_point(|&(_, end)| end <= covered)
+                };
                 let last = passed.checked_sub(self.terms.profile.window + 1);
                 last.map_or(text.shown, |last| text.tokens[last].1)
             }
