@@ -94,8 +94,8 @@ pub fn websocket(data: &[u8]) {
     let config = WebSocketConfig::default()
         .accept_unmasked_frames(true)
         .read_buffer_size(512)
-        .max_frame_size(Some(LONGEST_MESSAGE))
-        .max_message_size(Some(LONGEST_MESSAGE));
+        .max_frame_size(Some(MAX_MESSAGE))
+        .max_message_size(Some(MAX_MESSAGE));
     let mut library = WebSocket::from_raw_socket(Inward(input), Role::Server, Some(config));
     let mut ours = ours.into_iter();
     loop {
@@ -164,7 +164,7 @@ fn frames(framing: Framing, input: &[u8], step: usize) -> Vec<Vec<u8>> {
 }
 
 fn messages(input: &[u8], step: usize) -> (Vec<Vec<u8>>, Option<FrameError>) {
-    let (mut reader, mut all) = (MessageReader::new(LONGEST_MESSAGE as u64), Vec::new());
+    let (mut reader, mut all) = (MessageReader::new(MAX_MESSAGE as u64), Vec::new());
     for piece in input.chunks(step) {
         reader.push(piece);
         while let Some(message) = reader.next().transpose() {
@@ -196,4 +196,4 @@ impl Write for Inward<'_> {
     }
 }
 
-const LONGEST_MESSAGE: usize = 1000;
+const MAX_MESSAGE: usize = 1000;

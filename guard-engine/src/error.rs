@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use crate::dialect::FILTERED;
 use crate::flows::{Decision, RunError};
-use crate::policy::{MOST_KEYS, MOST_LINKS, MOST_PATTERNS, Policy, Profile};
+use crate::policy::{MAX_KEYS, MAX_LINKS, MAX_PATTERNS, Policy, Profile};
 use crate::wire::body::MAX_OVERHEAD;
 use crate::wire::http::{MAX_HEAD, MAX_HEADERS};
 use crate::wire::json::JsonError;
-use crate::wire::strict::MAX_UNIT_DEPTH;
+use crate::wire::strict::MAX_STRUCTURE_DEPTH;
 
 /// The request is refused.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -55,7 +55,7 @@ pub(crate) enum ClientFault {
     PartialHistory,
     #[error("the request repeats a key, so flows cannot tell what it asks")]
     RepeatedKey,
-    #[error("the request shows more than {MOST_KEYS} API keys")]
+    #[error("the request shows more than {MAX_KEYS} API keys")]
     TooManyKeys,
     #[error("the request names more than one model")]
     TwoModels,
@@ -134,8 +134,8 @@ pub(crate) enum ServerFault {
     HeldTooMuch(usize),
     #[error("text has been held for {} ms (limits.hold_ms)", .0.as_millis())]
     HeldTooLong(Duration),
-    #[error("a tool call or a JSON reply is nested deeper than {MAX_UNIT_DEPTH} levels")]
-    UnitTooDeep,
+    #[error("a tool call or a JSON reply is nested deeper than {MAX_STRUCTURE_DEPTH} levels")]
+    StructureTooDeep,
     #[error("the guard holds all the memory that it may (limits.memory_bytes)")]
     OutOfMemory,
     #[error("the server has been silent for {} ms (limits.server_idle_ms)", .0.as_millis())]
@@ -183,18 +183,18 @@ pub(crate) enum Breach {
     JsonSchema,
     #[error(
         "a schema in the request is invalid, refers to something outside itself, or has over \
-         {MAX_UNIT_DEPTH} levels, {MOST_LINKS} references and combinations, or {MOST_PATTERNS} \
+         {MAX_STRUCTURE_DEPTH} levels, {MAX_LINKS} references and combinations, or {MAX_PATTERNS} \
          patterns or 32 MiB of them compiled"
     )]
     BadSchema,
     #[error("the reply recites its system prompt")]
-    Recital,
+    PromptLeak,
 }
 
 impl Breach {
     /// Nesting is a limit of ours, and no fault of the text.
     pub(crate) fn unless_deep(self, error: JsonError) -> Interrupt {
-        if error == JsonError::TooDeep { ServerFault::UnitTooDeep.into() } else { self.into() }
+        if error == JsonError::TooDeep { ServerFault::StructureTooDeep.into() } else { self.into() }
     }
 }
 
@@ -297,9 +297,10 @@ impl Interrupt {
                 format!("streamguard: {self}")
             }
             (_, Some(message)) if self.is_refusal() => message.clone(),
-            (Self::Rule | Self::Check(_) | Self::Decided(_) | Self::Breach(Breach::Recital), _) => {
-                FILTERED.to_owned()
-            }
+            (
+                Self::Rule | Self::Check(_) | Self::Decided(_) | Self::Breach(Breach::PromptLeak),
+                _,
+            ) => FILTERED.to_owned(),
             _ => format!("streamguard: {self}"),
         }
     }

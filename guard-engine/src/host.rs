@@ -27,7 +27,7 @@ pub struct Host {
 }
 
 /// One session's part of the memory budget.
-pub(crate) struct Share {
+pub(crate) struct MemoryReservation {
     host: Arc<Host>,
     bytes: usize,
 }
@@ -138,7 +138,7 @@ impl Host {
     }
 }
 
-impl Share {
+impl MemoryReservation {
     pub(crate) fn new(host: Arc<Host>) -> Self {
         Self { host, bytes: 0 }
     }
@@ -160,7 +160,7 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for MemoryReservation {
     fn drop(&mut self) {
         self.resize(0, 0);
     }

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use crate::policy::{Caller, QuarantineTerms};
+use crate::policy::{Caller, QuarantineConfig};
 
 /// Whom a ban is for.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
@@ -19,10 +19,10 @@ pub enum Offender {
 }
 
 #[derive(Default)]
-pub(crate) struct Quarantine(Mutex<HashMap<Offender, Standing>>);
+pub(crate) struct Quarantine(Mutex<HashMap<Offender, OffenceHistory>>);
 
 #[derive(Default)]
-struct Standing {
+struct OffenceHistory {
     /// Each with the last attempt at it, if its client was told by a reset.
     offences: VecDeque<(Instant, Option<Attempt>)>,
     banned_until: Option<Instant>,
@@ -47,21 +47,21 @@ impl Attempt {
 impl Quarantine {
     pub(crate) fn note_offence(
         &self,
-        terms: &QuarantineTerms,
+        config: &QuarantineConfig,
         caller: &Caller,
         attempt: Option<Attempt>,
         now: Instant,
     ) {
-        let Some(limit) = terms.offences else { return };
+        let Some(limit) = config.offences else { return };
         let mut all = self.lock();
-        let is_recent = |(at, _): &(Instant, _)| now.saturating_duration_since(*at) < terms.within;
-        if all.len() >= MOST_OFFENDERS {
+        let is_recent = |(at, _): &(Instant, _)| now.saturating_duration_since(*at) < config.within;
+        if all.len() >= MAX_OFFENDERS {
             all.retain(|_, own| {
                 own.banned_until > Some(now) || own.offences.back().is_some_and(is_recent)
             });
         }
-        for offender in terms.offenders(caller) {
-            if all.len() < MOST_OFFENDERS || all.contains_key(&offender) {
+        for offender in config.offenders(caller) {
+            if all.len() < MAX_OFFENDERS || all.contains_key(&offender) {
                 let standing = all.entry(offender).or_default();
                 standing.offences.retain(is_recent);
                 let mut earlier =
@@ -74,16 +74,16 @@ impl Quarantine {
                 }
                 standing.offences.push_back((now, attempt));
                 if standing.offences.len() >= limit {
-                    *standing = Standing {
+                    *standing = OffenceHistory {
                         offences: VecDeque::new(),
-                        banned_until: Some(now + terms.lasts),
+                        banned_until: Some(now + config.lasts),
                     };
                 }
             }
         }
     }
 
-    pub(crate) fn bans(&self, terms: &QuarantineTerms, caller: &Caller, now: Instant) -> bool {
+    pub(crate) fn bans(&self, config: &QuarantineConfig, caller: &Caller, now: Instant) -> bool {
         let all = self.lock();
         if all.is_empty() {
             return false;
@@ -95,15 +95,15 @@ impl Quarantine {
             .map(Offender::Key)
             .chain([Offender::Address(caller.address)]);
         identities
-            .filter(|own| terms.may_ban(own))
+            .filter(|own| config.may_ban(own))
             .any(|own| all.get(&own).is_some_and(|own| own.banned_until > Some(now)))
     }
 
-    pub(crate) fn list(&self, terms: &QuarantineTerms, now: Instant) -> Vec<(Offender, Instant)> {
-        let ban = |(offender, standing): (&Offender, &Standing)| {
+    pub(crate) fn list(&self, config: &QuarantineConfig, now: Instant) -> Vec<(Offender, Instant)> {
+        let ban = |(offender, standing): (&Offender, &OffenceHistory)| {
             Some((
                 offender.clone(),
-                standing.banned_until.filter(|end| *end > now && terms.may_ban(offender))?,
+                standing.banned_until.filter(|end| *end > now && config.may_ban(offender))?,
             ))
         };
         self.lock().iter().filter_map(ban).collect()
@@ -117,7 +117,7 @@ impl Quarantine {
         self.lock().remove(offender).is_some_and(|own| own.banned_until > Some(now))
     }
 
-    fn lock(&self) -> MutexGuard<'_, HashMap<Offender, Standing>> {
+    fn lock(&self) -> MutexGuard<'_, HashMap<Offender, OffenceHistory>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -151,4 +151,4 @@ pub(crate) fn key_hash(text: &str) -> Option<String> {
 /// The SDKs retry twice by default, and some frameworks six times.
 const MAX_RETRIES: u8 = 6;
 /// Also the size of the kernel's map. Beyond it, new offenders are not tracked.
-const MOST_OFFENDERS: usize = 65_536;
+const MAX_OFFENDERS: usize = 65_536;

@@ -34,9 +34,9 @@ impl Deferred {
         self.0.sort_unstable_by_key(|waiting| std::cmp::Reverse(waiting.end));
         let read = window.end();
         self.0.retain(|&waiting| {
-            if waiting.end - waiting.start > LONGEST_DEFERRED || waiting.start < window.start {
+            if waiting.end - waiting.start > MAX_DEFERRED || waiting.start < window.start {
                 whole(waiting, None);
-            } else if waiting.end > open && read - waiting.start <= 2 * LONGEST_DEFERRED {
+            } else if waiting.end > open && read - waiting.start <= 2 * MAX_DEFERRED {
                 open = open.min(waiting.start);
                 return true;
             } else if waiting.end > open {
@@ -72,4 +72,4 @@ fn last_four(text: &[u8]) -> Last4 {
 }
 
 /// A longer match has no exception and shows no digits.
-pub(super) const LONGEST_DEFERRED: usize = 4096;
+pub(super) const MAX_DEFERRED: usize = 4096;

@@ -46,4 +46,4 @@ const WWW: &str = r"(?i:www)\.";
 /// A bare URL does not end in punctuation, which belongs to its sentence.
 const AFTER_SCHEME: &str = r#"([^\s/<]*@)?(\[[[:xdigit:]:.]+\](:\d+)?|[^\s/<>"`\[\]]*[^\s/<>"`\[\].,;:!?'()*_~|\\])(/([!-~&&[^<>"`\[\]]]*[!-~&&[^<>"`\[\].,;:!?'()*_~|\\]])?)?"#;
 /// A longer destination is masked unread.
-pub(super) const LONGEST_LINK: usize = super::deferred::LONGEST_DEFERRED;
+pub(super) const MAX_LINK: usize = super::deferred::MAX_DEFERRED;

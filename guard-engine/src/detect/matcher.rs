@@ -1,4 +1,4 @@
-//! Runs a program over a text, a character at a time, from every start at once.
+//! PromptIndex a program over a text, a character at a time, from every start at once.
 //!
 //! A character that can be read in several ways forks each attempt: as it is written, as its ASCII
 //! form, or passed over. So offsets stay those of the text, and no reading can hide another.
@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::character::{Character, Role, Word};
-use super::links::LONGEST_LINK;
+use super::links::MAX_LINK;
 use super::machine::{DEAD, Judge, Machine, Target};
 use super::program::Program;
 use super::sieve::{ESCAPES, Sieve};
@@ -64,10 +64,10 @@ impl Matcher {
     /// `text` ends with a whole character.
     pub(super) fn push(&mut self, program: &Program, sieve: &Sieve, text: &[u8]) {
         self.window.bytes.extend_from_slice(text);
-        let (end, mut doubted_until, mut listed) = (self.window.end(), self.read, None);
+        let (end, mut unsure_until, mut listed) = (self.window.end(), self.read, None);
         while self.read < end {
             let at = self.read;
-            if !self.attempts.is_empty() || at < doubted_until || self.is_near_escape(at) {
+            if !self.attempts.is_empty() || at < unsure_until || self.is_near_escape(at) {
                 self.read_character(program);
                 continue;
             }
@@ -80,10 +80,10 @@ impl Matcher {
                 self.word = Character::first(&rest[skip.length - 1..]).word;
                 self.read += skip.length;
             }
-            if skip.doubt.is_none() && limit == end && end - self.read <= LONGEST_UNREAD {
+            if skip.doubt.is_none() && limit == end && end - self.read <= MAX_UNREAD {
                 return;
             }
-            doubted_until = skip.doubt.map_or(limit, |own| at + own) + 1;
+            unsure_until = skip.doubt.map_or(limit, |own| at + own) + 1;
         }
     }
 
@@ -185,7 +185,7 @@ impl Matcher {
         if is_ambiguous {
             self.attempts.append(&mut self.forks);
         }
-        let is_tangled = self.attempts.len() > MOST_LINKS && self.give_up_links(program, at);
+        let is_tangled = self.attempts.len() > MAX_LINKS && self.give_up_links(program, at);
         if is_tangled || self.attempts.len() > self.merge_at.max(FEW_ATTEMPTS) {
             self.merge(program);
         }
@@ -263,7 +263,7 @@ impl Matcher {
         let trail = if value.trails { usize::from(attempt.last_length) } else { 0 };
         let range = attempt.start..attempt.end - trail;
         match machine.traits.judge {
-            Judge::Longest if range.len() > LONGEST_LINK || attempt.note == Some(TOO_LONG) => {
+            Judge::Longest if range.len() > MAX_LINK || attempt.note == Some(TOO_LONG) => {
                 attempt.note = Some(TOO_LONG);
                 self.report(value.rule, range, known_at);
             }
@@ -300,10 +300,10 @@ impl Matcher {
         let Target::Value(value) = machine.targets[pattern as usize] else { return false };
         let age = known_at - range.start;
         let accepted = match (&machine.destinations, value.validator) {
-            (Some(allowed), _) if age <= 2 * LONGEST_LINK => {
+            (Some(allowed), _) if age <= 2 * MAX_LINK => {
                 !allowed.allow(self.window.raw(range.clone()))
             }
-            (_, Some(accepts)) if age <= LONGEST_CANDIDATE => {
+            (_, Some(accepts)) if age <= MAX_CANDIDATE => {
                 accepts(&self.window.candidate(range.clone()))
             }
             _ => true,
@@ -329,7 +329,7 @@ impl Matcher {
             program.machines[attempt.machine as usize].destinations.is_some()
                 && attempt.note != Some(TOO_LONG)
         };
-        if self.attempts.iter().filter(|own| is_link(own)).count() <= MOST_LINKS {
+        if self.attempts.iter().filter(|own| is_link(own)).count() <= MAX_LINKS {
             return false;
         }
         for index in 0..self.attempts.len() {
@@ -387,7 +387,7 @@ impl Attempt {
         let is_taken = taken != DEAD && !matches!(machine.certain(taken), ([], true));
         self.needs = match (character.role, self.needs) {
             (Role::Invisible, _) => return Some(self),
-            _ if self.marks == MOST_MARKS || (is_taken && machine.is_regex()) => return None,
+            _ if self.marks == MAX_MARKS || (is_taken && machine.is_regex()) => return None,
             (Role::Backslash, _) => Needs::Punctuation,
             (Role::Underscore, Needs::NoWord) => Needs::NoWord,
             (Role::Underscore, _) if self.marks == 0 && self.word != Word::None => Needs::NoWord,
@@ -409,14 +409,14 @@ impl Needs {
 }
 
 /// A match that is longer is taken without validation: no placeholder or number is that long.
-pub(super) const LONGEST_CANDIDATE: usize = 512;
+pub(super) const MAX_CANDIDATE: usize = 512;
 /// The sieve reads this much again with each piece of text.
-const LONGEST_UNREAD: usize = 32;
+const MAX_UNREAD: usize = 32;
 /// The note of a link that is masked as it grows.
 const TOO_LONG: u32 = u32::MAX;
 /// A longer row of marks is a ruled line.
-const MOST_MARKS: u8 = 8;
-const MOST_LINKS: usize = 32;
+const MAX_MARKS: u8 = 8;
+const MAX_LINKS: usize = 32;
 const FEW_ATTEMPTS: usize = 16;
 
 #[cfg(test)]

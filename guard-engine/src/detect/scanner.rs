@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::decode::{Decoder, Syntax};
-use super::deferred::{Deferred, LONGEST_DEFERRED};
-use super::matcher::{LONGEST_CANDIDATE, Match, Matcher};
+use super::deferred::{Deferred, MAX_DEFERRED};
+use super::matcher::{MAX_CANDIDATE, Match, Matcher};
 use super::{Action, Detector, Exempt, Last4};
 
 /// All offsets count the bytes that were pushed, before any decoding.
@@ -139,14 +139,14 @@ impl Scanner {
             self.record(detector, has_ended, found);
         }
         let holds = |waiting: &Match| detector.rule(waiting.rule).action != Action::Log;
-        let mut doubt = if detector.withholds { self.decoder.undecided() } else { self.length };
+        let mut pending = if detector.withholds { self.decoder.undecided() } else { self.length };
         let attempt = self.matcher.earliest(&detector.program, |machine| machine.traits.holds);
         if let Some(start) = attempt.into_iter().chain(self.deferred.earliest(holds)).min() {
-            doubt = doubt.min(self.decoder.start(start));
+            pending = pending.min(self.decoder.start(start));
         }
         // What is hidden for certain need not wait, so a secret of any length needs no buffer.
-        let hidden_until = self.spans(doubt..doubt + 1).next().map(|span| span.end);
-        self.settled = self.settled.max(hidden_until.unwrap_or(doubt));
+        let hidden_until = self.spans(pending..pending + 1).next().map(|span| span.end);
+        self.settled = self.settled.max(hidden_until.unwrap_or(pending));
         self.trim(detector);
     }
 
@@ -186,7 +186,7 @@ impl Scanner {
     fn trim(&mut self, detector: &Detector) {
         let end = self.matcher.window.end();
         let oldest = self.matcher.oldest().min(self.deferred.earliest(|_| true).unwrap_or(end));
-        let kept = if detector.reads_far_back { 2 * LONGEST_DEFERRED } else { LONGEST_CANDIDATE };
+        let kept = if detector.reads_far_back { 2 * MAX_DEFERRED } else { MAX_CANDIDATE };
         self.matcher.window.forget_before(oldest.max(end.saturating_sub(kept)));
         self.decoder.forget_before(oldest);
     }

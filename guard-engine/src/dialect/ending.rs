@@ -31,29 +31,35 @@ pub(crate) struct Progress {
 
 /// What an event tells its client, besides its [`Effect`].
 #[derive(Clone, Copy)]
-pub(crate) enum Mark {
+pub(crate) enum ProgressMark {
     Text,
     Choice { key: u64, ends: bool },
 }
 
 impl Progress {
     /// An ending names no more than these.
-    pub(crate) const MOST_CHOICES: usize = 1024;
+    pub(crate) const MAX_CHOICES: usize = 1024;
 
     /// Notes an event that leaves.
     #[inline]
-    pub(crate) fn record(&mut self, marks: impl Iterator<Item = Mark>, effect: Option<Effect>) {
+    pub(crate) fn record(
+        &mut self,
+        marks: impl Iterator<Item = ProgressMark>,
+        effect: Option<Effect>,
+    ) {
         self.events += u64::from(effect.is_some());
         self.items += u64::from(effect == Some(Effect::BeginsItem));
         self.has_begun |= effect == Some(Effect::BeginsReply);
         self.has_failed |= effect == Some(Effect::Fails);
         for mark in marks {
             match mark {
-                Mark::Text => self.texts += 1,
-                Mark::Choice { key, ends: true } => self.open.retain(|&open| open != key),
-                Mark::Choice { .. } if self.open.len() == Self::MOST_CHOICES => {}
-                Mark::Choice { key, .. } if !self.open.contains(&key) => self.open.push(key),
-                Mark::Choice { .. } => {}
+                ProgressMark::Text => self.texts += 1,
+                ProgressMark::Choice { key, ends: true } => self.open.retain(|&open| open != key),
+                ProgressMark::Choice { .. } if self.open.len() == Self::MAX_CHOICES => {}
+                ProgressMark::Choice { key, .. } if !self.open.contains(&key) => {
+                    self.open.push(key)
+                }
+                ProgressMark::Choice { .. } => {}
             }
         }
     }

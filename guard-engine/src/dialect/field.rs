@@ -12,8 +12,8 @@ use crate::wire::json::Text;
 #[derive(Clone, Debug)]
 pub(crate) struct Field {
     pub(crate) span: Range<usize>,
-    pub(crate) spelling: Spelling,
-    pub(crate) meaning: Meaning,
+    pub(crate) encoding: Encoding,
+    pub(crate) meaning: FieldKind,
     /// The choice that it belongs to.
     pub(crate) choice: u64,
     /// The same in each event that continues this text.
@@ -24,7 +24,7 @@ pub(crate) struct Field {
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Meaning {
+pub(crate) enum FieldKind {
     Whole(Syntax, Kind),
     /// A tool call's complete arguments or, with the hash of its name, a text within one of them.
     Argument(Syntax, Option<u64>),
@@ -33,11 +33,11 @@ pub(crate) enum Meaning {
     /// A string that may be complete, or may go on in the next event or element.
     Unlisted,
     /// A value that is emptied if anything is masked, and how many tokens it stands for.
-    Mirror {
+    TokenEcho {
         tokens: usize,
         source: Source,
     },
-    /// Text inside the mirror before it, for the token at this place.
+    /// Text inside the token echo before it, for the token at this place.
     Token {
         place: usize,
         kind: Kind,
@@ -66,7 +66,7 @@ pub(crate) enum Meaning {
     TokenPrompt,
 }
 
-/// What a mirror is made from.
+/// What a token echo is made from.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Source {
     /// The reply's tokens.
@@ -83,7 +83,7 @@ pub(crate) enum Source {
 
 /// How a field's bytes spell its text.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Spelling {
+pub(crate) enum Encoding {
     /// As they are, outside any JSON.
     Raw,
     /// Between quotes, with no escape.
@@ -99,26 +99,27 @@ pub(crate) enum Spelling {
 
 impl Field {
     /// Text that lies outside any JSON.
-    pub(crate) fn raw(span: Range<usize>, meaning: Meaning) -> Self {
-        Self { span, spelling: Spelling::Raw, meaning, choice: 0, channel: 0, list: 0 }
+    pub(crate) fn raw(span: Range<usize>, meaning: FieldKind) -> Self {
+        Self { span, encoding: Encoding::Raw, meaning, choice: 0, channel: 0, list: 0 }
     }
 }
 
-impl Meaning {
+impl FieldKind {
     /// Whether it stands for what no table lists.
     pub(super) fn is_unlisted(self) -> bool {
-        matches!(self, Self::Unlisted | Self::Whole(_, Kind::Unlisted)) || self.is_unlisted_mirror()
+        matches!(self, Self::Unlisted | Self::Whole(_, Kind::Unlisted))
+            || self.is_unlisted_token_echo()
     }
 
-    pub(super) fn is_unlisted_mirror(self) -> bool {
+    pub(super) fn is_unlisted_token_echo(self) -> bool {
         matches!(
             self,
-            Self::Mirror { source: Source::Integers | Source::Fractions | Source::Packed, .. }
+            Self::TokenEcho { source: Source::Integers | Source::Fractions | Source::Packed, .. }
         )
     }
 }
 
-impl Spelling {
+impl Encoding {
     #[inline]
     pub(crate) fn decode<'a>(self, bytes: &'a [u8], scratch: &'a mut Vec<u8>) -> &'a [u8] {
         scratch.clear();

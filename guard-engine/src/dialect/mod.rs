@@ -22,13 +22,13 @@ use std::sync::{LazyLock, OnceLock};
 use serde_json::{Value, json};
 
 pub(crate) use self::conversation::{Conversation, Message};
-pub(crate) use self::ending::{Event, Mark, Progress};
-pub(crate) use self::field::{Field, Meaning, Source, Spelling, hash, mix};
+pub(crate) use self::ending::{Event, Progress, ProgressMark};
+pub(crate) use self::field::{Encoding, Field, FieldKind, Source, hash, mix};
 use self::formats::ALL;
 pub(crate) use self::packed::{is_base64, is_label};
 use self::request::RequestPaths;
 pub(crate) use self::request::{REQUEST, gives_ids_by_default, is_prompt_key, may_have_text};
-use self::role::Role;
+use self::role::PathRole;
 pub(crate) use self::role::{Form, Kind, Member, Switch};
 use self::shape::Shape;
 use self::synthetic::Rendered;
@@ -47,7 +47,7 @@ pub(crate) struct Dialect {
     recognises: fn(&Shape<'_>) -> bool,
     /// The paths of its events and documents. What is not listed is trusted with nothing.
     fields: &'static [Row],
-    /// What an event does, by the end of its [`Role::EventType`]. The first row that fits wins.
+    /// What an event does, by the end of its [`PathRole::EventType`]. The first row that fits wins.
     events: &'static [(&'static str, Effect)],
     /// Only events with [`Effect::Feeds`] carry deltas, and each type has channels of its own.
     pub(crate) is_typed: bool,
@@ -69,7 +69,7 @@ pub(crate) struct Dialect {
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(crate) enum End {
     LastEvent,
-    /// The request may have the [`Role::Finish`] member left out, but only of the last event.
+    /// The request may have the [`PathRole::Finish`] member left out, but only of the last event.
     LastEventOrNoFinish,
     /// Only the end of the body tells.
     Body,
@@ -152,7 +152,7 @@ impl Dialect {
 
     fn compile(&'static self) -> Compiled {
         let rows = self.fields.iter().chain(COMMON).map(|&(path, role)| (path.to_owned(), role));
-        Compiled { dialect: self, table: Table::new(Role::Unlisted, rows.chain(call_rows())) }
+        Compiled { dialect: self, table: Table::new(PathRole::Unlisted, rows.chain(call_rows())) }
     }
 }
 
@@ -169,30 +169,30 @@ pub(crate) static UNKNOWN: LazyLock<Compiled> = LazyLock::new(|| {
 /// For events that come before the dialect is known.
 pub(crate) static UNDECIDED: LazyLock<Compiled> = LazyLock::new(|| Compiled {
     dialect: &BASE,
-    table: Table::new(Role::Complete, COMMON.iter().copied()),
+    table: Table::new(PathRole::Complete, COMMON.iter().copied()),
 });
 
 /// For a reply that is one JSON document. Its texts are whole, so all tables can apply at once.
 pub(crate) static DOCUMENT: LazyLock<Table> =
-    LazyLock::new(|| Table::new(Role::Complete, document_rows()));
+    LazyLock::new(|| Table::new(PathRole::Complete, document_rows()));
 
 /// For a document on a route that generates nothing, such as `/tokenize`. Its numbers all stay.
 pub(crate) static TEXTLESS: LazyLock<Table> = LazyLock::new(|| {
-    let is_exempt = |role: &Role| matches!(role, Role::Label | Role::Payload);
-    Table::new(Role::Echo, document_rows().filter(|(_, role)| is_exempt(role)))
+    let is_exempt = |role: &PathRole| matches!(role, PathRole::Label | PathRole::Payload);
+    Table::new(PathRole::Echo, document_rows().filter(|(_, role)| is_exempt(role)))
 });
 
 /// Where any dialect has a tool call. A stream may be taken for the wrong dialect, or for none,
 /// and its client would still run the call.
-fn call_rows() -> impl Iterator<Item = (String, Role)> {
+fn call_rows() -> impl Iterator<Item = (String, PathRole)> {
     let rows = ALL.iter().flat_map(|dialect| dialect.fields).filter(|(_, role)| role.is_of_call());
     let paths =
         rows.flat_map(|&(pattern, role)| expand(pattern).into_iter().map(move |path| (path, role)));
     // At the top of an event, a name or arguments could be anything.
-    paths.filter(|(path, role)| path.contains('.') || matches!(role, Role::Object(_)))
+    paths.filter(|(path, role)| path.contains('.') || matches!(role, PathRole::Object(_)))
 }
 
-fn document_rows() -> impl Iterator<Item = (String, Role)> {
+fn document_rows() -> impl Iterator<Item = (String, PathRole)> {
     let rows = ALL.iter().flat_map(|dialect| dialect.fields).chain(COMMON);
     // A batch is answered with an array of such documents.
     rows.map(|&(path, role)| (format!("{{[].,}}{path}"), role.in_document()))
@@ -215,11 +215,11 @@ const BASE: Dialect = Dialect {
 };
 
 const COMMON: &[Row] = &[
-    ("error", Role::Error),
-    ("{error.,}{code,param}", Role::Label),
-    ("error.{type,status}", Role::Label),
-    ("usage", Role::Count),
-    ("usage.{type,service_tier,inference_geo}", Role::Label),
+    ("error", PathRole::Error),
+    ("{error.,}{code,param}", PathRole::Label),
+    ("error.{type,status}", PathRole::Label),
+    ("usage", PathRole::Count),
+    ("usage.{type,service_tier,inference_geo}", PathRole::Label),
 ];
 
 /// What a client is told of an abort when the policy has no message of its own.

@@ -6,7 +6,7 @@
 use std::sync::LazyLock;
 
 use super::formats::ALL;
-use super::role::Role;
+use super::role::PathRole;
 use super::table::{Row, Table, expand};
 
 pub(super) struct RequestPaths {
@@ -65,7 +65,7 @@ impl Section {
 pub(crate) static REQUEST: LazyLock<Table> = LazyLock::new(|| {
     let fields = ALL.iter().flat_map(|dialect| dialect.request.fields).copied();
     let formats = Section::Format.keys().chain(Section::Schema.keys());
-    Table::new(Role::Echo, fields.chain(formats.map(|path| (path, Role::Format))))
+    Table::new(PathRole::Echo, fields.chain(formats.map(|path| (path, PathRole::Format))))
 });
 
 static SECTIONS: LazyLock<Vec<(Section, String)>> = LazyLock::new(|| {

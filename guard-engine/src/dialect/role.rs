@@ -1,12 +1,12 @@
 //! What a table can say of a JSON path.
 
 /// What a field is. A table lists what is known to be safe or known to be text; any other field
-/// is [`Role::Unlisted`] or [`Role::Complete`], and is trusted with nothing.
+/// is [`PathRole::Unlisted`] or [`PathRole::Complete`], and is trusted with nothing.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Role {
+pub(crate) enum PathRole {
     /// Its strings are text that may go on in the next event, and its numbers are token ids.
     Unlisted,
-    /// Like [`Role::Unlisted`], but its strings end within their event.
+    /// Like [`PathRole::Unlisted`], but its strings end within their event.
     Complete,
 
     /// A complete text that the model has written.
@@ -24,7 +24,7 @@ pub(crate) enum Role {
 
     /// The text again as logprobs or ids, one element a token. Emptied once anything is masked.
     Tokens,
-    /// Inside [`Role::Tokens`], an object whose keys are tokens.
+    /// Inside [`PathRole::Tokens`], an object whose keys are tokens.
     TokenKeys,
     /// What the one token of this event might have been, by rank. Emptied like the others.
     Alternatives,
@@ -109,9 +109,9 @@ pub(crate) enum Kind {
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Object {
-    /// One of several answers. Without a [`Role::Choice`], its position tells which.
+    /// One of several answers. Without a [`PathRole::Choice`], its position tells which.
     Choice,
-    /// A content block or an output item. Its [`Role::ItemType`] tells what it is.
+    /// A content block or an output item. Its [`PathRole::ItemType`] tells what it is.
     Item,
     /// A complete tool call.
     Call,
@@ -172,7 +172,7 @@ pub(crate) enum Switch {
     OutputMode,
 }
 
-impl Role {
+impl PathRole {
     /// The role in a reply that is one document, whose texts are all complete.
     pub(super) fn in_document(self) -> Self {
         match self {

@@ -1,9 +1,9 @@
 //! JSON paths and their roles, as a trie.
 
-use super::role::{Object, Role};
+use super::role::{Object, PathRole};
 
 /// A path is keys joined by dots, `[]` for each element of an array, and `{a,b}` for either.
-pub(super) type Row = (&'static str, Role);
+pub(super) type Row = (&'static str, PathRole);
 
 pub(crate) struct Table {
     nodes: Vec<Node>,
@@ -13,7 +13,7 @@ pub(crate) struct Table {
 
 #[derive(Default)]
 struct Node {
-    role: Option<Role>,
+    role: Option<PathRole>,
     object: Option<Object>,
     /// Members by key; an array's elements are under [`ELEMENTS`].
     children: Vec<(String, NodeId)>,
@@ -27,9 +27,12 @@ impl Table {
 
     /// `root` is the role of all that no row covers. Of two rows for one path the first wins,
     /// unless its role yields.
-    pub(super) fn new(root: Role, rows: impl Iterator<Item = (impl AsRef<str>, Role)>) -> Self {
+    pub(super) fn new(
+        root: PathRole,
+        rows: impl Iterator<Item = (impl AsRef<str>, PathRole)>,
+    ) -> Self {
         let nodes = vec![Node { role: Some(root), ..Node::default() }];
-        let mut table = Self { nodes, distrusts_unlisted: root != Role::Echo };
+        let mut table = Self { nodes, distrusts_unlisted: root != PathRole::Echo };
         for (pattern, role) in rows {
             for path in expand(pattern.as_ref()) {
                 let path = path.replace(ELEMENTS, ".[]");
@@ -37,7 +40,7 @@ impl Table {
                 let id = keys.fold(Self::ROOT, |node, key| table.insert(node, key));
                 let node = &mut table.nodes[id.0];
                 match role {
-                    Role::Object(object) => node.object = node.object.or(Some(object)),
+                    PathRole::Object(object) => node.object = node.object.or(Some(object)),
                     _ if node.role.is_none_or(|first| first.yields() && !role.yields()) => {
                         node.role = Some(role)
                     }
@@ -49,7 +52,7 @@ impl Table {
     }
 
     #[inline]
-    pub(super) fn role(&self, node: NodeId) -> Option<Role> {
+    pub(super) fn role(&self, node: NodeId) -> Option<PathRole> {
         self.nodes[node.0].role
     }
 

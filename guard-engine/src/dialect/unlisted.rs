@@ -29,7 +29,7 @@ pub fn unlisted_fields(json: &[u8], first_event: Option<&[u8]>) -> Vec<Range<usi
     }
     let mut spans: Vec<Range<usize>> = Vec::new();
     for field in walker.fields.iter().filter(|field| field.meaning.is_unlisted()) {
-        // A packed string is both a mirror and a text.
+        // A packed string is both a token echo and a text.
         spans.pop_if(|last| last.contains(&field.span.start));
         spans.push(field.span.clone());
     }

@@ -35,14 +35,14 @@ impl Decision {
         self.refuses |= later.refuses;
         self.flow = self.flow.take().or(later.flow);
         self.escalations.extend(later.escalations);
-        self.escalations.truncate(MOST_ESCALATIONS);
+        self.escalations.truncate(MAX_ESCALATIONS);
         Ok(())
     }
 
     pub(super) fn say(&mut self, text: String) -> Result<(), String> {
-        if self.said.iter().map(|own| own.len() + 64).sum::<usize>() + text.len() > MOST_SAID {
+        if self.said.iter().map(|own| own.len() + 64).sum::<usize>() + text.len() > MAX_SAID {
             return Err(format!(
-                "flows have said over {MOST_SAID} bytes; look for one that never waits for the user"
+                "flows have said over {MAX_SAID} bytes; look for one that never waits for the user"
             ));
         }
         self.said.push(text);
@@ -51,7 +51,7 @@ impl Decision {
 
     pub(super) fn escalate(&mut self, escalation: Escalation) {
         // A match in a reply is found again at each token, while it is near the end.
-        if self.escalations.len() < MOST_ESCALATIONS && !self.escalations.contains(&escalation) {
+        if self.escalations.len() < MAX_ESCALATIONS && !self.escalations.contains(&escalation) {
             self.escalations.push(escalation);
         }
     }
@@ -62,6 +62,6 @@ impl Decision {
     }
 }
 
-const MOST_SAID: usize = 64 * 1024;
+const MAX_SAID: usize = 64 * 1024;
 
-const MOST_ESCALATIONS: usize = 16;
+const MAX_ESCALATIONS: usize = 16;

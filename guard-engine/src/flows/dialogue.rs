@@ -46,7 +46,7 @@ pub(crate) enum Input {
         arguments: serde_json::Value,
     },
     /// The end of a reply that has grown by `delta`.
-    Growth {
+    CumulativeDetector {
         tail: String,
         delta: String,
     },
@@ -167,7 +167,7 @@ impl Host {
                     (program.tool_rails, vec![name.as_str().into(), arguments.into()])
                 }
                 Input::Reply(text) => (program.output_rails, vec![Value::Text(text.clone())]),
-                Input::Message { .. } | Input::Growth { .. } => (None, Vec::new()),
+                Input::Message { .. } | Input::CumulativeDetector { .. } => (None, Vec::new()),
             };
             let Some(rail) = rail else {
                 return self.deliver(program, machine, input).map(|()| true);
@@ -216,7 +216,7 @@ impl Host {
             Input::Call { name, arguments } => {
                 Event::new(CALL, [("name", text(&name)), ("arguments", (&arguments).into())])
             }
-            Input::Growth { tail, delta } => {
+            Input::CumulativeDetector { tail, delta } => {
                 Event::new(GROWTH, [("text", text(&tail)), ("delta", text(&delta))])
             }
             Input::Reply(own) => Event::new(REPLY, [("text", Value::Text(own))]),
@@ -291,7 +291,7 @@ impl Input {
         let start = text.floor_char_boundary(before.saturating_sub(TAIL));
         // From a word's start, so that no phrase is found in half a word.
         let word = text[start..before].find(char::is_whitespace).filter(|&at| start > 0 && at < 64);
-        Self::Growth {
+        Self::CumulativeDetector {
             tail: text[start + word.unwrap_or(0)..].to_owned(),
             delta: text[before..].to_owned(),
         }

@@ -4,7 +4,7 @@ use super::dialogue::{CALL, GROWTH, MESSAGE, REPLY, USER};
 use super::program::{Deed, EventForm, Program};
 
 impl Program {
-    pub(super) fn slips(&self) -> Vec<String> {
+    pub(super) fn warnings(&self) -> Vec<String> {
         let roots = [self.main, self.input_rails, self.output_rails, self.tool_rails];
         let active = (0..self.flows.len()).filter(|&flow| self.flows[flow].is_active);
         let mut used: Vec<_> = roots.into_iter().flatten().chain(active).collect();
@@ -20,11 +20,11 @@ impl Program {
             }
         }
 
-        let mut slips = Vec::new();
+        let mut warnings = Vec::new();
         for (number, flow) in self.flows.iter().enumerate() {
             let Some(file) = flow.file else { continue };
             let mut say =
-                |slip| slips.push(format!("{}: `{}` {slip}", self.files[file], flow.name));
+                |warning| warnings.push(format!("{}: `{}` {warning}", self.files[file], flow.name));
             if !used.contains(&number) {
                 say("never runs, since nothing starts or activates it".to_owned());
             }
@@ -43,7 +43,7 @@ impl Program {
                 }
             }
         }
-        slips
+        warnings
     }
 
     fn fields_of(&self, event: &str) -> Sent<'_> {

@@ -78,12 +78,12 @@ impl Flows {
     }
 
     /// What loads, and was most likely not meant.
-    pub(crate) fn slips(&self, has_sessions: bool) -> Vec<String> {
-        let mut slips = self.program.slips();
+    pub(crate) fn warnings(&self, has_sessions: bool) -> Vec<String> {
+        let mut warnings = self.program.warnings();
         if self.program.reads_session && !has_sessions {
-            slips.push("flows read the session, which is empty without [flows.session]".into());
+            warnings.push("flows read the session, which is empty without [flows.session]".into());
         }
-        slips
+        warnings
     }
 
     fn uncached(&self) -> Self {

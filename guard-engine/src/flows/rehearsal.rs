@@ -1,4 +1,4 @@
-//! Runs flows on a made-up conversation, with no HTTP and no model.
+//! PromptIndex flows on a made-up conversation, with no HTTP and no model.
 
 use std::sync::Arc;
 

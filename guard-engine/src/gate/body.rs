@@ -1,10 +1,10 @@
 //! Tells what kind of body a reply has, and masks it.
 
 use super::document::{Document, DocumentError};
-use super::part::Part;
+use super::part::EventPart;
 use super::piece::Pieces;
 use super::stream::Stream;
-use super::{Media, Terms};
+use super::{Media, ReplyContext};
 use crate::detect::{Redactor, RedactorError, Syntax};
 use crate::dialect::Effect;
 use crate::error::{Interrupt, ServerFault};
@@ -39,7 +39,7 @@ pub(super) enum Masked<'a> {
 
 pub(super) struct Event<'a> {
     pub(super) bytes: &'a [u8],
-    pub(super) parts: &'a [Part],
+    pub(super) parts: &'a [EventPart],
     pub(super) effect: Option<Effect>,
     /// Present if a contract, unit or check reads them.
     pub(super) pieces: Option<&'a Pieces>,
@@ -48,26 +48,26 @@ pub(super) struct Event<'a> {
 pub(super) type Emit<'a> = &'a mut dyn FnMut(Masked<'_>) -> Result<(), Interrupt>;
 
 impl Body {
-    pub(super) fn new(terms: &Terms, media: Media) -> Self {
+    pub(super) fn new(context: &ReplyContext, media: Media) -> Self {
         match media {
             Media::Opaque => Self::Opaque,
-            Media::Events(Framing::Message) => Self::events(terms, Framing::Message),
+            Media::Events(Framing::Message) => Self::events(context, Framing::Message),
             _ => Self::Undecided(media, Vec::new()),
         }
     }
 
     /// The body that reads on from here, in what this one emits.
-    pub(super) fn successor(&self, terms: &Terms, has_output: bool) -> Self {
+    pub(super) fn successor(&self, context: &ReplyContext, has_output: bool) -> Self {
         match self {
             Self::Awaited => Self::Awaited,
             Self::Opaque => Self::Opaque,
-            Self::Undecided(media, _) => Self::new(terms, *media),
+            Self::Undecided(media, _) => Self::new(context, *media),
             Self::Events(framer, stream) => {
-                Self::Events(Framer::new(framer.framing()), Box::new(stream.successor(terms)))
+                Self::Events(Framer::new(framer.framing()), Box::new(stream.successor(context)))
             }
-            Self::Document(_) if has_output => Self::text(terms, Syntax::Json),
-            Self::Document(_) => Self::new(terms, Media::Other),
-            Self::Text(_) => Self::text(terms, Syntax::Plain),
+            Self::Document(_) if has_output => Self::text(context, Syntax::Json),
+            Self::Document(_) => Self::new(context, Media::Other),
+            Self::Text(_) => Self::text(context, Syntax::Plain),
         }
     }
 
@@ -75,7 +75,7 @@ impl Body {
     #[inline]
     pub(super) fn push(
         &mut self,
-        terms: &Terms,
+        context: &ReplyContext,
         bytes: &[u8],
         emit: Emit<'_>,
     ) -> Result<(), Interrupt> {
@@ -83,9 +83,9 @@ impl Body {
             Self::Awaited | Self::Opaque => emit(Masked::Opaque(bytes)),
             Self::Undecided(media, start) => {
                 start.extend_from_slice(bytes);
-                let Some(body) = Self::choose(terms, *media, start) else { return Ok(()) };
+                let Some(body) = Self::choose(context, *media, start) else { return Ok(()) };
                 let start = std::mem::take(start);
-                self.restart(terms, body, &start, emit)
+                self.restart(context, body, &start, emit)
             }
             Self::Events(framer, stream) if framer.framing() == Framing::Message => {
                 stream.push(bytes, emit)
@@ -96,7 +96,7 @@ impl Body {
             }
             Self::Document(document) => {
                 let result = document.push(bytes, false, emit);
-                result.or_else(|error| self.recover(terms, error, emit))
+                result.or_else(|error| self.recover(context, error, emit))
             }
             Self::Text(text) => text.run(|redactor, out| redactor.push(bytes, out), emit),
         }
@@ -106,7 +106,7 @@ impl Body {
     /// which a crash looks like too.
     pub(super) fn finish(
         &mut self,
-        terms: &Terms,
+        context: &ReplyContext,
         is_framed: bool,
         emit: Emit<'_>,
     ) -> Result<(), Interrupt> {
@@ -114,8 +114,8 @@ impl Body {
             Self::Awaited | Self::Opaque => Ok(()),
             Self::Undecided(_, start) => {
                 let start = std::mem::take(start);
-                self.restart(terms, Self::text(terms, Syntax::Plain), &start, emit)?;
-                self.finish(terms, is_framed, emit)
+                self.restart(context, Self::text(context, Syntax::Plain), &start, emit)?;
+                self.finish(context, is_framed, emit)
             }
             Self::Events(framer, stream) => {
                 if !framer.tail().is_empty() {
@@ -127,8 +127,8 @@ impl Body {
                 Ok(()) => Ok(()),
                 Err(DocumentError::NotJson(..)) if !is_framed => Err(ServerFault::Died.into()),
                 Err(error) => {
-                    self.recover(terms, error, emit)?;
-                    self.finish(terms, is_framed, emit)
+                    self.recover(context, error, emit)?;
+                    self.finish(context, is_framed, emit)
                 }
             },
             Self::Text(text) => text.run(Redactor::finish, emit),
@@ -149,7 +149,7 @@ impl Body {
 
     /// Whether text waits because it could still become a match.
     #[inline]
-    pub(super) fn has_doubt(&self) -> bool {
+    pub(super) fn has_pending_text(&self) -> bool {
         match self {
             Self::Events(_, stream) => stream.is_holding(),
             Self::Text(text) => text.redactor.held() > 0,
@@ -179,19 +179,19 @@ impl Body {
 
     fn restart(
         &mut self,
-        terms: &Terms,
+        context: &ReplyContext,
         body: Self,
         bytes: &[u8],
         emit: Emit<'_>,
     ) -> Result<(), Interrupt> {
         *self = body;
-        self.push(terms, bytes, emit)
+        self.push(context, bytes, emit)
     }
 
     /// Reads a body that is no JSON document as what it is instead.
     fn recover(
         &mut self,
-        terms: &Terms,
+        context: &ReplyContext,
         error: DocumentError,
         emit: Emit<'_>,
     ) -> Result<(), Interrupt> {
@@ -200,24 +200,24 @@ impl Body {
             DocumentError::NotJson(JsonError::Trailing, bytes)
                 if starts_with_json_lines(&bytes) =>
             {
-                self.restart(terms, Self::events(terms, Framing::Lines), &bytes, emit)
+                self.restart(context, Self::events(context, Framing::Lines), &bytes, emit)
             }
             DocumentError::NotJson(JsonError::TooDeep, _) => Err(JsonError::TooDeep.into()),
             // A lenient client might find a tool call in it, which no unit has seen.
             DocumentError::NotJson(error, bytes)
-                if terms.profile.tools.is_some() && starts_with_json_lines(&bytes) =>
+                if context.profile.tools.is_some() && starts_with_json_lines(&bytes) =>
             {
                 Err(error.into())
             }
             // Read as JSON all the same, so that an escape hides nothing from a lenient client.
             DocumentError::NotJson(_, bytes) => {
                 let syntax = if bytes.contains(&b'"') { Syntax::Json } else { Syntax::Plain };
-                self.restart(terms, Self::text(terms, syntax), &bytes, emit)
+                self.restart(context, Self::text(context, syntax), &bytes, emit)
             }
         }
     }
 
-    fn choose(terms: &Terms, media: Media, start: &[u8]) -> Option<Self> {
+    fn choose(context: &ReplyContext, media: Media, start: &[u8]) -> Option<Self> {
         const SSE_STARTS: [&[u8]; 6] = [b"data:", b"event:", b"id:", b"retry:", b": ", b":\n"];
         let first = start.strip_prefix(BOM).unwrap_or(start).trim_ascii_start();
         let is_short = start.len() < 1024;
@@ -225,27 +225,27 @@ impl Body {
             return None;
         }
         Some(match (media, first.first()) {
-            (Media::Events(Framing::Lines), _) => Self::events(terms, Framing::Lines),
+            (Media::Events(Framing::Lines), _) => Self::events(context, Framing::Lines),
             (_, Some(b'{' | b'[' | b'"')) => {
-                Self::Document(Box::new(Document::new(terms, start.len() - first.len())))
+                Self::Document(Box::new(Document::new(context, start.len() - first.len())))
             }
-            (Media::Events(Framing::Sse), _) => Self::events(terms, Framing::Sse),
+            (Media::Events(Framing::Sse), _) => Self::events(context, Framing::Sse),
             _ if SSE_STARTS.iter().any(|field| first.starts_with(field)) => {
-                Self::events(terms, Framing::Sse)
+                Self::events(context, Framing::Sse)
             }
             _ if is_short && SSE_STARTS.iter().any(|field| field.starts_with(first)) => {
                 return None;
             }
-            _ => Self::text(terms, Syntax::Plain),
+            _ => Self::text(context, Syntax::Plain),
         })
     }
 
-    fn events(terms: &Terms, framing: Framing) -> Self {
-        Self::Events(Framer::new(framing), Box::new(Stream::new(terms, framing)))
+    fn events(context: &ReplyContext, framing: Framing) -> Self {
+        Self::Events(Framer::new(framing), Box::new(Stream::new(context, framing)))
     }
 
-    fn text(Terms { policy, profile, .. }: &Terms, syntax: Syntax) -> Self {
-        let redactor = Redactor::new(profile.replies.clone(), syntax, policy.limits.unit);
+    fn text(ReplyContext { policy, profile, .. }: &ReplyContext, syntax: Syntax) -> Self {
+        let redactor = Redactor::new(profile.replies.clone(), syntax, policy.limits.held_text);
         Self::Text(Box::new(Text { redactor, matched: Vec::new() }))
     }
 }

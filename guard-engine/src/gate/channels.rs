@@ -151,7 +151,7 @@ impl Channels {
                 Kind::Unlisted => event - channel.fed_by > MAX_UNLISTED_PAUSE,
                 kind => kind.phase().is_some_and(|earlier| earlier < phase),
             };
-            channel.fed_by != event && is_behind() && channel.doubt() > 0
+            channel.fed_by != event && is_behind() && channel.pending() > 0
         });
     }
 
@@ -184,7 +184,7 @@ impl Channels {
             choice.counted_by = event;
             choice.ahead_before = std::mem::take(&mut choice.tokens_ahead);
         }
-        // Of several mirrors in one event, the longest counts.
+        // Of several token echoes in one event, the longest counts.
         let ahead = if has_text { tokens.saturating_sub(1) } else { choice.ahead_before + tokens };
         choice.tokens_ahead = choice.tokens_ahead.max(ahead);
         choice.most_ahead = choice.most_ahead.max(ahead);
@@ -198,7 +198,7 @@ impl Channels {
             .iter()
             .map(|&channel| &self.channels[channel])
             .filter(|channel| channel.kind != Kind::Tokens);
-        choice.has_ended || choice.text >= reach + texts.map(Channel::doubt).max().unwrap_or(0)
+        choice.has_ended || choice.text >= reach + texts.map(Channel::pending).max().unwrap_or(0)
     }
 
     /// Forgets all texts. The findings stay.
@@ -221,7 +221,7 @@ impl Channels {
 
 impl Channel {
     /// Bytes at its end that could still become a match.
-    pub(super) fn doubt(&self) -> usize {
+    pub(super) fn pending(&self) -> usize {
         self.scanner.len() - self.scanner.settled()
     }
 }

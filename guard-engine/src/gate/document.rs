@@ -1,14 +1,14 @@
 //! A body that is one JSON value, perhaps with binary tensors after it.
 
-use super::Terms;
+use super::ReplyContext;
 use super::body::{Emit, Masked};
 use super::inspector::Inspector;
-use super::part::Part;
+use super::part::EventPart;
 use crate::dialect::{DOCUMENT, TEXTLESS, Table, Tensors, Walker};
 use crate::error::Interrupt;
 use crate::wire::json::JsonError;
 
-/// Held whole, so that an abort is a real 422. A large one leaves in instalments, unless a check
+/// Approval whole, so that an abort is a real 422. A large one leaves in instalments, unless a check
 /// needs it whole, or it has logprobs or ids, which text further on may yet condemn.
 pub(super) struct Document {
     table: &'static Table,
@@ -29,15 +29,15 @@ pub(super) enum DocumentError {
 
 impl Document {
     /// The value starts at `offset`.
-    pub(super) fn new(terms: &Terms, offset: usize) -> Self {
+    pub(super) fn new(context: &ReplyContext, offset: usize) -> Self {
         let mut walker = Walker::default();
         walker.begin(offset);
         Self {
-            table: if terms.may_have_text { &DOCUMENT } else { &TEXTLESS },
-            inspector: Inspector::new(terms),
+            table: if context.may_have_text { &DOCUMENT } else { &TEXTLESS },
+            inspector: Inspector::new(context),
             walker,
             held: Vec::new(),
-            is_checked: terms.has_release(),
+            is_checked: context.has_release(),
             has_released: false,
             binary_length: 0,
         }
@@ -86,7 +86,7 @@ impl Document {
         is_last: bool,
         emit: Emit<'_>,
     ) -> Result<(), Interrupt> {
-        let mut parts: Vec<Part> = Vec::new();
+        let mut parts: Vec<EventPart> = Vec::new();
         self.inspector.inspect_document(&self.held, &self.walker.fields, &mut parts)?;
         if is_last {
             self.inspector.settle()?;

@@ -6,7 +6,7 @@ use super::Gate;
 use super::layer::Layer;
 use super::release::Release;
 use super::stream::Stream;
-use crate::dialect::{Event, Mark, Progress};
+use crate::dialect::{Event, Progress, ProgressMark};
 use crate::error::Interrupt;
 
 impl Gate {
@@ -22,15 +22,15 @@ impl Gate {
         for mark in held
             .chain(self.layers().filter_map(|layer| layer.body.stream()).flat_map(Stream::marks))
         {
-            if let Mark::Choice { key, .. } = mark
-                && progress.unseen.len() < Progress::MOST_CHOICES
+            if let ProgressMark::Choice { key, .. } = mark
+                && progress.unseen.len() < Progress::MAX_CHOICES
                 && !progress.open.contains(&key)
                 && !progress.unseen.contains(&key)
             {
                 progress.unseen.push(key);
             }
         }
-        let policy = &self.terms().policy;
+        let policy = &self.context().policy;
         let mut events = match interrupt.is_refusal() {
             true => (stream.dialect().filtered)(
                 &progress,
@@ -64,7 +64,7 @@ impl Gate {
     /// How far the client has seen the reply, and what an event of the guard's own may repeat.
     fn progress(&self, stream: &Stream) -> Progress {
         let mut progress = self.last().outlet.progress.clone();
-        progress.wants_usage = self.terms().wants_usage;
+        progress.wants_usage = self.context().wants_usage;
         // Only the last layer's rules have judged all that is repeated from it.
         if self.later.is_empty() || progress.events > 0 {
             progress.first = stream.first().to_vec();

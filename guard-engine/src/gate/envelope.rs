@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use crate::dialect::{Field, Meaning, Spelling};
+use crate::dialect::{Encoding, Field, FieldKind};
 
 /// The last event that was parsed, less its one delta.
 #[derive(Default)]
@@ -18,18 +18,19 @@ impl Envelope {
     /// does is left in `fields`. No rule may have matched in its other fields.
     pub(super) fn keep(&mut self, event: &[u8], fields: &mut Vec<Field>) {
         self.forget();
-        fields.retain(|field| !matches!(field.meaning, Meaning::Whole(..) | Meaning::EventType));
+        fields
+            .retain(|field| !matches!(field.meaning, FieldKind::Whole(..) | FieldKind::EventType));
         let mut others = fields.iter().filter(|field| !is_unchanging(field));
         if let (Some(delta), None) = (others.next(), others.next())
-            && matches!(delta.meaning, Meaning::Delta(..))
-            && delta.spelling != Spelling::Raw
-            && event.len() <= LONGEST
+            && matches!(delta.meaning, FieldKind::Delta(..))
+            && delta.encoding != Encoding::Raw
+            && event.len() <= MAX_LENGTH
         {
             self.around.extend_from_slice(&event[..delta.span.start]);
             self.around.extend_from_slice(&event[delta.span.end..]);
             self.text_start = delta.span.start;
             // What stands behind the text moves with each event, so no span of it may be kept.
-            let choices = fields.iter_mut().filter(|field| field.meaning == Meaning::Choice);
+            let choices = fields.iter_mut().filter(|field| field.meaning == FieldKind::Choice);
             choices.for_each(|choice| choice.span = 0..0);
         }
     }
@@ -41,38 +42,38 @@ impl Envelope {
     /// If `event` is the kept one with another text, makes the kept `fields` describe it.
     #[inline]
     pub(super) fn fits(&self, event: &[u8], fields: &mut [Field]) -> bool {
-        let Some((span, spelling)) = self.text_of(event) else { return false };
+        let Some((span, encoding)) = self.text_of(event) else { return false };
         let delta = fields.iter_mut().find(|field| !is_unchanging(field));
-        delta.map(|delta| (delta.span, delta.spelling) = (span, spelling)).is_some()
+        delta.map(|delta| (delta.span, delta.encoding) = (span, encoding)).is_some()
     }
 
     #[inline]
-    fn text_of(&self, event: &[u8]) -> Option<(Range<usize>, Spelling)> {
+    fn text_of(&self, event: &[u8]) -> Option<(Range<usize>, Encoding)> {
         let (before, after) = self.around.split_at_checked(self.text_start)?;
         let text = event.strip_prefix(before)?.strip_suffix(after)?;
-        let (mut bytes, mut spelling) = (text.iter(), Spelling::Quoted);
+        let (mut bytes, mut encoding) = (text.iter(), Encoding::Quoted);
         while let Some(byte) = bytes.next() {
             match byte {
                 b'"' | ..b' ' => return None,
                 b'\\' => {
-                    spelling =
-                        bytes.next().filter(|&&next| next >= b' ').map(|_| Spelling::Escaped)?
+                    encoding =
+                        bytes.next().filter(|&&next| next >= b' ').map(|_| Encoding::Escaped)?
                 }
                 _ => {}
             }
         }
         (!after.is_empty() && !text.is_empty())
-            .then_some((before.len()..before.len() + text.len(), spelling))
+            .then_some((before.len()..before.len() + text.len(), encoding))
     }
 }
 
 /// Whether a field means the same in each event that fits.
 #[inline]
 fn is_unchanging(field: &Field) -> bool {
-    matches!(field.meaning, Meaning::Choice | Meaning::Call { is_whole: false, .. })
+    matches!(field.meaning, FieldKind::Choice | FieldKind::Call { is_whole: false, .. })
 }
 
-const LONGEST: usize = 1024;
+const MAX_LENGTH: usize = 1024;
 
 #[cfg(test)]
 mod tests {
@@ -82,14 +83,14 @@ mod tests {
 
     #[test]
     fn only_an_event_with_another_text_fits() {
-        let delta = Field::raw(6..7, Meaning::Delta(Syntax::Plain, Kind::Answer));
-        let delta = Field { spelling: Spelling::Quoted, ..delta };
-        let others = [Meaning::Choice, Meaning::EventType].map(|own| Field::raw(0..0, own));
+        let delta = Field::raw(6..7, FieldKind::Delta(Syntax::Plain, Kind::Answer));
+        let delta = Field { encoding: Encoding::Quoted, ..delta };
+        let others = [FieldKind::Choice, FieldKind::EventType].map(|own| Field::raw(0..0, own));
         let (mut envelope, mut fields) = (Envelope::default(), Vec::from(others));
         fields.push(delta);
         envelope.keep(br#"{"a":"x"}"#, &mut fields);
         assert!(envelope.fits(br#"{"a":"y\"z"}"#, &mut fields));
-        assert!(fields[1].span == (6..10) && fields[1].spelling == Spelling::Escaped);
+        assert!(fields[1].span == (6..10) && fields[1].encoding == Encoding::Escaped);
         for other in [r#"{"a":"y","b":"z"}"#, r#"{"a":"y\"}"#, r#"{"a":""}"#, "{\"a\":\"\\\n\"}"] {
             assert!(!envelope.fits(other.as_bytes(), &mut fields), "{other}");
         }

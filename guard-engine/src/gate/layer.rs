@@ -3,15 +3,15 @@
 use std::time::Instant;
 
 use super::body::{Body, Event, Masked};
-use super::part::Part;
+use super::part::EventPart;
 use super::piece::Pieces;
 use super::release::Release;
-use super::{Out, Terms};
-use crate::dialect::{Mark, Progress};
+use super::{Out, ReplyContext};
+use crate::dialect::{Progress, ProgressMark};
 use crate::error::Interrupt;
 
 pub(super) struct Layer {
-    pub(super) terms: Terms,
+    pub(super) context: ReplyContext,
     pub(super) body: Body,
     pub(super) outlet: Outlet,
     pub(super) has_finished: bool,
@@ -28,15 +28,15 @@ pub(super) struct Outlet {
 
 impl Layer {
     pub(super) fn new(
-        terms: Terms,
+        context: ReplyContext,
         body: Body,
         progress: Progress,
         now: Instant,
     ) -> Result<Self, Interrupt> {
-        let release = terms.has_release().then(|| Release::new(&terms, now).map(Box::new));
+        let release = context.has_release().then(|| Release::new(&context, now).map(Box::new));
         let outlet =
-            Outlet { release: release.transpose()?, progress, generates: terms.generates() };
-        Ok(Self { terms, body, outlet, has_finished: false })
+            Outlet { release: release.transpose()?, progress, generates: context.generates() };
+        Ok(Self { context, body, outlet, has_finished: false })
     }
 
     #[inline]
@@ -46,7 +46,7 @@ impl Layer {
         now: Instant,
         out: Out<'_>,
     ) -> Result<(), Interrupt> {
-        self.body.push(&self.terms, bytes, &mut |masked| self.outlet.take(masked, now, out))
+        self.body.push(&self.context, bytes, &mut |masked| self.outlet.take(masked, now, out))
     }
 
     pub(super) fn finish(
@@ -57,7 +57,7 @@ impl Layer {
     ) -> Result<(), Interrupt> {
         self.has_finished = true;
         self.body
-            .finish(&self.terms, is_framed, &mut |masked| self.outlet.take(masked, now, out))?;
+            .finish(&self.context, is_framed, &mut |masked| self.outlet.take(masked, now, out))?;
         self.outlet.release.as_mut().map_or(Ok(()), |release| release.finish(now))
     }
 
@@ -67,7 +67,7 @@ impl Layer {
 
     #[inline]
     pub(super) fn is_holding(&self) -> bool {
-        self.body.has_doubt() || self.release().is_some_and(|release| !release.is_empty())
+        self.body.has_pending_text() || self.release().is_some_and(|release| !release.is_empty())
     }
 
     /// Whether nothing more will come out of it unless more goes in.
@@ -96,7 +96,7 @@ impl Outlet {
         let Some(release) = &mut self.release else {
             match masked {
                 Masked::Event(Event { bytes, parts, effect, .. }) => {
-                    self.progress.record(parts.iter().filter_map(Part::mark), effect);
+                    self.progress.record(parts.iter().filter_map(EventPart::mark), effect);
                     out(bytes);
                 }
                 Masked::Opaque(bytes) | Masked::Document(bytes, _) | Masked::Text(bytes) => {
@@ -107,17 +107,21 @@ impl Outlet {
             return Ok(());
         };
         match masked {
-            Masked::Event(Event { bytes, parts, effect, pieces }) => {
-                release.push(bytes, parts.iter().filter_map(Part::mark), effect, pieces, now)?
-            }
+            Masked::Event(Event { bytes, parts, effect, pieces }) => release.push(
+                bytes,
+                parts.iter().filter_map(EventPart::mark),
+                effect,
+                pieces,
+                now,
+            )?,
             // It leaves only once the body's end has been judged too.
             Masked::Document(bytes, pieces) => {
-                return release.push(bytes, [Mark::Text], None, pieces, now);
+                return release.push(bytes, [ProgressMark::Text], None, pieces, now);
             }
-            Masked::Opaque(bytes) => release.push(bytes, [Mark::Text], None, None, now)?,
+            Masked::Opaque(bytes) => release.push(bytes, [ProgressMark::Text], None, None, now)?,
             Masked::Text(bytes) => {
                 let pieces = self.generates.then(|| Pieces::of_text(bytes));
-                release.push(bytes, [Mark::Text], None, pieces.as_ref(), now)?
+                release.push(bytes, [ProgressMark::Text], None, pieces.as_ref(), now)?
             }
         }
         self.poll(now, out)

@@ -6,10 +6,12 @@
 
 mod body;
 mod channels;
+mod context;
+mod cumulative;
 mod document;
 mod ending;
 mod envelope;
-mod growth;
+mod exemptions;
 mod inspector;
 mod layer;
 mod part;
@@ -19,21 +21,19 @@ mod queue;
 mod release;
 mod sent_prompt;
 mod stream;
-mod terms;
-mod tooling;
 
 use std::iter;
 use std::time::{Duration, Instant};
 
 use self::body::Body;
+pub(crate) use self::context::{Finding, GateReport, ReplyContext};
 use self::layer::Layer;
 pub(crate) use self::prompt::Prompt;
 pub use self::release::Hold;
 use self::release::Release;
-pub(crate) use self::release::{CheckResult, Course};
+pub(crate) use self::release::{CheckResult, FlowState};
 pub(crate) use self::sent_prompt::SentPrompt;
 use self::stream::Stream;
-pub(crate) use self::terms::{Account, Finding, Terms};
 use crate::dialect::Progress;
 use crate::error::{Interrupt, ServerFault};
 use crate::wire::frames::Framing;
@@ -63,15 +63,15 @@ type Out<'a> = &'a mut dyn FnMut(&[u8]);
 
 impl Gate {
     /// Starts the checks of the prompt. Fails if a required one cannot be had.
-    pub(crate) fn new(terms: Terms, now: Instant) -> Result<Self, Interrupt> {
-        let first = Layer::new(terms, Body::Awaited, Progress::default(), now)?;
+    pub(crate) fn new(context: ReplyContext, now: Instant) -> Result<Self, Interrupt> {
+        let first = Layer::new(context, Body::Awaited, Progress::default(), now)?;
         Ok(Self { first, later: Vec::new(), end: None, stuck_since: None, held: Duration::ZERO })
     }
 
     /// The reply's head has come.
     pub(crate) fn begin(&mut self, media: Media, is_error: bool) {
-        self.first.terms.is_error = is_error;
-        self.first.body = Body::new(&self.first.terms, media);
+        self.first.context.is_error = is_error;
+        self.first.body = Body::new(&self.first.context, media);
     }
 
     /// Takes the next bytes of the body, or one message of a WebSocket.
@@ -117,7 +117,7 @@ impl Gate {
         } else {
             self.advance(Vec::new(), now, out)?;
         }
-        let limit = self.terms().policy.clocks.hold;
+        let limit = self.context().policy.timeouts.hold;
         match self.stuck_since {
             Some(since) if since + limit <= now => Err(ServerFault::HeldTooLong(limit).into()),
             _ => Ok(()),
@@ -125,28 +125,33 @@ impl Gate {
     }
 
     /// From now on `terms` apply too; alone, if no reply is under way.
-    pub(crate) fn revise(&mut self, mut terms: Terms, now: Instant) -> Result<(), Interrupt> {
+    pub(crate) fn revise(
+        &mut self,
+        mut context: ReplyContext,
+        now: Instant,
+    ) -> Result<(), Interrupt> {
         // Flows run once, in the first layer.
-        terms.course.take_if(|_| !self.is_idle());
+        context.flow_state.take_if(|_| !self.is_idle());
         let last = self.later.last_mut().unwrap_or(&mut self.first);
-        terms.joins_late = last.outlet.progress.has_text();
-        terms.is_error = last.terms.is_error;
-        let body = last.body.successor(&terms, terms.joins_late);
-        let layer = Layer::new(terms, body, last.outlet.progress.clone(), now)?;
+        context.joins_late = last.outlet.progress.has_text();
+        context.is_error = last.context.is_error;
+        let body = last.body.successor(&context, context.joins_late);
+        let layer = Layer::new(context, body, last.outlet.progress.clone(), now)?;
         if self.is_idle() {
             (self.first, self.later) = (layer, Vec::new());
-        } else if self.later.len() < MOST_REVISIONS {
+        } else if self.later.len() < MAX_REVISIONS {
             self.later.push(layer);
         } else {
-            return Err(ServerFault::TooManyRevisions(MOST_REVISIONS).into());
+            return Err(ServerFault::TooManyRevisions(MAX_REVISIONS).into());
         }
         Ok(())
     }
 
     /// Makes ready for a WebSocket's next reply.
-    pub(crate) fn renew(&mut self, terms: Terms, now: Instant) -> Result<(), Interrupt> {
-        let body = self.first.body.successor(&terms, false);
-        (self.first, self.later) = (Layer::new(terms, body, Progress::default(), now)?, Vec::new());
+    pub(crate) fn renew(&mut self, context: ReplyContext, now: Instant) -> Result<(), Interrupt> {
+        let body = self.first.body.successor(&context, false);
+        (self.first, self.later) =
+            (Layer::new(context, body, Progress::default(), now)?, Vec::new());
         Ok(())
     }
 
@@ -178,8 +183,8 @@ impl Gate {
     }
 
     /// Of the latest policy.
-    pub(crate) fn terms(&self) -> &Terms {
-        &self.last().terms
+    pub(crate) fn context(&self) -> &ReplyContext {
+        &self.last().context
     }
 
     /// How a client that reads the body as it comes will cut it.
@@ -220,7 +225,7 @@ impl Gate {
 
     #[inline]
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        let hold = self.stuck_since.map(|since| since + self.terms().policy.clocks.hold);
+        let hold = self.stuck_since.map(|since| since + self.context().policy.timeouts.hold);
         self.layers().filter_map(|layer| layer.release()?.deadline()).chain(hold).min()
     }
 
@@ -231,8 +236,8 @@ impl Gate {
 
     /// Its memory, with what it keeps of the request.
     #[inline]
-    pub(crate) fn burden(&self) -> usize {
-        self.memory() + self.terms().conversation.size + self.terms().sent_prompt.memory()
+    pub(crate) fn memory_with_request(&self) -> usize {
+        self.memory() + self.context().conversation.size + self.context().sent_prompt.memory()
     }
 
     /// Bytes that only repeated earlier ones, and do not count towards the reply's limit.
@@ -241,26 +246,26 @@ impl Gate {
         self.first.body.stream().map_or(0, Stream::repeated)
     }
 
-    pub(crate) fn account(&self) -> Account {
-        let mut account = Account {
+    pub(crate) fn report(&self) -> GateReport {
+        let mut report = GateReport {
             is_unknown_stream: self.first.body.stream().is_some_and(Stream::is_unknown),
             has_released_text: self.last().outlet.progress.has_text(),
             has_server_failed: self.last().outlet.progress.has_failed,
             awaits_checks: self.layers().filter_map(Layer::release).any(Release::awaits_checks),
             events: self.last().outlet.progress.events,
             held: self.held,
-            ..Account::default()
+            ..GateReport::default()
         };
         for layer in self.layers() {
             for &rule in layer.body.matched() {
-                let finding = Finding::of(layer.terms.profile.replies.rule(rule), "response");
-                if !account.findings.contains(&finding) {
-                    account.findings.push(finding);
+                let finding = Finding::of(layer.context.profile.replies.rule(rule), "response");
+                if !report.findings.contains(&finding) {
+                    report.findings.push(finding);
                 }
             }
-            layer.release().inspect(|release| release.describe(&mut account));
+            layer.release().inspect(|release| release.describe(&mut report));
         }
-        account
+        report
     }
 
     /// Takes `input` through every layer. What a layer gave before it failed still goes on.
@@ -274,7 +279,7 @@ impl Gate {
         for layer in iter::once(&mut self.first).chain(&mut self.later) {
             // Or it would wait for the rest of tokens that an earlier layer now strips.
             if has_masks && let Body::Events(_, stream) = &mut layer.body {
-                stream.strip_mirrors();
+                stream.strip_token_echoes();
             }
             let mut output = Vec::new();
             let mut collect = |bytes: &[u8]| output.push(bytes.to_vec());
@@ -287,7 +292,7 @@ impl Gate {
             };
             result = result.and(run());
             end = end.filter(|_| result.is_ok() && layer.is_drained());
-            has_masks |= layer.body.stream().is_some_and(Stream::strips_mirrors);
+            has_masks |= layer.body.stream().is_some_and(Stream::strips_token_echoes);
             input = output;
         }
         input.iter().for_each(|bytes| out(bytes));
@@ -330,4 +335,4 @@ impl Gate {
 }
 
 /// Each costs one more pass over the rest of the reply.
-const MOST_REVISIONS: usize = 64;
+const MAX_REVISIONS: usize = 64;

@@ -2,17 +2,17 @@
 
 use std::ops::Range;
 
-use crate::dialect::{Field, Mark, Spelling};
+use crate::dialect::{Encoding, Field, ProgressMark};
 
 /// Something in an event that it has to wait for, or that may have to be rewritten.
-pub(super) enum Part {
+pub(super) enum EventPart {
     Delta {
-        place: Place,
+        place: FieldSpan,
         stretch: Stretch,
     },
     /// A delta or all the text so far, with where it lies in the channel of each reading.
     Growing {
-        place: Place,
+        place: FieldSpan,
         choice: u32,
         key: u64,
         epoch: u32,
@@ -21,19 +21,19 @@ pub(super) enum Part {
     },
     /// A string that is read alone, as a delta and, inside a list, as a part of that.
     Unlisted {
-        place: Place,
+        place: FieldSpan,
         delta: Stretch,
         in_list: Option<Stretch>,
         matches_alone: bool,
     },
-    Mirror {
-        place: Place,
+    TokenEcho {
+        place: FieldSpan,
         /// If it waits: a choice, and how much of its text must be settled.
         reach: Option<(usize, usize)>,
         /// It may spell a prompt that holds something masked.
         shows_prompt: bool,
     },
-    /// Text inside a mirror, up to this offset of its channel.
+    /// Text inside a token echo, up to this offset of its channel.
     Token {
         channel: usize,
         end: usize,
@@ -56,9 +56,9 @@ pub(super) enum Part {
     Read(Field),
 }
 
-pub(super) struct Place {
+pub(super) struct FieldSpan {
     pub(super) span: Range<usize>,
-    pub(super) spelling: Spelling,
+    pub(super) encoding: Encoding,
 }
 
 /// Where a text lies in a channel.
@@ -67,21 +67,21 @@ pub(super) struct Stretch {
     pub(super) range: Range<usize>,
 }
 
-impl Part {
+impl EventPart {
     #[inline]
-    pub(super) fn mark(&self) -> Option<Mark> {
+    pub(super) fn mark(&self) -> Option<ProgressMark> {
         match *self {
             Self::Delta { .. } | Self::Growing { .. } | Self::Unlisted { .. } | Self::Call => {
-                Some(Mark::Text)
+                Some(ProgressMark::Text)
             }
-            Self::Choice { key, ends } => Some(Mark::Choice { key, ends }),
+            Self::Choice { key, ends } => Some(ProgressMark::Choice { key, ends }),
             _ => None,
         }
     }
 }
 
-impl Place {
+impl FieldSpan {
     pub(super) fn of(field: &Field) -> Self {
-        Self { span: field.span.clone(), spelling: field.spelling }
+        Self { span: field.span.clone(), encoding: field.encoding }
     }
 }

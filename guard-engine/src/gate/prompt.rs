@@ -7,7 +7,7 @@ use super::inspector::Inspector;
 use super::{Finding, SentPrompt};
 use crate::detect::Syntax;
 use crate::dialect::{
-    Conversation, Dialect, Field, Kind, Meaning, REQUEST, Switch, Tensors, Walker,
+    Conversation, Dialect, Field, FieldKind, Kind, REQUEST, Switch, Tensors, Walker,
 };
 use crate::dialect::{gives_ids_by_default, is_prompt_key, may_have_text};
 use crate::error::ClientFault;
@@ -79,7 +79,7 @@ impl Prompt {
         self.is_new = false;
 
         let has_rules = !self.profile.requests.is_empty();
-        let is_read = self.profile.has_units() || self.profile.flows.is_some();
+        let is_read = self.profile.needs_release_stage() || self.profile.flows.is_some();
         match walked {
             // It may be valid, and ask further on for what could not be inspected.
             Err(error @ (JsonError::TooDeep | JsonError::TooMany(_))) => {
@@ -107,7 +107,7 @@ impl Prompt {
         let masked = edits.applied(body);
 
         let has_format =
-            is_valid && walker.fields.iter().any(|field| field.meaning == Meaning::Format);
+            is_valid && walker.fields.iter().any(|field| field.meaning == FieldKind::Format);
         if (has_format || is_read) && may_have_text(route) {
             self.read_conversation(&masked[start..masked.len() - self.binary_length], packed_text)?;
         }
@@ -137,9 +137,9 @@ impl Prompt {
     ) -> Result<(), ClientFault> {
         let mut scratch = Vec::new();
         let mut models =
-            fields.iter().filter(|field| field.meaning == Meaning::Model).map(|field| {
+            fields.iter().filter(|field| field.meaning == FieldKind::Model).map(|field| {
                 String::from_utf8_lossy(
-                    field.spelling.decode(&body[field.span.clone()], &mut scratch),
+                    field.encoding.decode(&body[field.span.clone()], &mut scratch),
                 )
                 .into_owned()
             });
@@ -161,15 +161,15 @@ impl Prompt {
         let (mut edits, mut wants_text, mut wants_ids) = (Edits::default(), false, false);
         for field in fields {
             match field.meaning {
-                Meaning::Stop => self.stop_length = self.stop_length.max(field.span.len()),
+                FieldKind::Stop => self.stop_length = self.stop_length.max(field.span.len()),
                 // A reply in the background would go on after its connection is reset.
-                Meaning::Switch(Switch::Background, true) => {
+                FieldKind::Switch(Switch::Background, true) => {
                     edits.push(field.span.clone(), b"false".to_vec())
                 }
-                Meaning::Switch(Switch::Usage, is_on) => self.wants_usage = is_on,
-                Meaning::Switch(Switch::Detokenize, false) => wants_ids = true,
-                Meaning::Switch(Switch::OutputMode, is_text) => wants_text = is_text,
-                Meaning::TokenPrompt
+                FieldKind::Switch(Switch::Usage, is_on) => self.wants_usage = is_on,
+                FieldKind::Switch(Switch::Detokenize, false) => wants_ids = true,
+                FieldKind::Switch(Switch::OutputMode, is_text) => wants_text = is_text,
+                FieldKind::TokenPrompt
                     if policy.refuses_token_ids() && self.profile.withholds_prompts() =>
                 {
                     return Err(ClientFault::TokenPrompt);
@@ -199,7 +199,7 @@ impl Prompt {
             for (content, is_file) in contents.chain([(body.len()..body.len(), true)]) {
                 // The headers between the parts have text too, such as a file's name.
                 let spans = [Some(at..content.start), (!is_file).then(|| content.clone())];
-                let text = |span| Field::raw(span, Meaning::Whole(Syntax::Plain, Kind::Echo));
+                let text = |span| Field::raw(span, FieldKind::Whole(Syntax::Plain, Kind::Echo));
                 fields.extend(spans.into_iter().flatten().map(text));
                 at = content.end;
             }

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 
 use crate::dialect::Effect;
 
-/// Each event has some parts of type `Part` with it.
-pub(super) struct Queue<Part> {
+/// Each event has some parts of type `EventPart` with it.
+pub(super) struct Queue<EventPart> {
     events: VecDeque<(Lengths, Option<Effect>)>,
     bytes: Vec<u8>,
-    parts: Vec<Part>,
+    parts: Vec<EventPart>,
     /// How much at the front of `bytes` and `parts` has left.
     gone: Lengths,
 }
@@ -19,7 +19,7 @@ struct Lengths {
     parts: usize,
 }
 
-impl<Part> Queue<Part> {
+impl<EventPart> Queue<EventPart> {
     pub(super) fn new() -> Self {
         Self {
             events: VecDeque::new(),
@@ -33,7 +33,7 @@ impl<Part> Queue<Part> {
     pub(super) fn push(
         &mut self,
         event: &[u8],
-        parts: impl IntoIterator<Item = Part>,
+        parts: impl IntoIterator<Item = EventPart>,
         effect: Option<Effect>,
     ) {
         let known = self.parts.len();
@@ -47,7 +47,7 @@ impl<Part> Queue<Part> {
         self.events.len()
     }
 
-    pub(super) fn front(&self) -> Option<(&[u8], &[Part], Option<Effect>)> {
+    pub(super) fn front(&self) -> Option<(&[u8], &[EventPart], Option<Effect>)> {
         let (lengths, effect) = self.events.front()?;
         let bytes = &self.bytes[self.gone.bytes..][..lengths.bytes];
         Some((bytes, &self.parts[self.gone.parts..][..lengths.parts], *effect))
@@ -82,7 +82,7 @@ impl<Part> Queue<Part> {
         self.bytes.len() - self.gone.bytes + size_of_val(self.parts())
     }
 
-    pub(super) fn parts(&self) -> &[Part] {
+    pub(super) fn parts(&self) -> &[EventPart] {
         &self.parts[self.gone.parts..]
     }
 }
@@ -90,17 +90,20 @@ impl<Part> Queue<Part> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::gate::part::Part;
+    use crate::gate::part::EventPart;
 
     #[test]
     fn a_queue_that_never_empties_keeps_little_more_than_what_waits() {
         let mut queue = Queue::new();
         for number in 0..99 {
-            queue.push(&[number; 10], [Part::Call, Part::Call], None);
+            queue.push(&[number; 10], [EventPart::Call, EventPart::Call], None);
             if number >= 3 {
                 assert_eq!(queue.front().unwrap().0, [number - 3; 10]);
                 queue.pop();
-                assert_eq!((queue.size(), queue.parts().len()), (30 + 6 * size_of::<Part>(), 6));
+                assert_eq!(
+                    (queue.size(), queue.parts().len()),
+                    (30 + 6 * size_of::<EventPart>(), 6)
+                );
                 assert_eq!(queue.bytes.len(), 10 * (3 + usize::from(number - 2) % 4));
             }
         }

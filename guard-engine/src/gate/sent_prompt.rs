@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::inspector::Inspector;
 use crate::detect::{Detector, Syntax};
-use crate::dialect::{Field, Kind, Meaning, REQUEST, Tensors, Walker};
+use crate::dialect::{Field, FieldKind, Kind, REQUEST, Tensors, Walker};
 use crate::wire::sse::BOM;
 
 /// Few replies have a prompt's ids, so a prompt is kept and only then scanned.
@@ -49,9 +49,9 @@ fn is_masked(body: &[u8], detector: &Arc<Detector>) -> bool {
     let mut walker = Walker::for_request(usize::MAX);
     let walked = walker.walk(&REQUEST, body, true);
     if Tensors::of_request(body, &mut walker, walked).is_err() {
-        walker.fields = vec![Field::raw(0..body.len(), Meaning::Whole(Syntax::Json, Kind::Echo))];
+        walker.fields = vec![Field::raw(0..body.len(), FieldKind::Whole(Syntax::Json, Kind::Echo))];
     }
     let mut inspector = Inspector::for_requests(detector.clone());
     let verdict = inspector.inspect_document(body, &walker.fields, &mut Vec::new());
-    verdict.is_err() || inspector.strips_mirrors()
+    verdict.is_err() || inspector.strips_token_echoes()
 }

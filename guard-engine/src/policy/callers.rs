@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::file::{CallersTable, Identity, QuarantineTable};
 use super::values::{Strings, parse_each};
-use super::{Misplaced, hex};
+use super::{SpannedError, hex};
 use crate::quarantine::{Offender, key_hash};
 
 #[derive(Clone)]
@@ -26,7 +26,7 @@ pub(super) struct Revoked {
     networks: Vec<IpNet>,
 }
 
-pub(crate) struct QuarantineTerms {
+pub(crate) struct QuarantineConfig {
     /// Without this, only an operator bans.
     pub(crate) offences: Option<usize>,
     pub(crate) within: Duration,
@@ -39,14 +39,14 @@ pub(crate) struct QuarantineTerms {
 impl Caller {
     pub(crate) fn add_key(&mut self, key: &[u8]) {
         let hash = hex(&Sha256::digest(key));
-        if !key.is_empty() && self.keys.len() <= MOST_KEYS && !self.keys.contains(&hash) {
+        if !key.is_empty() && self.keys.len() <= MAX_KEYS && !self.keys.contains(&hash) {
             self.keys.push(hash);
         }
     }
 }
 
 impl Revoked {
-    pub(super) fn new(table: &CallersTable) -> Result<Self, Misplaced> {
+    pub(super) fn new(table: &CallersTable) -> Result<Self, SpannedError> {
         Ok(Self { keys: keys(&table.revoked_keys)?, networks: networks(&table.revoked_addresses)? })
     }
 
@@ -56,8 +56,8 @@ impl Revoked {
     }
 }
 
-impl QuarantineTerms {
-    pub(super) fn new(table: Option<&QuarantineTable>) -> Result<Self, Misplaced> {
+impl QuarantineConfig {
+    pub(super) fn new(table: Option<&QuarantineTable>) -> Result<Self, SpannedError> {
         let (offences, none) = (
             table.map(|own| own.offences.map_or(3, |count| count.0 as usize)),
             QuarantineTable::default(),
@@ -97,15 +97,15 @@ impl QuarantineTerms {
     }
 }
 
-pub(super) fn keys(list: &Strings) -> Result<Vec<String>, Misplaced> {
+pub(super) fn keys(list: &Strings) -> Result<Vec<String>, SpannedError> {
     let expected = "expected a key's SHA-256 in hex, as `printf %s KEY | sha256sum` prints it";
     parse_each(list, expected, key_hash)
 }
 
-pub(super) fn networks(list: &Strings) -> Result<Vec<IpNet>, Misplaced> {
+pub(super) fn networks(list: &Strings) -> Result<Vec<IpNet>, SpannedError> {
     let network = |text: &str| text.parse().ok().or(text.parse::<IpAddr>().ok().map(IpNet::from));
     parse_each(list, "expected an address, or a range such as 10.0.0.0/8", network)
 }
 
 /// Each could become an offender, and fill the table of those.
-pub(crate) const MOST_KEYS: usize = 8;
+pub(crate) const MAX_KEYS: usize = 8;

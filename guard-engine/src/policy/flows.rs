@@ -9,16 +9,16 @@ use toml::Spanned;
 use super::token::{SessionTable, Verifier};
 use super::values::{List, Size};
 use super::verdict::VerdictTable;
-use super::{CheckTerms, Misplaced, ReadFile, read_text};
+use super::{CheckConfig, ReadFile, SpannedError, read_text};
 use crate::flows::{self, Flows};
 
 #[derive(Clone)]
-pub(crate) struct FlowTerms {
+pub(crate) struct FlowConfig {
     pub(crate) flows: Arc<Flows>,
     pub(crate) verifier: Option<Arc<Verifier>>,
     pub(crate) refuses_partial_history: bool,
     /// How long the sidecar may take, and whether its silence is a refusal.
-    pub(crate) patience: Duration,
+    pub(crate) timeout: Duration,
     pub(crate) silence_refuses: bool,
 }
 
@@ -40,13 +40,13 @@ enum ServerHistory {
     Refuse,
 }
 
-impl FlowTerms {
+impl FlowConfig {
     /// With no files there are no flows, which is how a scope switches them off.
     pub(super) fn new(
         table: &FlowsTable,
         verdict: Option<&VerdictTable>,
         read: ReadFile<'_>,
-    ) -> Result<Option<Self>, Misplaced> {
+    ) -> Result<Option<Self>, SpannedError> {
         let (span, names) = (table.files.span(), &table.files.get_ref().0);
         if names.is_empty() {
             return Ok(None);
@@ -56,7 +56,7 @@ impl FlowTerms {
         };
         let files = names.iter().map(file).collect::<Result<Vec<_>, _>>()?;
         let cache = table.cache_bytes.map_or(flows::CACHE_BYTES, |size| size.0 as usize);
-        let fail = |message: String| Misplaced::new(span.clone(), message);
+        let fail = |message: String| SpannedError::new(span.clone(), message);
         let flows = Flows::new(&files, cache).map_err(fail)?;
         if (flows.needs.checks || flows.needs.intents.is_some()) && verdict.is_none() {
             return Err(fail("these flows ask the sidecar, so the policy needs [verdict]".into()));
@@ -67,7 +67,7 @@ impl FlowTerms {
                 "these flows wait for the intent {name:?}, and no [[verdict.intent]] has that name"
             )));
         }
-        let check = verdict.map(|verdict| CheckTerms::new(&verdict.for_flows())).transpose()?;
+        let check = verdict.map(|verdict| CheckConfig::new(&verdict.for_flows())).transpose()?;
         Ok(Some(Self {
             flows: Arc::new(flows),
             verifier: table
@@ -76,7 +76,7 @@ impl FlowTerms {
                 .map(|table| Verifier::new(table, read).map(Arc::new))
                 .transpose()?,
             refuses_partial_history: table.server_history == ServerHistory::Refuse,
-            patience: check.as_ref().map(|check| check.patience).unwrap_or_default(),
+            timeout: check.as_ref().map(|check| check.timeout).unwrap_or_default(),
             silence_refuses: check.is_some_and(|check| check.refuses),
         }))
     }

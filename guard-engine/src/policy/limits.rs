@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Misplaced;
+use super::SpannedError;
 use super::file::LimitsTable;
 use super::values::Size;
 use crate::text::matches_wildcards;
@@ -12,14 +12,15 @@ pub(crate) struct Limits {
     pub(crate) request: u64,
     pub(crate) reply: u64,
     pub(crate) event: usize,
-    pub(crate) unit: usize,
+    /// The most text that one match, window, sentence, tool call or JSON reply may hold back.
+    pub(crate) held_text: usize,
     /// For all sessions together.
     pub(crate) memory: usize,
     /// The request's body goes to the server as it comes, and is not read.
     pub(crate) is_upload: bool,
 }
 
-pub(crate) struct Clocks {
+pub(crate) struct Timeouts {
     /// How long text may wait with nothing leaving.
     pub(crate) hold: Duration,
     pub(crate) keep_alive: Duration,
@@ -37,14 +38,14 @@ impl Limits {
             request: table.request_bytes.0,
             reply: table.response_bytes.0,
             event: in_memory(table.event_bytes),
-            unit: in_memory(table.unit_bytes),
+            held_text: in_memory(table.unit_bytes),
             memory: in_memory(table.memory_bytes),
             is_upload: false,
         }
     }
 }
 
-impl Clocks {
+impl Timeouts {
     pub(super) fn new(table: &LimitsTable) -> Self {
         Self {
             hold: Duration::from_millis(table.hold_ms.0),
@@ -56,7 +57,7 @@ impl Clocks {
 }
 
 impl Routes {
-    pub(super) fn new(table: &LimitsTable) -> Result<Self, Misplaced> {
+    pub(super) fn new(table: &LimitsTable) -> Result<Self, SpannedError> {
         let general = Limits::new(table);
         // Ollama's administration: model files going up, and hours of progress lines coming down.
         let built_in = Self(vec![
@@ -69,7 +70,7 @@ impl Routes {
         for route in &table.route {
             let path = route.path.get_ref().trim();
             if !path.starts_with(['/', '*']) {
-                return Err(Misplaced::new(route.path.span(), "a path starts with / or *"));
+                return Err(SpannedError::new(route.path.span(), "a path starts with / or *"));
             }
             let base = built_in.find(path).unwrap_or(general);
             let limits = Limits {

@@ -9,11 +9,11 @@ mod rules;
 mod schema;
 mod scope;
 mod service;
-mod slips;
 mod token;
 mod tools;
 mod values;
 mod verdict;
+mod warnings;
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -24,14 +24,14 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 
 use self::callers::Revoked;
-pub(crate) use self::callers::{Caller, MOST_KEYS, QuarantineTerms};
+pub(crate) use self::callers::{Caller, MAX_KEYS, QuarantineConfig};
 pub(crate) use self::file::Contract;
 use self::file::{ClientEnding, Mode, PolicyFile, ScopeTable, TokenIds, UnknownStreams};
-pub(crate) use self::flows::FlowTerms;
+pub(crate) use self::flows::FlowConfig;
 pub(crate) use self::limits::Limits;
-use self::limits::{Clocks, Routes};
-pub(crate) use self::profile::{CheckTerms, Profile};
-pub(crate) use self::schema::{MOST_LINKS, MOST_PATTERNS, Schema};
+use self::limits::{Routes, Timeouts};
+pub(crate) use self::profile::{CheckConfig, Profile};
+pub(crate) use self::schema::{MAX_LINKS, MAX_PATTERNS, Schema};
 use self::scope::Selector;
 pub use self::service::{AuditSettings, Place, Protected, Service, Syslog, TlsFiles};
 pub(crate) use self::tools::Tools;
@@ -45,18 +45,18 @@ pub struct Policy {
     mode: Mode,
     service: Service,
     pub(crate) limits: Limits,
-    pub(crate) clocks: Clocks,
+    pub(crate) timeouts: Timeouts,
     routes: Routes,
     pub(crate) base: Arc<Profile>,
     /// The first that fits wins.
     scopes: Vec<(Selector, Arc<Profile>)>,
     revoked: Revoked,
-    pub(crate) quarantine: QuarantineTerms,
+    pub(crate) quarantine: QuarantineConfig,
     verdict: Option<VerdictSettings>,
     pub(crate) abort: Abort,
     unknown_streams: UnknownStreams,
     token_ids: TokenIds,
-    slips: BTreeSet<String>,
+    warnings: BTreeSet<String>,
 }
 
 /// How a client learns that a rule has aborted its reply.
@@ -75,7 +75,7 @@ pub struct PolicyError {
 }
 
 /// An error before its line has been looked up.
-struct Misplaced {
+struct SpannedError {
     span: Range<usize>,
     message: String,
 }
@@ -119,13 +119,13 @@ impl Policy {
     /// What is valid in it or its flows, and was most likely not meant.
     pub fn warnings(&self) -> BTreeSet<String> {
         let all = self.profiles().filter_map(|profile| profile.flows.as_ref());
-        let in_flows = all.flat_map(|own| own.flows.slips(own.verifier.is_some()));
-        in_flows.chain(self.slips.iter().cloned()).collect()
+        let in_flows = all.flat_map(|own| own.flows.warnings(own.verifier.is_some()));
+        in_flows.chain(self.warnings.iter().cloned()).collect()
     }
 
     /// Masks one text by the top level's rules for replies.
     pub fn redactor(&self) -> Redactor {
-        Redactor::new(self.base.replies.clone(), Syntax::Plain, self.limits.unit)
+        Redactor::new(self.base.replies.clone(), Syntax::Plain, self.limits.held_text)
     }
 
     /// `path` is decoded.
@@ -180,9 +180,9 @@ impl Policy {
         [&self.base].into_iter().chain(self.scopes.iter().map(|(_, profile)| profile))
     }
 
-    fn compile(source: &str, read: ReadFile<'_>) -> Result<Self, Misplaced> {
+    fn compile(source: &str, read: ReadFile<'_>) -> Result<Self, SpannedError> {
         let file: PolicyFile =
-            toml::from_str(source).map_err(|error| Misplaced::in_toml(&error, source))?;
+            toml::from_str(source).map_err(|error| SpannedError::in_toml(&error, source))?;
         let hash = RefCell::new(Sha256::new_with_prefix(source));
         let read = &|path: &str| read(path).inspect(|bytes| hash.borrow_mut().update(bytes));
         let base = Arc::new(Profile::new(&file, &ScopeTable::default(), None, read)?);
@@ -197,11 +197,11 @@ impl Policy {
         let mut policy = Self {
             verdict,
             service: Service::new(&file, read)?,
-            quarantine: QuarantineTerms::new(file.quarantine.as_ref())?,
+            quarantine: QuarantineConfig::new(file.quarantine.as_ref())?,
             revision: hex(&hash.take().finalize()[..6]),
             mode: file.mode,
             limits: Limits::new(&file.limits),
-            clocks: Clocks::new(&file.limits),
+            timeouts: Timeouts::new(&file.limits),
             routes: Routes::new(&file.limits)?,
             base,
             scopes,
@@ -212,13 +212,13 @@ impl Policy {
             },
             unknown_streams: file.unknown_streams,
             token_ids: file.token_ids,
-            slips: BTreeSet::new(),
+            warnings: BTreeSet::new(),
         };
-        policy.slips = slips::find(&policy, &file);
+        policy.warnings = warnings::find(&policy, &file);
         let is_changed =
             |message: &String| policy.profiles().any(|own| own.would_change(message.as_bytes()));
         match file.abort.message.filter(|message| is_changed(message.get_ref())) {
-            Some(message) => Err(Misplaced::new(
+            Some(message) => Err(SpannedError::new(
                 message.span(),
                 "this message would itself be masked or aborted by a rule",
             )),
@@ -227,7 +227,7 @@ impl Policy {
     }
 }
 
-impl Misplaced {
+impl SpannedError {
     fn new(span: Range<usize>, message: impl ToString) -> Self {
         Self { span, message: message.to_string() }
     }
@@ -267,9 +267,9 @@ fn line_of(offset: usize, source: &str) -> usize {
 }
 
 /// Reads a text file that the policy names.
-fn read_text(path: &toml::Spanned<String>, read: ReadFile<'_>) -> Result<String, Misplaced> {
+fn read_text(path: &toml::Spanned<String>, read: ReadFile<'_>) -> Result<String, SpannedError> {
     let fail = |cause: &dyn std::fmt::Display| {
-        Misplaced::new(path.span(), format_args!("cannot read {}: {cause}", path.get_ref()))
+        SpannedError::new(path.span(), format_args!("cannot read {}: {cause}", path.get_ref()))
     };
     text::decode(&read(path.get_ref()).map_err(|error| fail(&error))?).map_err(|error| fail(&error))
 }

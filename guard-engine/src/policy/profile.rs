@@ -7,7 +7,7 @@ use super::file::{CheckTable, OnDeadline, PolicyFile, ScopeTable, Side, ToolsTab
 use super::rules::{self, Sources};
 use super::tools::Tools;
 use super::verdict::VerdictTable;
-use super::{Contract, FlowTerms, Misplaced, ReadFile, VerdictSettings};
+use super::{Contract, FlowConfig, ReadFile, SpannedError, VerdictSettings};
 use crate::detect::{Action, Detector, Redactor, Syntax};
 
 pub(crate) struct Profile {
@@ -20,14 +20,14 @@ pub(crate) struct Profile {
     pub(crate) window: usize,
     pub(crate) enforces_json: bool,
     pub(crate) tools: Option<Tools>,
-    pub(crate) recital: Option<Recital>,
-    pub(crate) checks: Vec<CheckTerms>,
-    pub(crate) flows: Option<FlowTerms>,
+    pub(crate) prompt_leak: Option<PromptLeak>,
+    pub(crate) checks: Vec<CheckConfig>,
+    pub(crate) flows: Option<FlowConfig>,
 }
 
 /// The rule that detects `system_prompt`.
 #[derive(Clone)]
-pub(crate) struct Recital {
+pub(crate) struct PromptLeak {
     pub(crate) name: String,
     pub(crate) words: usize,
     pub(crate) action: Action,
@@ -35,13 +35,13 @@ pub(crate) struct Recital {
 }
 
 #[derive(Clone)]
-pub(crate) struct CheckTerms {
+pub(crate) struct CheckConfig {
     pub(crate) name: String,
     pub(crate) is_required: bool,
     pub(crate) reads_prompt: bool,
     pub(crate) reads_reply: bool,
     /// How long a question may go unanswered, any bounded hold included.
-    pub(crate) patience: Duration,
+    pub(crate) timeout: Duration,
     /// Whether silence ends in a refusal, and not in an error.
     pub(crate) refuses: bool,
 }
@@ -53,7 +53,7 @@ impl Profile {
         scope: &ScopeTable,
         base: Option<&Self>,
         read: ReadFile<'_>,
-    ) -> Result<Self, Misplaced> {
+    ) -> Result<Self, SpannedError> {
         let sources = Sources::new(file, scope);
         let changes_rules = !scope.rule.is_empty()
             || scope.defaults.is_some()
@@ -68,7 +68,7 @@ impl Profile {
         };
         let verdict = file.verdict.as_ref().map(toml::Spanned::get_ref);
         let flows = match (&scope.flows, base, &file.flows) {
-            (Some(table), ..) | (None, None, Some(table)) => FlowTerms::new(table, verdict, read)?,
+            (Some(table), ..) | (None, None, Some(table)) => FlowConfig::new(table, verdict, read)?,
             (None, base, _) => base.and_then(|base| base.flows.clone()),
         };
         let needs = flows.as_ref().map(|own| &own.flows.needs);
@@ -92,8 +92,8 @@ impl Profile {
             window: own.window.or(general.window).map_or(8, |window| window.0 as usize),
             enforces_json: own.enforce_json.or(general.enforce_json).unwrap_or(false),
             tools: tools.map(|table| Tools::new(table, &replies, read)).transpose()?,
-            recital: rules::recital(&sources)?,
-            checks: checks.iter().map(CheckTerms::new).collect::<Result<_, _>>()?,
+            prompt_leak: rules::prompt_leak(&sources)?,
+            checks: checks.iter().map(CheckConfig::new).collect::<Result<_, _>>()?,
             flows,
             requests,
             replies,
@@ -101,18 +101,18 @@ impl Profile {
     }
 
     /// Whether anything but masking stands between the server and the client.
-    pub(crate) fn has_units(&self) -> bool {
+    pub(crate) fn needs_release_stage(&self) -> bool {
         self.contract != Contract::Stream
             || self.enforces_json
             || self.tools.is_some()
-            || self.recital.is_some()
+            || self.prompt_leak.is_some()
             || !self.checks.is_empty()
-            || self.flows.as_ref().is_some_and(FlowTerms::follow_replies)
+            || self.flows.as_ref().is_some_and(FlowConfig::follow_replies)
     }
 
     /// Whether anything could keep a reply's text from its client.
     pub(crate) fn withholds_replies(&self) -> bool {
-        self.replies.withholds() || self.has_units()
+        self.replies.withholds() || self.needs_release_stage()
     }
 
     pub(crate) fn withholds_prompts(&self) -> bool {
@@ -134,8 +134,8 @@ impl Profile {
     }
 }
 
-impl CheckTerms {
-    pub(super) fn new(table: &CheckTable) -> Result<Self, Misplaced> {
+impl CheckConfig {
+    pub(super) fn new(table: &CheckTable) -> Result<Self, SpannedError> {
         let on = table.on.as_ref().map(|on| rules::items(on, "on")).transpose()?;
         let hold = match table.on_deadline {
             OnDeadline::Hold => table.hold_ms.map_or(10_000, |hold| hold.0),
@@ -146,7 +146,7 @@ impl CheckTerms {
             is_required: table.required.unwrap_or(true),
             reads_prompt: on.is_none_or(|on| on.contains(&Side::Request)),
             reads_reply: on.is_none_or(|on| on.contains(&Side::Response)),
-            patience: Duration::from_millis(table.deadline_ms.map_or(10_000, |time| time.0) + hold),
+            timeout: Duration::from_millis(table.deadline_ms.map_or(10_000, |time| time.0) + hold),
             refuses: table.on_deadline != OnDeadline::Error,
         })
     }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use toml::Spanned;
 
 use super::file::{Mode, PolicyFile, RuleTable, ScopeTable, Side, UrlsTable};
-use super::profile::Recital;
+use super::profile::PromptLeak;
 use super::values::List;
-use super::{Misplaced, ReadFile, read_text};
+use super::{ReadFile, SpannedError, read_text};
 use crate::detect::builtin::{self, Builtin};
 use crate::detect::{
     Action, Destinations, Detector, Exceptions, Options, Pattern, Replacement, Rule,
@@ -44,7 +44,7 @@ pub(super) fn compile(
     sources: &Sources<'_>,
     side: Side,
     read: ReadFile<'_>,
-) -> Result<Detector, Misplaced> {
+) -> Result<Detector, SpannedError> {
     let (mut rules, mut spans) = (Vec::new(), Vec::new());
     // A rule that names a default detector takes its place.
     let mut replaced = Vec::new();
@@ -66,7 +66,7 @@ pub(super) fn compile(
         for builtin in table
             .detect
             .as_ref()
-            .map_or(Ok(Vec::new()), |list| builtins(list, |name| name == RECITAL))?
+            .map_or(Ok(Vec::new()), |list| builtins(list, |name| name == SYSTEM_PROMPT))?
         {
             if applies(if builtin.reads_requests { Side::Request } else { Side::Response }) {
                 replaced.push(builtin);
@@ -97,13 +97,13 @@ pub(super) fn compile(
         }
     }
     Detector::new(rules)
-        .map_err(|(rule, error)| Misplaced::new(spans.get(rule).cloned().unwrap_or(0..0), error))
+        .map_err(|(rule, error)| SpannedError::new(spans.get(rule).cloned().unwrap_or(0..0), error))
 }
 
 /// The last rule that detects the system prompt.
-pub(super) fn recital(sources: &Sources<'_>) -> Result<Option<Recital>, Misplaced> {
+pub(super) fn prompt_leak(sources: &Sources<'_>) -> Result<Option<PromptLeak>, SpannedError> {
     let detects = |table: &RuleTable| {
-        table.detect.iter().flat_map(|list| &list.get_ref().0).any(|name| name == RECITAL)
+        table.detect.iter().flat_map(|list| &list.get_ref().0).any(|name| name == SYSTEM_PROMPT)
     };
     let Some(table) =
         sources.enabled().map(|(_, table)| table.get_ref()).filter(|table| detects(table)).last()
@@ -111,10 +111,10 @@ pub(super) fn recital(sources: &Sources<'_>) -> Result<Option<Recital>, Misplace
         return Ok(None);
     };
     if let Some(on) = table.on.as_ref().filter(|on| !on.get_ref().0.contains(&Side::Response)) {
-        return Err(Misplaced::new(on.span(), "system_prompt reads only replies"));
+        return Err(SpannedError::new(on.span(), "system_prompt reads only replies"));
     }
-    Ok(Some(Recital {
-        name: table.name.as_deref().unwrap_or(RECITAL).to_owned(),
+    Ok(Some(PromptLeak {
+        name: table.name.as_deref().unwrap_or(SYSTEM_PROMPT).to_owned(),
         words: table.words.map_or(12, |words| words.0 as usize),
         // A mask would leave the rest of the prompt to be recited.
         action: if table.action == Action::Log { Action::Log } else { Action::Abort },
@@ -123,7 +123,7 @@ pub(super) fn recital(sources: &Sources<'_>) -> Result<Option<Recital>, Misplace
 }
 
 /// What may be fetched as an image may also be linked to.
-fn links(urls: &Spanned<UrlsTable>) -> Result<Vec<(Rule, Vec<Pattern>)>, Misplaced> {
+fn links(urls: &Spanned<UrlsTable>) -> Result<Vec<(Rule, Vec<Pattern>)>, SpannedError> {
     let UrlsTable { allow, images, action, mode } = urls.get_ref();
     let mut rules = Vec::new();
     for (name, list) in [("image", images), ("link", allow)] {
@@ -132,13 +132,15 @@ fn links(urls: &Spanned<UrlsTable>) -> Result<Vec<(Rule, Vec<Pattern>)>, Misplac
         let allowed = Destinations::new(entries).map_err(|entry| {
             let forms =
                 r#""example.com", "*.example.com", "https://example.com/docs" or "mailto:""#;
-            Misplaced::new(list.span(), format_args!("{entry:?} is not of the form {forms}"))
+            SpannedError::new(list.span(), format_args!("{entry:?} is not of the form {forms}"))
         })?;
         let pattern = Pattern::Links { allowed: Arc::new(allowed), images_only: name == "image" };
         rules.push((Rule { is_exact: true, ..acting(name, *action, *mode) }, vec![pattern]));
     }
     match rules.is_empty() {
-        true => Err(Misplaced::new(urls.span(), "[urls] needs allow or images; [] allows nothing")),
+        true => {
+            Err(SpannedError::new(urls.span(), "[urls] needs allow or images; [] allows nothing"))
+        }
         false => Ok(rules),
     }
 }
@@ -150,13 +152,16 @@ fn acting(name: &str, action: Action, mode: Mode) -> Rule {
     }
 }
 
-fn check(table: &RuleTable, span: Range<usize>) -> Result<(), Misplaced> {
+fn check(table: &RuleTable, span: Range<usize>) -> Result<(), SpannedError> {
     let has_literals = table.literals.is_some() || table.literals_file.is_some();
     if !has_literals && table.regex.is_none() && table.detect.is_none() {
-        return Err(Misplaced::new(span, "a rule needs literals, literals_file, regex or detect"));
+        return Err(SpannedError::new(
+            span,
+            "a rule needs literals, literals_file, regex or detect",
+        ));
     }
     if table.canary && !has_literals {
-        return Err(Misplaced::new(span, "only literals can be canaries"));
+        return Err(SpannedError::new(span, "only literals can be canaries"));
     }
     match &table.detect {
         Some(list) => items(list, "detect").map(drop),
@@ -164,18 +169,21 @@ fn check(table: &RuleTable, span: Range<usize>) -> Result<(), Misplaced> {
     }
 }
 
-fn rule(table: &RuleTable, name: &str) -> Result<Rule, Misplaced> {
+fn rule(table: &RuleTable, name: &str) -> Result<Rule, SpannedError> {
     let mut rule = Rule { is_exact: table.exact, ..acting(name, table.action, table.mode) };
     if let Some(template) = &table.replacement {
         rule.replacement = Replacement::new(template.get_ref(), name).map_err(|unknown| {
             let message =
                 format!("a replacement knows {{rule}} and {{last4}}, but not {{{unknown}}}");
-            Misplaced::new(template.span(), message)
+            SpannedError::new(template.span(), message)
         })?;
     }
     if let Some(list) = &table.except {
         if list.get_ref().0.iter().any(|value| value.trim_matches([' ', '*']).is_empty()) {
-            return Err(Misplaced::new(list.span(), "an exception needs more than spaces and *"));
+            return Err(SpannedError::new(
+                list.span(),
+                "an exception needs more than spaces and *",
+            ));
         }
         rule.exceptions = Exceptions::new(&list.get_ref().0);
     }
@@ -183,13 +191,13 @@ fn rule(table: &RuleTable, name: &str) -> Result<Rule, Misplaced> {
 }
 
 /// The operator's own patterns.
-fn patterns(table: &RuleTable, read: ReadFile<'_>) -> Result<Vec<Pattern>, Misplaced> {
+fn patterns(table: &RuleTable, read: ReadFile<'_>) -> Result<Vec<Pattern>, SpannedError> {
     let options = Options { ignore_case: table.ignore_case, whole_word: table.whole_word };
     let mut lists = Vec::new();
     if let Some(list) = &table.literals {
         let literals = items(list, "literals")?;
         if literals.iter().any(|literal| literal.trim().is_empty()) {
-            return Err(Misplaced::new(list.span(), "a blank literal would match everywhere"));
+            return Err(SpannedError::new(list.span(), "a blank literal would match everywhere"));
         }
         lists.push((literals.to_vec(), list.span()));
     }
@@ -199,11 +207,11 @@ fn patterns(table: &RuleTable, read: ReadFile<'_>) -> Result<Vec<Pattern>, Mispl
         let literals: Vec<_> = lines.filter(|line| !line.is_empty()).map(str::to_owned).collect();
         if literals.iter().any(|own| own.contains(|c: char| c.is_control() && c != '\t')) {
             let message = format!("{} has control characters; save it as UTF-8", path.get_ref());
-            return Err(Misplaced::new(path.span(), message));
+            return Err(SpannedError::new(path.span(), message));
         }
         if literals.is_empty() {
             let message = format!("{} has no literals", path.get_ref());
-            return Err(Misplaced::new(path.span(), message));
+            return Err(SpannedError::new(path.span(), message));
         }
         lists.push((literals, path.span()));
     }
@@ -211,15 +219,16 @@ fn patterns(table: &RuleTable, read: ReadFile<'_>) -> Result<Vec<Pattern>, Mispl
     let mut patterns = Vec::new();
     for (literals, span) in lists {
         if table.canary {
-            patterns
-                .extend(Pattern::canaries(&literals).map_err(|error| Misplaced::new(span, error))?);
+            patterns.extend(
+                Pattern::canaries(&literals).map_err(|error| SpannedError::new(span, error))?,
+            );
         }
         patterns.push(Pattern::Literals(literals, options));
     }
     if let Some(list) = &table.regex {
         for source in items(list, "regex")? {
             let pattern = Pattern::regex(source, options);
-            patterns.push(pattern.map_err(|error| Misplaced::new(list.span(), error))?);
+            patterns.push(pattern.map_err(|error| SpannedError::new(list.span(), error))?);
         }
     }
     Ok(patterns)
@@ -229,7 +238,7 @@ fn patterns(table: &RuleTable, read: ReadFile<'_>) -> Result<Vec<Pattern>, Mispl
 fn builtins(
     list: &Spanned<List<String>>,
     is_other: impl Fn(&str) -> bool,
-) -> Result<Vec<&'static Builtin>, Misplaced> {
+) -> Result<Vec<&'static Builtin>, SpannedError> {
     let names = &list.get_ref().0;
     if let Some(name) = names
         .iter()
@@ -237,10 +246,10 @@ fn builtins(
     {
         let known: Vec<_> = builtin::ALL.iter().map(|builtin| builtin.name.as_str()).collect();
         let message = format!(
-            "there is no detector {name:?}; there are credentials, {RECITAL}, {}",
+            "there is no detector {name:?}; there are credentials, {SYSTEM_PROMPT}, {}",
             known.join(", ")
         );
-        return Err(Misplaced::new(list.span(), message));
+        return Err(SpannedError::new(list.span(), message));
     }
     Ok(builtin::ALL.iter().filter(|builtin| lists(list, builtin)).collect())
 }
@@ -259,9 +268,9 @@ pub(super) fn name(table: &RuleTable, index: usize) -> String {
 }
 
 /// An empty list would make a rule that silently never applies.
-pub(super) fn items<'a, T>(list: &'a Spanned<List<T>>, key: &str) -> Result<&'a [T], Misplaced> {
+pub(super) fn items<'a, T>(list: &'a Spanned<List<T>>, key: &str) -> Result<&'a [T], SpannedError> {
     match list.get_ref().0.as_slice() {
-        [] => Err(Misplaced::new(
+        [] => Err(SpannedError::new(
             list.span(),
             format_args!("{key} is empty, so it would never apply"),
         )),
@@ -269,4 +278,4 @@ pub(super) fn items<'a, T>(list: &'a Spanned<List<T>>, key: &str) -> Result<&'a 
     }
 }
 
-const RECITAL: &str = "system_prompt";
+const SYSTEM_PROMPT: &str = "system_prompt";

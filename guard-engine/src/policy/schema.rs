@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use jsonschema::{Draft, PatternOptions, Validator};
 use serde_json::Value;
 
-use crate::wire::strict::MAX_UNIT_DEPTH;
+use crate::wire::strict::MAX_STRUCTURE_DEPTH;
 
 pub(crate) struct Schema {
     validator: Validator,
@@ -22,8 +22,8 @@ impl Schema {
         cost.add(schema, 0, &mut HashSet::new());
         if !cost.is_allowed() {
             return Err(format!(
-                "it has over {MAX_UNIT_DEPTH} levels, {MOST_LINKS} references and combinations, \
-                 or {MOST_PATTERNS} patterns"
+                "it has over {MAX_STRUCTURE_DEPTH} levels, {MAX_LINKS} references and combinations, \
+                 or {MAX_PATTERNS} patterns"
             ));
         }
         let source = (cost.backtrackers > 0).then(|| schema.clone());
@@ -81,7 +81,7 @@ struct Cost {
 
 impl Cost {
     fn is_allowed(&self) -> bool {
-        self.depth <= MAX_UNIT_DEPTH && self.links <= MOST_LINKS && self.regexes <= MOST_PATTERNS
+        self.depth <= MAX_STRUCTURE_DEPTH && self.links <= MAX_LINKS && self.regexes <= MAX_PATTERNS
     }
 
     fn add<'a>(&mut self, schema: &'a Value, depth: usize, seen: &mut HashSet<&'a str>) {
@@ -97,7 +97,7 @@ impl Cost {
             // Each doubles the work of those below it.
             let unevaluated = ["unevaluatedItems", "unevaluatedProperties"].into_iter();
             let unevaluated = unevaluated.filter(|&key| links > 0 && members.contains_key(key));
-            self.links += links + unevaluated.count() * (MOST_LINKS / 16);
+            self.links += links + unevaluated.count() * (MAX_LINKS / 16);
             let keyed = schema["patternProperties"].as_object().into_iter().flatten();
             for pattern in keyed.map(|(own, _)| own.as_str()).chain(schema["pattern"].as_str()) {
                 self.add_pattern(pattern, seen.insert(pattern));
@@ -132,8 +132,8 @@ fn inner(value: &Value) -> impl Iterator<Item = &Value> {
     members.chain(value.as_array().into_iter().flatten())
 }
 
-pub(crate) const MOST_LINKS: usize = 2000;
-pub(crate) const MOST_PATTERNS: usize = 1000;
+pub(crate) const MAX_LINKS: usize = 2000;
+pub(crate) const MAX_PATTERNS: usize = 1000;
 /// For all patterns of a schema together, which bounds the time to compile them.
 const AUTOMATA_BYTES: usize = 32 << 20;
 /// For one match, and for all that one value can need.

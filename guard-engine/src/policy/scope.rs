@@ -6,7 +6,7 @@ use toml::Spanned;
 use super::callers::{Caller, keys, networks};
 use super::file::ScopeTable;
 use super::values::parse_each;
-use super::{Misplaced, rules};
+use super::{SpannedError, rules};
 use crate::text::matches_wildcards;
 
 /// Each list that is not empty must have an entry that fits.
@@ -19,7 +19,7 @@ pub(super) struct Selector {
 }
 
 impl Selector {
-    pub(super) fn new(scope: &Spanned<ScopeTable>) -> Result<Self, Misplaced> {
+    pub(super) fn new(scope: &Spanned<ScopeTable>) -> Result<Self, SpannedError> {
         let table = scope.get_ref();
         // An empty list would widen the scope.
         for list in
@@ -43,7 +43,7 @@ impl Selector {
         };
         let Self { ports, routes, models, keys, networks } = &selector;
         match ports.len() + routes.len() + models.len() + keys.len() + networks.len() {
-            0 => Err(Misplaced::new(
+            0 => Err(SpannedError::new(
                 scope.span(),
                 "a scope needs port, route, model, key_sha256 or address",
             )),

@@ -8,7 +8,7 @@ use toml::Spanned;
 
 use super::file::{Mode, PolicyFile};
 use super::values::{Between, Size};
-use super::{Misplaced, ReadFile, read_text};
+use super::{ReadFile, SpannedError, read_text};
 
 /// The settings that a driver acts on.
 #[non_exhaustive]
@@ -140,12 +140,15 @@ enum WhenFull {
 }
 
 impl Service {
-    pub(super) fn new(file: &PolicyFile, read: ReadFile<'_>) -> Result<Self, Misplaced> {
+    pub(super) fn new(file: &PolicyFile, read: ReadFile<'_>) -> Result<Self, SpannedError> {
         let mut protected: Vec<Protected> = Vec::new();
         for table in &file.protect {
             let own = Protected::new(table, read)?;
             if protected.iter().any(|other| other.port == own.port && other.tls != own.tls) {
-                return Err(Misplaced::new(table.span(), "tables for one port must agree on tls"));
+                return Err(SpannedError::new(
+                    table.span(),
+                    "tables for one port must agree on tls",
+                ));
             }
             protected.push(own);
         }
@@ -153,7 +156,7 @@ impl Service {
             None => Some(([127, 0, 0, 1], 9464).into()),
             Some(listen) if listen.get_ref() == "off" => None,
             Some(listen) => Some(listen.get_ref().parse().map_err(|_| {
-                Misplaced::new(
+                SpannedError::new(
                     listen.span(),
                     r#"expected an address such as "127.0.0.1:9464", or "off""#,
                 )
@@ -186,8 +189,9 @@ impl Protected {
         Self { port, place: Place::Host, tls: None }
     }
 
-    fn new(table: &Spanned<ProtectTable>, read: ReadFile<'_>) -> Result<Self, Misplaced> {
-        let (fail, table) = (|message| Err(Misplaced::new(table.span(), message)), table.get_ref());
+    fn new(table: &Spanned<ProtectTable>, read: ReadFile<'_>) -> Result<Self, SpannedError> {
+        let (fail, table) =
+            (|message| Err(SpannedError::new(table.span(), message)), table.get_ref());
         let place = match (table.process.as_deref().map(str::trim), &table.netns) {
             (None, None) => Place::Host,
             (Some(name), None) if name.is_empty() || name.contains(['/', ' ']) => {
@@ -219,7 +223,7 @@ impl Protected {
 }
 
 impl Syslog {
-    fn new(url: &Spanned<String>, ca: Option<String>) -> Result<Self, Misplaced> {
+    fn new(url: &Spanned<String>, ca: Option<String>) -> Result<Self, SpannedError> {
         let parse = |parsed: url::Url| {
             let is_tls = ["tcp", "tls"].iter().position(|own| *own == parsed.scheme())? == 1;
             let host = parsed.host_str()?.trim_matches(['[', ']']).to_owned();
@@ -232,7 +236,7 @@ impl Syslog {
         };
         let syslog = url::Url::parse(url.get_ref()).ok().and_then(parse);
         syslog.ok_or_else(|| {
-            Misplaced::new(url.span(), r#"expected "tcp://HOST:PORT" or "tls://HOST:PORT""#)
+            SpannedError::new(url.span(), r#"expected "tcp://HOST:PORT" or "tls://HOST:PORT""#)
         })
     }
 }
@@ -240,6 +244,6 @@ impl Syslog {
 fn optional(
     path: &Option<Spanned<String>>,
     read: ReadFile<'_>,
-) -> Result<Option<String>, Misplaced> {
+) -> Result<Option<String>, SpannedError> {
     path.as_ref().map(|path| read_text(path, read)).transpose()
 }

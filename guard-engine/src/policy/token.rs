@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use toml::Spanned;
 
-use super::{Misplaced, ReadFile, read_text};
+use super::{ReadFile, SpannedError, read_text};
 
 pub(crate) struct Verifier {
     pub(crate) header: String,
@@ -33,7 +33,7 @@ impl Verifier {
     pub(super) fn new(
         table: &Spanned<SessionTable>,
         read: ReadFile<'_>,
-    ) -> Result<Self, Misplaced> {
+    ) -> Result<Self, SpannedError> {
         let (span, table) = (table.span(), table.get_ref());
         let (path, keys) = match (&table.key_file, &table.jwks_file) {
             (Some(path), None) => (
@@ -42,7 +42,7 @@ impl Verifier {
             ),
             (None, Some(path)) => (path, key_set(&read_text(path, read)?, table.algorithm)),
             _ => {
-                return Err(Misplaced::new(
+                return Err(SpannedError::new(
                     span,
                     "[flows.session] needs either key_file or jwks_file",
                 ));
@@ -57,7 +57,7 @@ impl Verifier {
         Ok(Self {
             header: table.header.as_deref().unwrap_or("x-session-token").trim().to_lowercase(),
             keys: keys.map_err(|cause| {
-                Misplaced::new(path.span(), format!("{}: {cause}", path.get_ref()))
+                SpannedError::new(path.span(), format!("{}: {cause}", path.get_ref()))
             })?,
             validation,
         })
@@ -90,7 +90,7 @@ impl Verifier {
         let begins = claims.get("nbf").map_or(Some(0.0), Value::as_f64);
         begins.filter(|&begins| begins <= now + SKEW).ok_or("nbf")?;
         let ends = claims["exp"].as_f64().filter(|&ends| ends > now).ok_or("exp")?;
-        Ok((claims, Duration::from_secs_f64((ends - now).min(LONGEST))))
+        Ok((claims, Duration::from_secs_f64((ends - now).min(MAX_LENGTH))))
     }
 }
 
@@ -150,4 +150,4 @@ fn key_set(text: &str, algorithm: Algorithm) -> Result<Vec<(Option<String>, Deco
 
 /// In seconds: how far the issuer's clock may be ahead, and ten years.
 const SKEW: f64 = 60.0;
-const LONGEST: f64 = 3.2e8;
+const MAX_LENGTH: f64 = 3.2e8;

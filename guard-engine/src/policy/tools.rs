@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::file::{ToolsTable, WhenMasked};
 use super::values::List;
-use super::{Misplaced, ReadFile, Schema, read_text};
+use super::{ReadFile, Schema, SpannedError, read_text};
 use crate::detect::Detector;
 use crate::text::matches_wildcards;
 
@@ -16,7 +16,7 @@ pub(crate) struct Tools {
     deny: Vec<String>,
     approve: Vec<String>,
     /// How long a call waits for an operator.
-    pub(crate) patience: Duration,
+    pub(crate) timeout: Duration,
     schemas: Vec<(String, Schema)>,
     /// A tool, its argument, and a rule's number.
     exemptions: Vec<(String, String, usize)>,
@@ -27,11 +27,12 @@ impl Tools {
         table: &ToolsTable,
         rules: &Detector,
         read: ReadFile<'_>,
-    ) -> Result<Self, Misplaced> {
+    ) -> Result<Self, SpannedError> {
         let mut schemas = Vec::new();
         for (tool, path) in &table.schemas {
-            let fail =
-                |cause: String| Misplaced::new(path.span(), format!("{}: {cause}", path.get_ref()));
+            let fail = |cause: String| {
+                SpannedError::new(path.span(), format!("{}: {cause}", path.get_ref()))
+            };
             let schema =
                 serde_json::from_str(&read_text(path, read)?).map_err(|e| fail(e.to_string()))?;
             schemas.push((folded(tool), Schema::new(&schema).map_err(fail)?));
@@ -43,7 +44,7 @@ impl Tools {
                 rules.named(name).map(|rule| (exempt.tool.clone(), exempt.argument.clone(), rule)),
             );
             if exemptions.len() == before {
-                return Err(Misplaced::new(
+                return Err(SpannedError::new(
                     exempt.rule.span(),
                     format!("no rule for replies is called {name:?}"),
                 ));
@@ -61,7 +62,7 @@ impl Tools {
                 .map(|list| list.0.iter().map(|own| own.trim().into()).collect()),
             deny: lowered(&table.deny),
             approve: lowered(&table.approve),
-            patience: Duration::from_millis(table.approve_ms.map_or(300_000, |time| time.0)),
+            timeout: Duration::from_millis(table.approve_ms.map_or(300_000, |time| time.0)),
             schemas,
             exemptions,
         })

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer, IntoDeserializer, Visitor};
 use toml::Spanned;
 
-use super::Misplaced;
+use super::SpannedError;
 
 /// A whole number within these bounds.
 #[derive(Clone, Copy)]
@@ -91,9 +91,9 @@ pub(super) fn parse_each<T>(
     list: &Strings,
     expected: &str,
     read: impl Fn(&str) -> Option<T>,
-) -> Result<Vec<T>, Misplaced> {
+) -> Result<Vec<T>, SpannedError> {
     let Some(list) = list else { return Ok(Vec::new()) };
     let read =
-        |text: &String| read(text.trim()).ok_or_else(|| Misplaced::new(list.span(), expected));
+        |text: &String| read(text.trim()).ok_or_else(|| SpannedError::new(list.span(), expected));
     list.get_ref().0.iter().map(read).collect()
 }

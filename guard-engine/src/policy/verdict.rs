@@ -7,7 +7,7 @@ use toml::Spanned;
 
 use super::file::{CheckTable, OnDeadline, Side};
 use super::values::{Between, List, Share};
-use super::{Misplaced, ReadFile, read_text, rules};
+use super::{ReadFile, SpannedError, read_text, rules};
 use crate::check::Verdict;
 
 /// How to reach and to read the guard model.
@@ -168,12 +168,12 @@ impl VerdictSettings {
     pub(super) fn new(
         table: &Spanned<VerdictTable>,
         read: ReadFile<'_>,
-    ) -> Result<Self, Misplaced> {
+    ) -> Result<Self, SpannedError> {
         let (span, table) = (table.span(), table.get_ref());
         let scorer = match (&table.socket, &table.url) {
             (Some(socket), None) => Scorer::Socket(socket.clone()),
             (None, Some(url)) => Scorer::Remote(Box::new(table.remote(url, read)?)),
-            _ => return Err(Misplaced::new(span, "[verdict] needs either socket or url")),
+            _ => return Err(SpannedError::new(span, "[verdict] needs either socket or url")),
         };
         let general = table.threshold.map_or(0.5, |share| share.0);
         // Specialised advice, intellectual property and elections need facts that no model has.
@@ -183,7 +183,7 @@ impl VerdictSettings {
         let mut category_texts = Vec::new();
         for (code, own) in &table.categories {
             if !is_code(code.get_ref()) {
-                return Err(Misplaced::new(
+                return Err(SpannedError::new(
                     code.span(),
                     "a category's code is capitals and a number, such as S6",
                 ));
@@ -199,7 +199,7 @@ impl VerdictSettings {
         let has_embeddings =
             !matches!(&scorer, Scorer::Remote(own) if own.protocol != Protocol::GpuVerdict);
         let topic = |topic: &TopicTable, is_intent: bool| {
-            let fail = |message| Err(Misplaced::new(topic.examples.span(), message));
+            let fail = |message| Err(SpannedError::new(topic.examples.span(), message));
             match topic.action {
                 _ if !has_embeddings => {
                     fail("topics and intents need gpu-verdict, which has the embedding model")
@@ -242,19 +242,19 @@ impl VerdictTable {
         }
     }
 
-    fn remote(&self, url: &Spanned<String>, read: ReadFile<'_>) -> Result<Remote, Misplaced> {
+    fn remote(&self, url: &Spanned<String>, read: ReadFile<'_>) -> Result<Remote, SpannedError> {
         let parsed = url::Url::parse(url.get_ref())
             .ok()
             .filter(|url| matches!(url.scheme(), "http" | "https"));
         let parsed = parsed
-            .ok_or_else(|| Misplaced::new(url.span(), "expected a URL with http or https"))?;
+            .ok_or_else(|| SpannedError::new(url.span(), "expected a URL with http or https"))?;
         let protocol = self.protocol.unwrap_or(if parsed.path() == "/" {
             Protocol::GpuVerdict
         } else {
             Protocol::Openai
         });
         if protocol == Protocol::Triton && (self.model.is_none() || self.template.is_none()) {
-            return Err(Misplaced::new(url.span(), "Triton needs model and template"));
+            return Err(SpannedError::new(url.span(), "Triton needs model and template"));
         }
         let text = |path: &Option<_>| path.as_ref().map(|path| read_text(path, read)).transpose();
         // The hub keeps a model's template inside its tokenizer_config.json.

@@ -6,16 +6,16 @@ use std::time::Instant;
 use serde_json::{Value, json};
 
 use super::context::Context;
-use super::summary::Summary;
+use super::summary::RequestInfo;
 use crate::check::{Inquiry, Subject, Verdict};
 use crate::dialect::{Conversation, SyntheticReply};
 use crate::error::{ClientFault, Interrupt, Stop};
 use crate::flows::Replay;
-use crate::gate::Course;
-use crate::policy::{FlowTerms, VerdictSettings};
+use crate::gate::FlowState;
+use crate::policy::{FlowConfig, VerdictSettings};
 
-pub(super) struct Consultation {
-    terms: FlowTerms,
+pub(super) struct PendingFlows {
+    terms: FlowConfig,
     request: Value,
     replay: Replay,
     expires: Option<Instant>,
@@ -25,11 +25,11 @@ pub(super) struct Consultation {
     pub(super) due: Instant,
 }
 
-impl Consultation {
+impl PendingFlows {
     /// Gives `None` if no flows apply.
     pub(super) fn begin(
         context: &Context,
-        summary: &mut Summary,
+        summary: &mut RequestInfo,
         now: Instant,
     ) -> Result<Option<Self>, Stop> {
         let parsed = summary.prompt.parsed.take().map(Arc::unwrap_or_clone);
@@ -61,7 +61,7 @@ impl Consultation {
             let own = inquiry.insert(context.inquire().ok_or_else(|| unanswered(false))?);
             replay.unknown().enumerate().for_each(|(number, text)| own.find_intent(number, text));
         }
-        let (expires, due) = (left.map(|left| summary.began + left), now + terms.patience);
+        let (expires, due) = (left.map(|left| summary.began + left), now + terms.timeout);
         Ok(Some(Self { terms, request, replay, expires, intents, inquiry, due }))
     }
 
@@ -83,14 +83,14 @@ impl Consultation {
     }
 
     /// Gives another body for the server, if earlier messages must be left out of it.
-    pub(super) fn conclude(mut self, summary: &mut Summary) -> Result<Option<Vec<u8>>, Stop> {
+    pub(super) fn conclude(mut self, summary: &mut RequestInfo) -> Result<Option<Vec<u8>>, Stop> {
         let (dialogue, refused) = self
             .replay
             .run(self.intents.into_iter().flatten().collect())
             .map_err(Interrupt::Flows)?;
         Interrupt::by_flows(dialogue.decision(), &summary.prompt.profile)?;
-        summary.course =
-            Some(Arc::new(Course { dialogue, expires: self.expires, terms: self.terms }));
+        summary.flow_state =
+            Some(Arc::new(FlowState { dialogue, expires: self.expires, config: self.terms }));
         let conversation = Arc::make_mut(&mut summary.prompt.conversation);
         if refused.is_empty() {
             conversation.forget_messages();

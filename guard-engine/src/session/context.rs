@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use super::Origin;
 use super::record::{End, Record, Traffic};
-use super::summary::Summary;
+use super::summary::RequestInfo;
 use crate::check::Inquiry;
 use crate::dialect::may_have_text;
 use crate::error::{Breach, ClientFault, Interrupt};
-use crate::gate::{Account, Terms};
+use crate::gate::{GateReport, ReplyContext};
 use crate::host::Host;
 use crate::policy::{Caller, Policy, VerdictSettings};
 
@@ -23,14 +23,14 @@ pub(super) struct Context {
     waker: Waker,
     origin: Origin,
     /// The session only shows what would happen; its bytes go nowhere.
-    pub(super) is_shadow: bool,
+    pub(super) is_dry_run: bool,
 }
 
 impl Context {
     pub(super) fn new(host: Arc<Host>, origin: Origin, waker: Waker) -> Self {
         // In this order, a reload in between is seen at the next refresh.
         let (generation, policy) = (host.generation(), host.policy());
-        Self { host, policy, generation, waker, origin, is_shadow: false }
+        Self { host, policy, generation, waker, origin, is_dry_run: false }
     }
 
     /// Returns whether a reply in flight has another policy to satisfy.
@@ -42,7 +42,7 @@ impl Context {
         }
         let before = std::mem::replace(&mut self.policy, self.host.policy());
         self.generation = generation;
-        before.revision() != self.policy.revision() && (self.is_shadow || !self.policy.monitors())
+        before.revision() != self.policy.revision() && (self.is_dry_run || !self.policy.monitors())
     }
 
     /// Whether a caller may make a request.
@@ -61,8 +61,8 @@ impl Context {
     /// Ends an exchange's books: a refusal for its content counts against its caller.
     pub(super) fn close(
         &self,
-        request: &Summary,
-        account: (Account, Traffic),
+        request: &RequestInfo,
+        account: (GateReport, Traffic),
         end: End<'_>,
         now: Instant,
     ) -> Record {
@@ -70,10 +70,10 @@ impl Context {
             end,
             End::Refused(ClientFault::Filtered)
                 | End::Interrupted(
-                    Interrupt::Rule | Interrupt::Check(_) | Interrupt::Breach(Breach::Recital)
+                    Interrupt::Rule | Interrupt::Check(_) | Interrupt::Breach(Breach::PromptLeak)
                 )
         ) || matches!(end, End::Interrupted(Interrupt::Decided(decision)) if decision.refuses);
-        if is_offence && !self.is_shadow {
+        if is_offence && !self.is_dry_run {
             // Any other refusal tells the SDK not to try again.
             let is_reset =
                 matches!(end, End::Interrupted(interrupt) if interrupt.resets(&self.policy));
@@ -90,7 +90,10 @@ impl Context {
 
     /// The claims of a request's token, and how long after the request's start they hold. Why a
     /// token is ignored is kept for the record.
-    pub(super) fn verify(&self, request: &mut Summary) -> Option<(serde_json::Value, Duration)> {
+    pub(super) fn verify(
+        &self,
+        request: &mut RequestInfo,
+    ) -> Option<(serde_json::Value, Duration)> {
         let verifier = request.prompt.profile.flows.as_ref()?.verifier.as_ref()?;
         let (_, token) = request.tokens.iter().find(|(header, _)| *header == verifier.header)?;
         let verified = verifier.verify(token, self.host.date(request.began)?);
@@ -115,19 +118,19 @@ impl Context {
         }
     }
 
-    pub(super) fn terms(&self, request: &Summary) -> Terms {
-        Terms {
+    pub(super) fn terms(&self, request: &RequestInfo) -> ReplyContext {
+        ReplyContext {
             host: self.host.clone(),
             waker: self.waker.clone(),
             policy: self.policy.clone(),
             profile: request.prompt.profile.clone(),
             conversation: request.prompt.conversation.clone(),
             sent_prompt: request.prompt.sent.clone(),
-            course: request.course.clone(),
+            flow_state: request.flow_state.clone(),
             has_new_prompt: request.prompt.is_new,
             may_have_text: may_have_text(&request.path),
             joins_late: false,
-            is_shadow: self.is_shadow,
+            is_dry_run: self.is_dry_run,
             has_body: matches!(&*request.method, "POST" | "PUT"),
             is_error: false,
             wants_usage: request.prompt.wants_usage,

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use super::record::Traffic;
-use super::summary::Summary;
+use super::summary::RequestInfo;
 use crate::wire::body::{self, BodyLength};
 use crate::wire::http;
 
@@ -35,7 +35,7 @@ pub(super) enum Ending {
 
 /// Where a delivery writes, and what it has to know for that.
 pub(super) struct Sink<'a> {
-    pub(super) request: &'a Summary,
+    pub(super) request: &'a RequestInfo,
     pub(super) traffic: &'a mut Traffic,
     pub(super) now: Instant,
     pub(super) out: &'a mut Vec<u8>,
@@ -108,7 +108,7 @@ impl Delivery {
     }
 }
 
-pub(super) fn end_head(request: &Summary, framing: Option<BodyLength>, out: &mut Vec<u8>) {
+pub(super) fn end_head(request: &RequestInfo, framing: Option<BodyLength>, out: &mut Vec<u8>) {
     if let Some(framing) = framing {
         http::write_body_length(framing, out);
     }

@@ -12,7 +12,7 @@ use crate::error::{Interrupt, ServerFault};
 use crate::wire::http::HeadBuffer;
 
 impl Session {
-    /// Runs before anything can be released, so nothing leaves under a policy or an authority that
+    /// PromptIndex before anything can be released, so nothing leaves under a policy or an authority that
     /// has been revoked.
     #[inline]
     pub(super) fn refresh(&mut self, now: Instant) {
@@ -45,7 +45,7 @@ impl Session {
                 self.to_client.extend_from_slice(bytes);
                 monitor.push_server(bytes, now);
             }
-            State::Body(request) if request.is_waiting() && self.context.is_shadow => {
+            State::Body(request) if request.is_waiting() && self.context.is_dry_run => {
                 request.early_reply.extend_from_slice(bytes)
             }
             // Nothing was asked, so this connection cannot be trusted with another request.
@@ -132,7 +132,7 @@ impl Session {
         self.reset_server();
         (self.pipelined, self.upload) = (Vec::new(), None);
         self.state = State::Closing(Closing { then: Some(then), drain: DRAIN });
-        self.client_due = Some(now + self.context.policy.clocks.client_idle);
+        self.client_due = Some(now + self.context.policy.timeouts.client_idle);
     }
 
     pub(super) fn close(&mut self, how: Command, now: Instant) {
@@ -212,7 +212,7 @@ impl Session {
         match ending {
             Ending::KeepAlive if self.upload.is_none() => {
                 self.state = State::Head(HeadBuffer::default());
-                self.client_due = Some(now + self.context.policy.clocks.client_idle);
+                self.client_due = Some(now + self.context.policy.timeouts.client_idle);
                 self.read_pipelined(now);
             }
             Ending::KeepAlive | Ending::Close => self.finish(Command::FinishClient, now),

@@ -7,7 +7,7 @@ use super::record::{End, Traffic};
 use super::reply::Reply;
 use super::request::{self, Request};
 use super::socket::outputs;
-use super::summary::Summary;
+use super::summary::RequestInfo;
 use super::{Command, Server, Session, State, refusal};
 use crate::error::{ClientFault, Stop};
 use crate::wire::http::HeadBuffer;
@@ -15,7 +15,7 @@ use crate::wire::http::HeadBuffer;
 impl Session {
     pub(super) fn read_client(&mut self, mut input: &[u8], now: Instant) {
         while !input.is_empty() {
-            let monitors = self.context.policy.monitors() && !self.context.is_shadow;
+            let monitors = self.context.policy.monitors() && !self.context.is_dry_run;
             let result = match &mut self.state {
                 State::Head(head) if monitors && head.bytes().is_empty() => {
                     (self.state, self.client_due) = (State::Monitor(Box::default()), None);
@@ -159,7 +159,7 @@ impl Session {
             Stop::Refused(fault) => End::Refused(fault),
             Stop::Interrupted(interrupt) => End::Interrupted(interrupt),
         };
-        let unread = Summary::unread(&self.context, now);
+        let unread = RequestInfo::unread(&self.context, now);
         let request = match &self.state {
             State::Body(request) => &request.summary,
             State::Exchange(reply) if !reply.has_begun() => &reply.request,

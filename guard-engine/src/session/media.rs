@@ -1,13 +1,13 @@
 //! Tells from a reply's head what its body may be.
 
-use super::summary::Summary;
+use super::summary::RequestInfo;
 use crate::error::ServerFault;
 use crate::gate::Media;
 use crate::wire::frames::Framing;
 use crate::wire::http::Headers;
 
 pub(super) fn of(
-    request: &Summary,
+    request: &RequestInfo,
     status: u16,
     headers: Headers<'_>,
 ) -> Result<Media, ServerFault> {

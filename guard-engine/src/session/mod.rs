@@ -34,7 +34,7 @@ use self::request::Request;
 use self::socket::Socket;
 use crate::error::{ClientFault, ServerFault};
 use crate::gate::Gate;
-use crate::host::{Host, Share};
+use crate::host::{Host, MemoryReservation};
 use crate::wire::http::HeadBuffer;
 
 /// The state of one client connection.
@@ -67,7 +67,7 @@ pub struct Session {
     received: u64,
     sent: u64,
     allowance: Allowance,
-    memory: Share,
+    memory: MemoryReservation,
 }
 
 enum State {
@@ -107,7 +107,7 @@ impl Session {
         self.received += bytes.len() as u64;
         self.refresh(now);
         self.read_client(bytes, now);
-        self.take_stock(now);
+        self.update_accounting(now);
     }
 
     /// The client has closed its side, or is gone.
@@ -120,14 +120,14 @@ impl Session {
         self.server_heard_at = now;
         self.refresh(now);
         self.read_server(bytes, now);
-        self.take_stock(now);
+        self.update_accounting(now);
     }
 
     /// The server's connection is over.
     pub fn handle_server_end(&mut self, end: ServerEnd, now: Instant) {
         self.refresh(now);
         self.server_ended(end, now);
-        self.take_stock(now);
+        self.update_accounting(now);
     }
 
     /// Call at or after [`deadline`](Self::deadline), and when the waker has been woken. A call
@@ -148,7 +148,7 @@ impl Session {
             }
         }
         if let (Some(due), Some(limit)) =
-            (self.server_due(), self.context.policy.clocks.server_idle)
+            (self.server_due(), self.context.policy.timeouts.server_idle)
             && due <= now
         {
             self.interrupt(&ServerFault::Silent(limit).into(), now);
@@ -157,7 +157,7 @@ impl Session {
             self.server_heard_at = now;
         }
         self.poll_gate(now);
-        self.take_stock(now);
+        self.update_accounting(now);
     }
 
     /// The next thing to do.
@@ -247,9 +247,9 @@ impl Session {
     fn of(context: Context, now: Instant) -> Self {
         Self {
             allowance: Allowance::first(&context.policy),
-            memory: Share::new(context.host.clone()),
-            client_due: Some(now + context.policy.clocks.client_idle)
-                .filter(|_| context.is_shadow || !context.policy.monitors()),
+            memory: MemoryReservation::new(context.host.clone()),
+            client_due: Some(now + context.policy.timeouts.client_idle)
+                .filter(|_| context.is_dry_run || !context.policy.monitors()),
             context,
             state: State::Head(HeadBuffer::default()),
             server: Server::None,
@@ -281,7 +281,7 @@ impl Session {
     /// The server's clock stands still while it is paused, or still being sent its request.
     #[inline]
     fn server_due(&self) -> Option<Instant> {
-        let limit = self.context.policy.clocks.server_idle?;
+        let limit = self.context.policy.timeouts.server_idle?;
         let is_awaited = matches!(&self.state, State::Exchange(reply) if !reply.is_received());
         (is_awaited && self.upload.is_none() && self.reads_server())
             .then(|| self.server_heard_at + limit)
@@ -292,15 +292,15 @@ impl Session {
         let own = match &self.state {
             State::Head(head) => head.bytes().len(),
             State::Body(request) => request.memory(),
-            State::Socket(socket) => socket.gate.burden() + socket.unfinished(),
-            _ => self.gate().map_or(0, Gate::burden),
+            State::Socket(socket) => socket.gate.memory_with_request() + socket.unfinished(),
+            _ => self.gate().map_or(0, Gate::memory_with_request),
         };
         own + self.to_client.len() + self.to_server.len()
     }
 
     /// Brings the budget, the client's clock and the kernel's ceiling up to date.
     #[inline]
-    fn take_stock(&mut self, now: Instant) {
+    fn update_accounting(&mut self, now: Instant) {
         if let State::Monitor(monitor) = &mut self.state {
             monitor.drain(&mut self.records, now);
         }
@@ -311,7 +311,7 @@ impl Session {
                 State::Socket(ref socket) if socket.unfinished() >= HIGH_WATER => {
                     self.interrupt(&ServerFault::OutOfMemory.into(), now);
                 }
-                _ if self.gate().is_some_and(|gate| gate.burden() >= HIGH_WATER) => {
+                _ if self.gate().is_some_and(|gate| gate.memory_with_request() >= HIGH_WATER) => {
                     self.interrupt(&ServerFault::OutOfMemory.into(), now);
                 }
                 // Output alone is bounded, by pausing whoever sends it.
@@ -320,7 +320,7 @@ impl Session {
             self.memory.resize(self.held(), usize::MAX);
         }
         if self.to_client.len() >= HIGH_WATER && self.is_exchanging() {
-            self.client_due.get_or_insert(now + self.context.policy.clocks.client_idle);
+            self.client_due.get_or_insert(now + self.context.policy.timeouts.client_idle);
         }
         self.update_allowance();
     }

@@ -42,9 +42,9 @@ impl Monitor {
         while !input.is_empty() {
             if !self.is_raw && !std::mem::replace(&mut self.in_request, true) {
                 let mut context = context.clone();
-                context.is_shadow = true;
+                context.is_dry_run = true;
                 self.asking.push_back((Session::of(context, now), false));
-                self.is_raw = self.asking.len() > MOST_PIPELINED;
+                self.is_raw = self.asking.len() > MAX_PIPELINED;
             }
             let (all, mut is_head) = (input, false);
             match self
@@ -188,4 +188,4 @@ fn reply_length(head: &[u8], is_head: bool, status: &mut u16) -> Option<BodyLeng
     )
 }
 
-const MOST_PIPELINED: usize = 64;
+const MAX_PIPELINED: usize = 64;

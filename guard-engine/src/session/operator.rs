@@ -38,7 +38,7 @@ impl Session {
             State::Exchange(_) | State::Socket(_) => self.interrupt(&Interrupt::Killed, now),
             _ => self.close(Command::ResetClient, now),
         }
-        self.take_stock(now);
+        self.update_accounting(now);
     }
 
     /// Ends the exchange in hand if its caller is in quarantine.
@@ -50,7 +50,7 @@ impl Session {
         };
         if matches!(self.context.admit(caller, now), Err(ClientFault::Quarantined)) {
             self.interrupt(&Interrupt::Revoked, now);
-            self.take_stock(now);
+            self.update_accounting(now);
         }
     }
 

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::context::Context;
-use super::summary::Summary;
+use super::summary::RequestInfo;
 use crate::detect::Action;
 use crate::error::{Breach, ClientFault, Interrupt, ServerFault};
 use crate::flows::Escalation;
-use crate::gate::{Account, CheckResult, Finding};
+use crate::gate::{CheckResult, Finding, GateReport};
 use crate::policy::Contract;
 
 /// Serialises as a record of the audit log, less its time, and displays as a line for people.
@@ -143,8 +143,8 @@ impl Record {
 
     pub(super) fn new(
         context: &Context,
-        request: &Summary,
-        (account, traffic): (Account, Traffic),
+        request: &RequestInfo,
+        (account, traffic): (GateReport, Traffic),
         end: End<'_>,
         now: Instant,
     ) -> Self {
@@ -172,7 +172,7 @@ impl Record {
             _ => None,
         };
         let escalations =
-            match decision.or(request.course.as_ref().map(|own| own.dialogue.decision())) {
+            match decision.or(request.flow_state.as_ref().map(|own| own.dialogue.decision())) {
                 Some(own) if own.escalations.len() > account.escalations.len() => &own.escalations,
                 _ => &account.escalations,
             };
@@ -191,7 +191,7 @@ impl Record {
             ),
             End::Interrupted(interrupt) => {
                 let is_told = is_answer
-                    || matches!(interrupt, Interrupt::Rule | Interrupt::Breach(Breach::Recital));
+                    || matches!(interrupt, Interrupt::Rule | Interrupt::Breach(Breach::PromptLeak));
                 let cause = Some(interrupt.to_string());
                 (culprit(interrupt).or(matched), cause.clone(), cause.filter(|_| !is_told))
             }
@@ -207,7 +207,7 @@ impl Record {
                 _ if account.has_released_text && traffic.released > 0 => "partially_delivered",
                 _ => "withheld",
             },
-            mode: if context.is_shadow { "monitor" } else { "enforce" },
+            mode: if context.is_dry_run { "monitor" } else { "enforce" },
             caller: Caller {
                 address: request.caller.address,
                 key_sha256: request.caller.keys.first().cloned(),
@@ -262,7 +262,7 @@ impl Record {
 fn culprit(interrupt: &Interrupt) -> Option<&str> {
     match interrupt {
         Interrupt::Check(check) | Interrupt::Unanswered { check, .. } => Some(check),
-        Interrupt::Breach(Breach::Recital) | Interrupt::Rule | Interrupt::Fault(_) => None,
+        Interrupt::Breach(Breach::PromptLeak) | Interrupt::Rule | Interrupt::Fault(_) => None,
         Interrupt::Breach(Breach::JsonSyntax | Breach::JsonSchema) => Some("enforce_json"),
         Interrupt::Breach(Breach::BadSchema) => Some("schema"),
         Interrupt::Breach(_) => Some("tools"),

@@ -3,7 +3,7 @@
 use super::ID_HEADER;
 use super::context::Context;
 use super::delivery::{Ending, end_head};
-use super::summary::Summary;
+use super::summary::RequestInfo;
 use crate::error::{Retry, Status, Stop};
 use crate::wire::body::BodyLength;
 use crate::wire::frames::Framing;
@@ -12,7 +12,7 @@ use crate::wire::http;
 /// Gives the status that it has written.
 pub(super) fn write(
     context: &Context,
-    request: &Summary,
+    request: &RequestInfo,
     stop: &Stop,
     out: &mut Vec<u8>,
 ) -> (u16, Ending) {
@@ -31,7 +31,7 @@ pub(super) fn write(
 /// The server's error keeps its status, by which clients decide whether to try again.
 pub(super) fn reword(
     context: &Context,
-    request: &Summary,
+    request: &RequestInfo,
     code: u16,
     message: &str,
     out: &mut Vec<u8>,
@@ -42,7 +42,7 @@ pub(super) fn reword(
 
 fn write_error(
     context: &Context,
-    request: &Summary,
+    request: &RequestInfo,
     (Status(code, reason, name), retry): (Status, Retry),
     message: &str,
     out: &mut Vec<u8>,
@@ -66,7 +66,7 @@ fn write_error(
 /// On a route whose dialect is not known, the words are the message of an error instead.
 fn speak(
     context: &Context,
-    request: &Summary,
+    request: &RequestInfo,
     text: Option<&str>,
     out: &mut Vec<u8>,
 ) -> Option<Ending> {
@@ -91,7 +91,7 @@ fn speak(
 
 fn begin_head(
     context: &Context,
-    request: &Summary,
+    request: &RequestInfo,
     (code, reason): (u16, &str),
     content_type: &str,
     out: &mut Vec<u8>,

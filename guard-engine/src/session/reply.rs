@@ -5,18 +5,18 @@ use std::time::Instant;
 use super::context::Context;
 use super::delivery::{Delivery, Ending, HEAD_WAIT, Sink, end_head};
 use super::record::Traffic;
-use super::summary::Summary;
+use super::summary::RequestInfo;
 use super::{ID_HEADER, media, refusal};
 use crate::dialect::JSON_LENGTH_HEADER;
 use crate::error::{Interrupt, ServerFault};
-use crate::gate::{Account, Gate, Media};
+use crate::gate::{Gate, GateReport, Media};
 use crate::wire::body::{BodyLength, BodyReader};
 use crate::wire::compress::Decompressor;
 use crate::wire::frames::Framing;
 use crate::wire::http::{self, HeadBuffer, Headers, MAX_HEADERS};
 
 pub(super) struct Reply {
-    pub(super) request: Summary,
+    pub(super) request: RequestInfo,
     pub(super) gate: Gate,
     head: HeadBuffer,
     body: Option<Body>,
@@ -52,7 +52,7 @@ impl Reply {
     /// Fails if the gate cannot take the request on.
     pub(super) fn new(
         context: &Context,
-        request: Summary,
+        request: RequestInfo,
         now: Instant,
     ) -> Result<Self, Interrupt> {
         let gate = Gate::new(context.terms(&request), now)?;
@@ -116,7 +116,7 @@ impl Reply {
         now: Instant,
         out: &mut Vec<u8>,
     ) -> Ending {
-        let resets = interrupt.resets(&self.gate.terms().policy);
+        let resets = interrupt.resets(&self.gate.context().policy);
         let failure = self.body.as_ref().map(|body| body.status).filter(|&status| status >= 400);
         let has_begun =
             |body: &&mut Body| body.delivery.has_head_left() || !body.delivery.released.is_empty();
@@ -170,8 +170,8 @@ impl Reply {
         self.request.limits.reply.saturating_sub(counted).saturating_add(self.gate.memory() as u64)
     }
 
-    pub(super) fn account(&self) -> (Account, Traffic) {
-        (self.gate.account(), self.traffic)
+    pub(super) fn account(&self) -> (GateReport, Traffic) {
+        (self.gate.report(), self.traffic)
     }
 
     /// When a stream's client should next hear that its request is alive: first by the head, and
@@ -186,7 +186,7 @@ impl Reply {
             .gate
             .stuck_since()
             .filter(|_| framing == Framing::Sse || self.gate.holds_call())?;
-        Some(since.max(delivery.last_at) + self.gate.terms().policy.clocks.keep_alive)
+        Some(since.max(delivery.last_at) + self.gate.context().policy.timeouts.keep_alive)
     }
 
     fn read(

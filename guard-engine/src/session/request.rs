@@ -5,19 +5,19 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::consultation::Consultation;
+use super::consultation::PendingFlows;
 use super::context::Context;
-use super::summary::{ROLLBACK_HEADER, Summary, resumes_a_stream};
+use super::summary::{ROLLBACK_HEADER, RequestInfo, resumes_a_stream};
 use crate::dialect::{JSON_LENGTH_HEADER, may_have_text};
 use crate::error::{ClientFault, Stop};
 use crate::gate::SentPrompt;
-use crate::policy::MOST_KEYS;
+use crate::policy::MAX_KEYS;
 use crate::wire::body::{self, BodyLength, BodyReader};
 use crate::wire::compress::Decompressor;
 use crate::wire::http::{self, Headers, MAX_HEADERS};
 
 pub(super) struct Request {
-    pub(super) summary: Summary,
+    pub(super) summary: RequestInfo,
     pub(super) expects_continue: bool,
     /// For the server, up to its framing.
     head: Vec<u8>,
@@ -32,7 +32,7 @@ pub(super) struct Request {
     /// Why the head alone is refused.
     fault: Option<ClientFault>,
     /// While flows wait for the sidecar.
-    consultation: Option<Box<Consultation>>,
+    consultation: Option<Box<PendingFlows>>,
     /// In monitor mode, the server does not wait for that.
     pub(super) early_reply: Vec<u8>,
 }
@@ -63,7 +63,7 @@ impl Request {
         };
         let (headers, is_http_11) = (Headers(parsed.headers), version == 1);
         let declared = headers.body_length(is_http_11).map_err(ClientFault::Framing)?;
-        let summary = Summary::new(context, (method, target), headers, is_http_11, now);
+        let summary = RequestInfo::new(context, (method, target), headers, is_http_11, now);
         let reader = BodyReader::new(declared.unwrap_or(BodyLength::Exactly(0)));
         let expectation = headers.first("expect").filter(|_| is_http_11);
         let decompressor =
@@ -73,7 +73,7 @@ impl Request {
             Some(BodyLength::Exactly(length)) if length > summary.limits.request => {
                 Some(ClientFault::TooLarge(summary.limits.request))
             }
-            _ if summary.caller.keys.len() > MOST_KEYS => Some(ClientFault::TooManyKeys),
+            _ if summary.caller.keys.len() > MAX_KEYS => Some(ClientFault::TooManyKeys),
             _ if method == "CONNECT" => Some(ClientFault::Tunnel),
             _ if expectation.is_some_and(|value| !value.eq_ignore_ascii_case(b"100-continue")) => {
                 Some(ClientFault::Expectation)
@@ -141,7 +141,7 @@ impl Request {
         out: &mut Vec<u8>,
     ) -> Result<bool, Stop> {
         if self.consultation.is_none() {
-            let Summary { prompt, caller, path, attempt, .. } = &mut self.summary;
+            let RequestInfo { prompt, caller, path, attempt, .. } = &mut self.summary;
             if let Some(attempt) = attempt.as_mut().filter(|_| context.policy.abort.resets) {
                 attempt.body = context.host.fingerprint(&self.body);
             }
@@ -158,7 +158,7 @@ impl Request {
             }
             if may_have_text(path) {
                 self.consultation =
-                    Consultation::begin(context, &mut self.summary, now)?.map(Box::new);
+                    PendingFlows::begin(context, &mut self.summary, now)?.map(Box::new);
             }
         }
         if !self.consultation.as_mut().map_or(Ok(true), |own| own.is_ready(now))? {
@@ -229,7 +229,7 @@ impl Request {
 
     /// In case the reply has the prompt's token ids. A prompt is not kept at the cost of others.
     fn remember_prompt(&mut self, context: &Context) {
-        let Summary { prompt, path, .. } = &mut self.summary;
+        let RequestInfo { prompt, path, .. } = &mut self.summary;
         // A form holds files, and no server returns the ids of its fields.
         let is_form = prompt.boundary.is_some() && self.body.starts_with(b"--");
         if is_form || !may_have_text(path) {
@@ -265,7 +265,7 @@ impl Request {
 }
 
 /// Always HTTP/1.1, whose framing tells a finished reply from a dead server.
-fn forwarded_head(request: &Summary, target: &str, headers: Headers<'_>) -> Vec<u8> {
+fn forwarded_head(request: &RequestInfo, target: &str, headers: Headers<'_>) -> Vec<u8> {
     let mut head = format!("{} {target} HTTP/1.1\r\n", request.method).into_bytes();
     headers.forward(&REPLACED[usize::from(request.limits.is_upload)..], &mut head);
     if !request.is_http_11 && headers.first("host").is_none() {

@@ -7,15 +7,15 @@ use std::time::Instant;
 
 use super::context::Context;
 use super::record::{End, Record, Traffic};
-use super::summary::Summary;
+use super::summary::RequestInfo;
 use crate::error::{ClientFault, Interrupt, ServerFault, Stop};
-use crate::gate::{Account, Gate, Media};
+use crate::gate::{Gate, GateReport, Media};
 use crate::policy::Profile;
 use crate::wire::frames::Framing;
 use crate::wire::websocket::{self, CLOSE, FrameError, MessageReader, TEXT};
 
 pub(super) struct Socket {
-    pub(super) request: Summary,
+    pub(super) request: RequestInfo,
     pub(super) gate: Gate,
     from_client: MessageReader,
     from_server: MessageReader,
@@ -45,7 +45,7 @@ macro_rules! outputs {
 pub(super) use outputs;
 
 impl Socket {
-    pub(super) fn new(request: Summary, mut gate: Gate) -> Self {
+    pub(super) fn new(request: RequestInfo, mut gate: Gate) -> Self {
         gate.begin(Media::Events(Framing::Message), false);
         Self {
             from_client: MessageReader::new(request.limits.request),
@@ -91,7 +91,7 @@ impl Socket {
                 break (POLICY_VIOLATION, fault);
             }
             let (opcode, payload) = message.bytes.split_at(1);
-            let Summary { prompt, caller, path, .. } = &mut self.request;
+            let RequestInfo { prompt, caller, path, .. } = &mut self.request;
             let before = prompt.clone();
             let judged = prompt.judge(&context.policy, (caller, path), payload);
             // A reload, or another model, may have brought them in.
@@ -192,8 +192,8 @@ impl Socket {
         write_close(if interrupt.is_refusal() { NORMAL } else { SERVER_ERROR }, to_client);
     }
 
-    pub(super) fn account(&self) -> (Account, Traffic) {
-        (self.gate.account(), self.traffic)
+    pub(super) fn account(&self) -> (GateReport, Traffic) {
+        (self.gate.report(), self.traffic)
     }
 
     /// Whether anything has happened since the last record.

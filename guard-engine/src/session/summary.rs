@@ -7,7 +7,7 @@ use percent_encoding::percent_decode_str;
 
 use super::context::Context;
 use crate::dialect::SyntheticReply;
-use crate::gate::{Course, Prompt};
+use crate::gate::{FlowState, Prompt};
 use crate::policy::{Caller, Limits};
 use crate::quarantine::Attempt;
 use crate::wire::http::Headers;
@@ -15,7 +15,7 @@ use crate::wire::multipart;
 
 /// What the reply depends on.
 #[derive(Clone)]
-pub(super) struct Summary {
+pub(super) struct RequestInfo {
     id: u128,
     pub(super) began: Instant,
     pub(super) caller: Caller,
@@ -36,10 +36,10 @@ pub(super) struct Summary {
     /// Present if an SDK has sent it, and says which try of its call this is.
     pub(super) attempt: Option<Attempt>,
     pub(super) synthetic: Option<SyntheticReply>,
-    pub(super) course: Option<Arc<Course>>,
+    pub(super) flow_state: Option<Arc<FlowState>>,
 }
 
-impl Summary {
+impl RequestInfo {
     pub(super) fn new(
         context: &Context,
         (method, target): (&str, &str),
@@ -61,7 +61,7 @@ impl Summary {
             origin: headers.first("origin").map(<[u8]>::to_vec),
             attempt: retries.map(|retries| Attempt { body: 0, retries }),
             synthetic: None,
-            course: None,
+            flow_state: None,
             id: context.host.next_id(),
             began: now,
             prompt,
@@ -98,7 +98,7 @@ impl Summary {
             origin: None,
             attempt: None,
             synthetic: None,
-            course: None,
+            flow_state: None,
         }
     }
 

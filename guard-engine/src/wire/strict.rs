@@ -102,12 +102,12 @@ impl JsonPrefix {
 
     fn open(&mut self, closer: u8, then: State) -> Result<State, JsonError> {
         self.closers.push(closer);
-        if self.closers.len() > MAX_UNIT_DEPTH { Err(JsonError::TooDeep) } else { Ok(then) }
+        if self.closers.len() > MAX_STRUCTURE_DEPTH { Err(JsonError::TooDeep) } else { Ok(then) }
     }
 }
 
 /// Schemas are checked by recursion.
-pub(crate) const MAX_UNIT_DEPTH: usize = 128;
+pub(crate) const MAX_STRUCTURE_DEPTH: usize = 128;
 
 #[cfg(test)]
 mod tests {

@@ -11,7 +11,7 @@ fn attempts_stay_few_however_long_a_match_is_nearly_alive() {
         let mut matcher = Matcher::default();
         for _ in 0..300 {
             matcher.push(&policy.base.replies.program, &Sieve::default(), unit.as_bytes());
-            assert!(matcher.attempts.len() <= 3 * MOST_LINKS, "{unit}");
+            assert!(matcher.attempts.len() <= 3 * MAX_LINKS, "{unit}");
         }
     }
 }

@@ -137,7 +137,7 @@ impl Open {
         }
         kept.sort_unstable();
         kept.dedup();
-        (kept.len() <= MOST_ATTEMPTS).then_some(Self(is_latin, kept))
+        (kept.len() <= MAX_ATTEMPTS).then_some(Self(is_latin, kept))
     }
 }
 
@@ -156,4 +156,4 @@ const ROW: usize = 129;
 const ROWS: usize = (1 << 16) / ROW;
 const SLOTS: usize = (1 << 16) + 256;
 /// Bounds the time to build it.
-const MOST_ATTEMPTS: usize = 32;
+const MAX_ATTEMPTS: usize = 32;

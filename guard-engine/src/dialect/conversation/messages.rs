@@ -18,7 +18,7 @@ pub(crate) struct Message {
 }
 
 /// The key of a message's list, and its index there.
-pub(super) type Place = (&'static str, usize);
+pub(super) type MessageIndex = (&'static str, usize);
 
 impl Message {
     /// A role that is not known is the user's, so that it escapes no rail.
@@ -114,7 +114,7 @@ impl Conversation {
         }
     }
 
-    fn hear_message(&mut self, role: &str, message: &Value, place: Option<Place>) {
+    fn hear_message(&mut self, role: &str, message: &Value, place: Option<MessageIndex>) {
         let mut contents =
             ["content", "output"].into_iter().flat_map(|key| members(message, key)).peekable();
         let parts: Vec<_> = match contents.peek() {
@@ -136,7 +136,7 @@ impl Conversation {
         &mut self,
         role: &str,
         parts: impl IntoIterator<Item = &'a Value>,
-        place: Option<Place>,
+        place: Option<MessageIndex>,
     ) {
         let mut texts = Vec::new();
         for part in parts.into_iter().filter(|_| role != "assistant") {

@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use self::keys::{elements, members, strings};
 pub(crate) use self::messages::Message;
-use self::messages::Place;
+use self::messages::MessageIndex;
 use super::field::hash;
 use super::packed::is_label;
 use super::request::Section;
@@ -29,7 +29,7 @@ pub(crate) struct Conversation {
     /// For flows. It is empty unless they apply.
     pub(crate) messages: Vec<Message>,
     /// Where each of `messages` stands in the request, unless it stands alone.
-    places: Vec<Option<Place>>,
+    places: Vec<Option<MessageIndex>>,
     /// The request continues a conversation that only the server has.
     pub(crate) is_partial: bool,
     /// How many lists it has. With more than one, servers differ on which is the conversation.

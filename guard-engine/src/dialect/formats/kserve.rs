@@ -3,7 +3,7 @@
 //! The table marks the parts of each tensor, and `tensors` reads them.
 
 use crate::dialect::request::RequestPaths;
-use crate::dialect::role::Role::*;
+use crate::dialect::role::PathRole::*;
 use crate::dialect::role::{Member, Object};
 use crate::dialect::{BASE, Dialect};
 

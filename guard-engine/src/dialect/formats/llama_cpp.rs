@@ -2,7 +2,7 @@
 
 use crate::dialect::request::{RequestPaths, Section};
 use crate::dialect::role::Kind;
-use crate::dialect::role::Role::*;
+use crate::dialect::role::PathRole::*;
 use crate::dialect::{BASE, Dialect, End};
 
 pub(super) static DIALECT: Dialect = Dialect {

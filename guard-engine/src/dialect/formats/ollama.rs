@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::dialect::ending::error_string;
 use crate::dialect::request::{RequestPaths, Section};
-use crate::dialect::role::Role::*;
+use crate::dialect::role::PathRole::*;
 use crate::dialect::role::{Kind, Member, Object};
 use crate::dialect::{BASE, Dialect, Event, Progress, Rendered, SyntheticReply};
 use crate::wire::frames::Framing;

@@ -1,7 +1,7 @@
 //! The lines that Ollama's `pull`, `push` and `create` stream.
 
 use crate::dialect::ending::{error_string, filtered_string};
-use crate::dialect::role::Role::*;
+use crate::dialect::role::PathRole::*;
 use crate::dialect::{BASE, Dialect, End};
 
 pub(super) static DIALECT: Dialect = Dialect {

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::responses::{TYPED, ending};
 use crate::dialect::request::{RequestPaths, Section};
-use crate::dialect::role::Role::*;
+use crate::dialect::role::PathRole::*;
 use crate::dialect::{Dialect, Event, Progress};
 
 pub(super) static DIALECT: Dialect = Dialect {

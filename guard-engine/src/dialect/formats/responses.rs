@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::detect::Syntax;
 use crate::dialect::request::{RequestPaths, Section};
-use crate::dialect::role::Role::*;
+use crate::dialect::role::PathRole::*;
 use crate::dialect::role::{Form, Item, Kind, Member, Object, Switch};
 use crate::dialect::{BASE, Dialect, Effect, Event, Progress, Rendered, SyntheticReply};
 

@@ -4,7 +4,7 @@
 use crate::dialect::ending::filtered_object;
 use crate::dialect::request::{RequestPaths, Section};
 use crate::dialect::role::Object;
-use crate::dialect::role::Role::*;
+use crate::dialect::role::PathRole::*;
 use crate::dialect::{BASE, Dialect, Event};
 
 /// The counts and timings of `meta_info`, which SGLang's chat replies can have too.

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::dialect::request::{RequestPaths, Section};
-use crate::dialect::role::Role::*;
+use crate::dialect::role::PathRole::*;
 use crate::dialect::role::{Kind, Object};
 use crate::dialect::{BASE, Dialect, Event, FILTERED};
 

@@ -1,7 +1,7 @@
 //! A whole transcript of speech, with its segments and words. It is never a stream.
 
 use crate::dialect::role::Kind;
-use crate::dialect::role::Role::*;
+use crate::dialect::role::PathRole::*;
 use crate::dialect::{BASE, Dialect};
 
 pub(super) static DIALECT: Dialect = Dialect {

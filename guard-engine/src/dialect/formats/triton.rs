@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::dialect::ending::{error_string, filtered_string};
 use crate::dialect::request::{RequestPaths, Section};
-use crate::dialect::role::Role::*;
+use crate::dialect::role::PathRole::*;
 use crate::dialect::role::Switch;
 use crate::dialect::{BASE, Dialect, End};
 

@@ -1,6 +1,6 @@
 //! vLLM's demo server: `{"text": [...]}`, cumulative, with the prompt.
 
-use crate::dialect::role::Role::*;
+use crate::dialect::role::PathRole::*;
 use crate::dialect::{BASE, Dialect, End};
 
 pub(super) static DIALECT: Dialect = Dialect {

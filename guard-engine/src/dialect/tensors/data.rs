@@ -4,16 +4,16 @@ use std::ops::Range;
 
 use super::Tensor;
 use crate::detect::Syntax;
-use crate::dialect::field::{Field, Meaning, Source, Spelling, byte_values, hash};
+use crate::dialect::field::{Encoding, Field, FieldKind, Source, byte_values, hash};
 use crate::dialect::packed::Packed;
-use crate::dialect::role::{Kind, Role};
+use crate::dialect::role::{Kind, PathRole};
 use crate::dialect::table::Table;
 use crate::wire::json::JsonError;
 
 /// What a tensor says of its data.
 struct Declared {
     /// The role that its name has as a key at the top of a document.
-    role: Option<Role>,
+    role: Option<PathRole>,
     datatype: Vec<u8>,
     is_reply: bool,
 }
@@ -36,30 +36,30 @@ impl Tensor {
         let mut found: Vec<_> = fields.extract_if(.., is_inside).collect();
         // Strings are text whatever the name and the datatype claim.
         let mut texts: Vec<_> = found
-            .extract_if(.., |field| matches!(field.meaning, Meaning::Whole(..)))
-            .map(|field| (field.span, field.spelling))
+            .extract_if(.., |field| matches!(field.meaning, FieldKind::Whole(..)))
+            .map(|field| (field.span, field.encoding))
             .collect();
         let has_strings = !texts.is_empty() || body[data.clone()].contains(&b'"');
 
         let is_file = |span: &Range<usize>| {
-            declared.role == Some(Role::Payload) && str::from_utf8(&body[span.clone()]).is_err()
+            declared.role == Some(PathRole::Payload) && str::from_utf8(&body[span.clone()]).is_err()
         };
         if declared.datatype == b"BYTES" {
             self.elements = elements(body, self.binary.clone())?;
             self.elements.retain(|span| declared.is_reply || !is_file(span));
-            texts.extend(self.elements.iter().map(|span| (span.clone(), Spelling::Raw)));
+            texts.extend(self.elements.iter().map(|span| (span.clone(), Encoding::Raw)));
         } else if !self.binary.is_empty() {
-            fields.extend(self.numbers(body, &declared, self.binary.clone(), Spelling::Binary));
+            fields.extend(self.numbers(body, &declared, self.binary.clone(), Encoding::Binary));
         }
-        if declared.role != Some(Role::Tokens) {
+        if declared.role != Some(PathRole::Tokens) {
             self.byte_lists =
                 byte_lists(body, data.clone(), &declared.datatype).unwrap_or_default();
-            texts.extend(self.byte_lists.iter().map(|span| (span.clone(), Spelling::Bytes)));
+            texts.extend(self.byte_lists.iter().map(|span| (span.clone(), Encoding::Bytes)));
         }
         if has_strings {
             fields.append(&mut found);
         } else if self.byte_lists.is_empty() && data.len() > "[]".len() {
-            fields.extend(self.numbers(body, &declared, data, Spelling::Raw));
+            fields.extend(self.numbers(body, &declared, data, Encoding::Raw));
         }
         self.read_texts(body, &declared, texts, fields);
         Ok(())
@@ -71,74 +71,78 @@ impl Tensor {
         body: &[u8],
         declared: &Declared,
         span: Range<usize>,
-        spelling: Spelling,
+        encoding: Encoding,
     ) -> Option<Field> {
         let is_integer = !declared.datatype.starts_with(b"FP") && declared.datatype != b"BF16";
         let source = match declared.role {
-            Some(Role::Ids | Role::Embeds) => return Some(Field::raw(span, Meaning::TokenPrompt)),
-            Some(Role::Payload | Role::Count | Role::Label) => return None,
+            Some(PathRole::Ids | PathRole::Embeds) => {
+                return Some(Field::raw(span, FieldKind::TokenPrompt));
+            }
+            Some(PathRole::Payload | PathRole::Count | PathRole::Label) => return None,
             _ if !declared.is_reply || declared.datatype == b"BOOL" => return None,
-            Some(Role::Shadow) => Source::Prompt,
+            Some(PathRole::Shadow) => Source::Prompt,
             _ if !is_integer => Source::Fractions,
-            Some(Role::Tokens) => Source::Reply,
+            Some(PathRole::Tokens) => Source::Reply,
             _ => Source::Integers,
         };
-        let tokens = match spelling {
-            Spelling::Binary => {
+        let tokens = match encoding {
+            Encoding::Binary => {
                 self.dimensions(body).fold(1, usize::saturating_mul).min(span.len())
             }
             _ => 1 + memchr::memchr_iter(b',', &body[span.clone()]).count(),
         };
-        Some(Field { spelling, ..Field::raw(span, Meaning::Mirror { tokens, source }) })
+        Some(Field { encoding, ..Field::raw(span, FieldKind::TokenEcho { tokens, source }) })
     }
 
     fn read_texts(
         &self,
         body: &[u8],
         declared: &Declared,
-        texts: Vec<(Range<usize>, Spelling)>,
+        texts: Vec<(Range<usize>, Encoding)>,
         fields: &mut Vec<Field>,
     ) {
         let (list, mut scratch) = (hash(&body[self.name.clone()]) | 1, Vec::new());
-        for (span, spelling) in texts {
-            let mirror = |tokens, source| {
-                let meaning = Meaning::Mirror { tokens, source };
-                match spelling {
-                    Spelling::Raw => {
-                        Field { spelling: Spelling::Binary, ..Field::raw(span.clone(), meaning) }
+        for (span, encoding) in texts {
+            let token_echo = |tokens, source| {
+                let meaning = FieldKind::TokenEcho { tokens, source };
+                match encoding {
+                    Encoding::Raw => {
+                        Field { encoding: Encoding::Binary, ..Field::raw(span.clone(), meaning) }
                     }
                     _ => Field::raw(span.start - 1..span.end + 1, meaning),
                 }
             };
             let meaning = match declared.role {
-                _ if !declared.is_reply => Meaning::Whole(Syntax::Plain, Kind::Echo),
-                Some(Role::Label | Role::Echo) => Meaning::Whole(Syntax::Plain, Kind::Echo),
-                Some(Role::Tokens) => {
-                    fields.push(mirror(2, Source::Reply));
-                    Meaning::Whole(Syntax::Plain, Kind::Unlisted)
+                _ if !declared.is_reply => FieldKind::Whole(Syntax::Plain, Kind::Echo),
+                Some(PathRole::Label | PathRole::Echo) => {
+                    FieldKind::Whole(Syntax::Plain, Kind::Echo)
                 }
-                Some(Role::Text(kind)) => Meaning::Whole(Syntax::Plain, kind),
-                _ if spelling == Spelling::Bytes => Meaning::Whole(Syntax::Plain, Kind::Answer),
+                Some(PathRole::Tokens) => {
+                    fields.push(token_echo(2, Source::Reply));
+                    FieldKind::Whole(Syntax::Plain, Kind::Unlisted)
+                }
+                Some(PathRole::Text(kind)) => FieldKind::Whole(Syntax::Plain, kind),
+                _ if encoding == Encoding::Bytes => FieldKind::Whole(Syntax::Plain, Kind::Answer),
                 // A model's author may call its answer anything, and its ids too.
                 _ => {
-                    let packed = Packed::find(spelling.decode(&body[span.clone()], &mut scratch));
-                    fields.extend(packed.map(|packed| mirror(packed.tokens, Source::Packed)));
-                    Meaning::Whole(Syntax::Plain, Kind::Answer)
+                    let packed = Packed::find(encoding.decode(&body[span.clone()], &mut scratch));
+                    fields.extend(packed.map(|packed| token_echo(packed.tokens, Source::Packed)));
+                    FieldKind::Whole(Syntax::Plain, Kind::Answer)
                 }
             };
-            fields.push(Field { spelling, list, ..Field::raw(span, meaning) });
+            fields.push(Field { encoding, list, ..Field::raw(span, meaning) });
         }
     }
 }
 
-fn role_of(table: &Table, name: &[u8]) -> Option<Role> {
+fn role_of(table: &Table, name: &[u8]) -> Option<PathRole> {
     let node = table.member(Table::ROOT, name);
     let listed =
         node.and_then(|node| table.role(node).or_else(|| table.role(table.elements(node)?)));
     // Model authors choose the names, and these words are their custom.
     let files: &[&str] = if table.distrusts_unlisted { &["embed"] } else { &["image", "audio"] };
     let name = String::from_utf8_lossy(name).to_lowercase();
-    listed.or(files.iter().any(|word| name.contains(word)).then_some(Role::Payload))
+    listed.or(files.iter().any(|word| name.contains(word)).then_some(PathRole::Payload))
 }
 
 fn elements(body: &[u8], binary: Range<usize>) -> Result<Vec<Range<usize>>, JsonError> {

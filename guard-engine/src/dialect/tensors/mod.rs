@@ -7,7 +7,7 @@ mod data;
 
 use std::ops::Range;
 
-use super::field::{Field, Meaning, Spelling, number};
+use super::field::{Encoding, Field, FieldKind, number};
 use super::role::Member;
 use super::table::Table;
 use super::{DOCUMENT, REQUEST, Walker};
@@ -83,14 +83,14 @@ impl Tensors {
     pub(crate) fn packed_text(&self, body: &[u8], edits: &Edits) -> String {
         let mut lines = Vec::new();
         for tensor in &self.0 {
-            let elements = tensor.elements.iter().map(|span| (span, Spelling::Raw));
-            for (span, spelling) in
-                elements.chain(tensor.byte_lists.iter().map(|span| (span, Spelling::Bytes)))
+            let elements = tensor.elements.iter().map(|span| (span, Encoding::Raw));
+            for (span, encoding) in
+                elements.chain(tensor.byte_lists.iter().map(|span| (span, Encoding::Bytes)))
             {
                 let (mut edited, mut decoded) = (Vec::new(), Vec::new());
                 edits.apply(body, span.clone(), &mut edited);
                 lines.push(
-                    String::from_utf8_lossy(spelling.decode(&edited, &mut decoded)).into_owned(),
+                    String::from_utf8_lossy(encoding.decode(&edited, &mut decoded)).into_owned(),
                 );
             }
         }
@@ -113,7 +113,7 @@ impl Tensors {
         let mut old = std::mem::take(&mut walker.fields).into_iter();
         for tensor in &mut all {
             let mut fields =
-                Vec::from_iter(old.by_ref().take_while(|field| field.meaning != Meaning::Tensor));
+                Vec::from_iter(old.by_ref().take_while(|field| field.meaning != FieldKind::Tensor));
             tensor.reread(table, body, &mut fields)?;
             walker.fields.append(&mut fields);
         }
@@ -150,14 +150,14 @@ fn list(fields: &[Field]) -> Vec<Tensor> {
     for field in fields {
         let span = field.span.clone();
         match field.meaning {
-            Meaning::Member(Member::TensorName) => tensor.name = span,
-            Meaning::Member(Member::Datatype) => tensor.datatype = span,
-            Meaning::Member(Member::Shape) => tensor.shape = Some(span),
-            Meaning::Member(Member::Data) if field.spelling == Spelling::Raw => {
+            FieldKind::Member(Member::TensorName) => tensor.name = span,
+            FieldKind::Member(Member::Datatype) => tensor.datatype = span,
+            FieldKind::Member(Member::Shape) => tensor.shape = Some(span),
+            FieldKind::Member(Member::Data) if field.encoding == Encoding::Raw => {
                 tensor.data = Some(span)
             }
-            Meaning::Member(Member::BinarySize) => tensor.binary_size = Some(span),
-            Meaning::Tensor => all.push(std::mem::take(&mut tensor)),
+            FieldKind::Member(Member::BinarySize) => tensor.binary_size = Some(span),
+            FieldKind::Tensor => all.push(std::mem::take(&mut tensor)),
             _ => {}
         }
     }

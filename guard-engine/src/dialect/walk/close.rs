@@ -3,16 +3,16 @@
 use std::ops::Range;
 
 use super::{Frame, Walker};
-use crate::dialect::field::{Meaning, Source, Spelling, mix};
-use crate::dialect::role::{Form, Item, Kind, Member, Object, Role};
+use crate::dialect::field::{Encoding, FieldKind, Source, mix};
+use crate::dialect::role::{Form, Item, Kind, Member, Object, PathRole};
 
 impl Walker {
     pub(super) fn close(&mut self, end: usize) {
         let depth = self.frames.len();
         let Some(frame) = self.frames.pop() else { return };
         self.end = end;
-        if self.mirror.is_some() {
-            self.close_in_mirror(&frame, depth, end);
+        if self.token_echo.is_some() {
+            self.close_in_token_echo(&frame, depth, end);
         } else if let Some(start) = frame.start {
             if self.must_stay_whole || frame.id_keys > 0 {
                 self.gather_ids(&frame, start..end);
@@ -30,25 +30,26 @@ impl Walker {
         }
     }
 
-    fn close_in_mirror(&mut self, frame: &Frame, depth: usize, end: usize) {
-        let Some(mirror) = &mut self.mirror else { return };
-        let field = &mut self.fields[mirror.field];
+    fn close_in_token_echo(&mut self, frame: &Frame, depth: usize, end: usize) {
+        let Some(token_echo) = &mut self.token_echo else { return };
+        let field = &mut self.fields[token_echo.field];
         if frame.is_array
-            && mirror.sequence.take_if(|sequence| *sequence == depth).is_some()
-            && let (true, Meaning::Mirror { tokens, .. }) = (mirror.counts, &mut field.meaning)
+            && token_echo.sequence.take_if(|sequence| *sequence == depth).is_some()
+            && let (true, FieldKind::TokenEcho { tokens, .. }) =
+                (token_echo.counts, &mut field.meaning)
         {
             *tokens = frame.children.max(*tokens);
         }
-        if mirror.depth == depth {
+        if token_echo.depth == depth {
             field.span.end = end;
-            self.mirror = None;
+            self.token_echo = None;
         }
     }
 
-    /// An unlisted list of nothing but numbers is one mirror, and so is an object keyed by them.
+    /// An unlisted list of nothing but numbers is one token echo, and so is an object keyed by them.
     fn gather_ids(&mut self, frame: &Frame, span: Range<usize>) {
         if frame.id_keys > 0 {
-            return self.push_mirror(span, frame.id_keys, Source::Integers, frame.place.path);
+            return self.push_token_echo(span, frame.id_keys, Source::Integers, frame.place.path);
         }
         // The elements of a listed array are choices or items, and not tokens.
         if !frame.is_array || frame.has_listed_elements {
@@ -57,11 +58,11 @@ impl Walker {
         let (mut all_tokens, mut gathered) = (frame.children, Source::Fractions);
         let mut has_only_numbers = self.fields.len() > frame.first_field;
         for field in &mut self.fields[frame.first_field..] {
-            let is_unlisted = field.meaning.is_unlisted_mirror();
+            let is_unlisted = field.meaning.is_unlisted_token_echo();
             match &mut field.meaning {
-                Meaning::Mirror { tokens, source } if is_unlisted => {
+                FieldKind::TokenEcho { tokens, source } if is_unlisted => {
                     // A long packed string is a list of its own, or a file.
-                    if *source != Source::Packed || field.span.len() <= LONGEST_PACKED_ID {
+                    if *source != Source::Packed || field.span.len() <= MAX_PACKED_ID {
                         *tokens = frame.children.max(*tokens);
                     }
                     all_tokens = all_tokens.max(*tokens);
@@ -75,7 +76,7 @@ impl Walker {
         }
         if has_only_numbers {
             self.fields.truncate(frame.first_field);
-            self.push_mirror(span, all_tokens, gathered, frame.place.path);
+            self.push_token_echo(span, all_tokens, gathered, frame.place.path);
         }
     }
 
@@ -83,28 +84,28 @@ impl Walker {
     #[inline]
     fn describe(&mut self, frame: &Frame, span: Range<usize>) {
         let meaning = match (frame.object, frame.item, frame.place.role) {
-            (Some(Object::Tensor), ..) => Meaning::Tensor,
+            (Some(Object::Tensor), ..) => FieldKind::Tensor,
             (Some(object), Some(Item::Call(form)), _) => {
-                Meaning::Call { form, is_whole: object != Object::CallDelta }
+                FieldKind::Call { form, is_whole: object != Object::CallDelta }
             }
             (Some(object @ (Object::Call | Object::CallDelta)), ..) => {
-                Meaning::Call { form: Form::Function, is_whole: object == Object::Call }
+                FieldKind::Call { form: Form::Function, is_whole: object == Object::Call }
             }
             (Some(_), Some(Item::Text(kind)), _) => return self.retype_answer(frame, kind),
             _ if !frame.place.is_listed => return,
-            (.., Role::Json | Role::JsonDelta | Role::Text(Kind::ToolInput)) => {
-                Meaning::Member(Member::Arguments)
+            (.., PathRole::Json | PathRole::JsonDelta | PathRole::Text(Kind::ToolInput)) => {
+                FieldKind::Member(Member::Arguments)
             }
-            (.., Role::Member(member)) => Meaning::Member(member),
+            (.., PathRole::Member(member)) => FieldKind::Member(member),
             _ => return,
         };
-        self.push(span, Spelling::Raw, meaning, 0);
+        self.push(span, Encoding::Raw, meaning, 0);
     }
 
     fn retype_answer(&mut self, frame: &Frame, actual: Kind) {
         for field in &mut self.fields[frame.first_field..] {
-            if let Meaning::Whole(_, kind @ Kind::Answer) | Meaning::Delta(_, kind @ Kind::Answer) =
-                &mut field.meaning
+            if let FieldKind::Whole(_, kind @ Kind::Answer)
+            | FieldKind::Delta(_, kind @ Kind::Answer) = &mut field.meaning
             {
                 *kind = actual;
             }
@@ -113,4 +114,4 @@ impl Walker {
 }
 
 /// With its quotes, and as `token_id:1234567`.
-const LONGEST_PACKED_ID: usize = 18;
+const MAX_PACKED_ID: usize = 18;

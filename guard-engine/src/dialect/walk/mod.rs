@@ -8,10 +8,10 @@ mod values;
 
 use std::ops::Range;
 
-use self::place::Place;
-use super::field::{Field, Meaning, Source, Spelling, hash};
+use self::place::Position;
+use super::field::{Encoding, Field, FieldKind, Source, hash};
 use super::packed::decimal_ids;
-use super::role::{Form, Item, Kind, Object, Role};
+use super::role::{Form, Item, Kind, Object, PathRole};
 use super::table::Table;
 use crate::detect::Syntax;
 use crate::wire::json::{JsonError, Text, Token, Tokenizer};
@@ -19,12 +19,12 @@ use crate::wire::json::{JsonError, Text, Token, Tokenizer};
 #[derive(Default)]
 pub(crate) struct Walker {
     pub(crate) fields: Vec<Field>,
-    /// The value has a mirror or a tensor, which text further on may yet change.
+    /// The value has a token echo or a tensor, which text further on may yet change.
     pub(crate) must_stay_whole: bool,
     pub(super) has_tensors: bool,
     /// A tensor says that its data follows the value.
     pub(crate) has_binary_data: bool,
-    /// The value has a [`Role::Finish`] member, whatever that says.
+    /// The value has a [`PathRole::Finish`] member, whatever that says.
     pub(crate) has_finish_member: bool,
     /// A 0 or a 1 that stands alone is a flag, and needs a field only to be reported.
     pub(super) lists_flags: bool,
@@ -33,8 +33,8 @@ pub(crate) struct Walker {
     tokenizer: Tokenizer,
     frames: Vec<Frame>,
     /// Where the value after the last key lies.
-    member: Option<Place>,
-    mirror: Option<OpenMirror>,
+    member: Option<Position>,
+    token_echo: Option<OpenTokenEcho>,
     scratch: Vec<u8>,
     /// Only for a request. Each token takes many times its size in memory.
     most_tokens: Option<usize>,
@@ -42,7 +42,7 @@ pub(crate) struct Walker {
 
 /// An open object or array.
 struct Frame {
-    place: Place,
+    place: Position,
     /// Where it starts, unless those bytes have left.
     start: Option<usize>,
     is_array: bool,
@@ -68,7 +68,7 @@ struct Identity {
     choice: Option<u64>,
 }
 
-struct OpenMirror {
+struct OpenTokenEcho {
     field: usize,
     depth: usize,
     counts: bool,
@@ -89,7 +89,7 @@ impl Walker {
         self.tokenizer.reset(position);
         self.frames.clear();
         self.member = None;
-        self.mirror = None;
+        self.token_echo = None;
         self.has_finish_member = false;
         self.must_stay_whole = false;
     }
@@ -133,66 +133,74 @@ impl Walker {
         let Some(frame) = self.frames.last_mut() else { return };
         let (parent, position) = (frame.place, frame.children as u64);
         frame.children += 1;
-        let spelling = Spelling::of(&key);
-        let name = spelling.decode(&json[key.span.clone()], &mut self.scratch);
+        let encoding = Encoding::of(&key);
+        let name = encoding.decode(&json[key.span.clone()], &mut self.scratch);
         let node = parent.node.and_then(|node| table.member(node, name));
-        let in_mirror = self.mirror.is_some();
-        let is_token = parent.role == Role::TokenKeys;
+        let in_token_echo = self.token_echo.is_some();
+        let is_token = parent.role == PathRole::TokenKeys;
         // Tokens and their ids differ in each event; what continues is their rank.
-        let by_rank = is_token || (in_mirror && name.iter().all(u8::is_ascii_digit));
+        let by_rank = is_token || (in_token_echo && name.iter().all(u8::is_ascii_digit));
         let step = if by_rank { position } else { hash(name) };
-        let is_generated = matches!(parent.role, Role::Json | Role::JsonDelta);
+        let is_generated = matches!(parent.role, PathRole::Json | PathRole::JsonDelta);
         let is_text = node.is_none() && (is_generated || !is_field_name(name));
-        let is_bytes = in_mirror && name == b"bytes";
+        let is_bytes = in_token_echo && name == b"bytes";
         let argument = parent.argument.or(is_generated.then_some(step));
-        let mut place = Place { is_bytes, argument, ..parent.member(table, node, step) };
+        let mut place = Position { is_bytes, argument, ..parent.member(table, node, step) };
         // Any text may come as a list of parts, such as `{"type": "text", "text": "Hi"}`.
-        if matches!(parent.role, Role::Delta(..) | Role::Text(_)) && !place.is_listed {
+        if matches!(parent.role, PathRole::Delta(..) | PathRole::Text(_)) && !place.is_listed {
             match name {
                 b"text" => place.role = parent.role,
-                b"type" => place.role = Role::Label,
+                b"type" => place.role = PathRole::Label,
                 _ => {}
             }
         }
         self.member = Some(place);
         if is_token {
-            self.push(key.span, spelling, self.token(), place.path);
+            self.push(key.span, encoding, self.token(), place.path);
         } else if is_text && is_generated {
-            self.push(key.span, spelling, Meaning::Argument(Syntax::Plain, Some(0)), 0);
+            self.push(key.span, encoding, FieldKind::Argument(Syntax::Plain, Some(0)), 0);
         } else if is_text {
-            let is_distrusted = table.distrusts_unlisted && !in_mirror;
-            let is_id =
-                !matches!(place.role, Role::Echo | Role::Payload) && decimal_ids(name).is_some();
+            let is_distrusted = table.distrusts_unlisted && !in_token_echo;
+            let is_id = !matches!(place.role, PathRole::Echo | PathRole::Payload)
+                && decimal_ids(name).is_some();
             frame.id_keys += usize::from(is_distrusted && is_id);
             // Such as `ids_b64`. A rule may match it, but it is no part of a reply's text.
             let is_name = name.contains(&b'_')
                 && name.iter().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
             if is_id || is_name || !is_distrusted || place.is_safe() {
-                return self.push(key.span, spelling, Meaning::Whole(Syntax::Plain, Kind::Echo), 0);
+                return self.push(
+                    key.span,
+                    encoding,
+                    FieldKind::Whole(Syntax::Plain, Kind::Echo),
+                    0,
+                );
             }
             // Its text is the key itself, so what continues is its rank.
-            let ranked = Place { is_in_list: true, ..parent.member(table, None, 0) };
-            self.unlisted_text(ranked, Some(position), key.span, spelling);
+            let ranked = Position { is_in_list: true, ..parent.member(table, None, 0) };
+            self.unlisted_text(ranked, Some(position), key.span, encoding);
         }
     }
 
     /// Where the next value lies and, for an element, what tells it from its siblings.
     #[inline]
-    fn place(&mut self, table: &Table) -> (Place, Option<u64>) {
+    fn place(&mut self, table: &Table) -> (Position, Option<u64>) {
         if let Some(place) = self.member.take() {
             return (place, None);
         }
         let depth = self.frames.len();
-        let Some(array) = self.frames.last_mut() else { return (Place::root(table), Some(0)) };
+        let Some(array) = self.frames.last_mut() else { return (Position::root(table), Some(0)) };
         array.children += 1;
         let place = array.place.element(table);
         array.has_listed_elements = place.node.is_some();
         // The parts of a text that comes as a list are all one text.
-        if matches!(array.place.role, Role::Delta(..)) {
+        if matches!(array.place.role, PathRole::Delta(..)) {
             return (place, None);
         }
         let is_sequence = array.place.is_bytes
-            || self.mirror.as_ref().is_some_and(|mirror| mirror.sequence == Some(depth));
+            || self
+                .token_echo
+                .as_ref()
+                .is_some_and(|token_echo| token_echo.sequence == Some(depth));
         (place, Some(if is_sequence { 0 } else { array.children as u64 - 1 }))
     }
 
@@ -206,18 +214,18 @@ impl Walker {
         }
         self.signal(place, at..at + 1);
         let depth = self.frames.len() + 1;
-        if let Some(source) = place.mirror_source().filter(|_| self.mirror.is_none()) {
-            let (field, counts) = (self.fields.len(), place.role == Role::Tokens);
-            let kind = place.kind_in_mirror();
-            self.mirror = Some(OpenMirror { field, depth, counts, kind, sequence: None });
-            self.push_mirror(at..at, 0, source, place.path);
+        if let Some(source) = place.token_echo_source().filter(|_| self.token_echo.is_none()) {
+            let (field, counts) = (self.fields.len(), place.role == PathRole::Tokens);
+            let kind = place.kind_in_token_echo();
+            self.token_echo = Some(OpenTokenEcho { field, depth, counts, kind, sequence: None });
+            self.push_token_echo(at..at, 0, source, place.path);
         }
-        if let Some(mirror) = &mut self.mirror
+        if let Some(token_echo) = &mut self.token_echo
             && is_array
             && !place.is_bytes
-            && place.role != Role::Alternatives
+            && place.role != PathRole::Alternatives
         {
-            mirror.sequence.get_or_insert(depth);
+            token_echo.sequence.get_or_insert(depth);
         }
         let object = place.node.filter(|_| !is_array).and_then(|node| table.object(node));
         match object {
@@ -258,21 +266,21 @@ impl Walker {
         }
     }
 
-    fn token(&self) -> Meaning {
-        let sequence = self.mirror.as_ref().and_then(|mirror| mirror.sequence);
+    fn token(&self) -> FieldKind {
+        let sequence = self.token_echo.as_ref().and_then(|token_echo| token_echo.sequence);
         let place = sequence.map_or(0, |depth| self.frames[depth - 1].children.saturating_sub(1));
-        let kind = self.mirror.as_ref().map_or(Kind::Tokens, |mirror| mirror.kind);
-        Meaning::Token { place, kind }
+        let kind = self.token_echo.as_ref().map_or(Kind::Tokens, |token_echo| token_echo.kind);
+        FieldKind::Token { place, kind }
     }
 
-    fn push_mirror(&mut self, span: Range<usize>, tokens: usize, source: Source, channel: u64) {
+    fn push_token_echo(&mut self, span: Range<usize>, tokens: usize, source: Source, channel: u64) {
         self.must_stay_whole = true;
-        self.push(span, Spelling::Raw, Meaning::Mirror { tokens, source }, channel);
+        self.push(span, Encoding::Raw, FieldKind::TokenEcho { tokens, source }, channel);
     }
 
     #[inline]
-    fn push(&mut self, span: Range<usize>, spelling: Spelling, meaning: Meaning, channel: u64) {
-        self.fields.push(Field { span, spelling, meaning, choice: 0, channel, list: 0 });
+    fn push(&mut self, span: Range<usize>, encoding: Encoding, meaning: FieldKind, channel: u64) {
+        self.fields.push(Field { span, encoding, meaning, choice: 0, channel, list: 0 });
     }
 }
 

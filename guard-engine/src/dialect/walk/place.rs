@@ -1,13 +1,13 @@
 //! Where a value lies, and which role that gives it.
 
 use crate::dialect::field::{Source, mix};
-use crate::dialect::role::{Kind, Object, Role};
+use crate::dialect::role::{Kind, Object, PathRole};
 use crate::dialect::table::{NodeId, Table};
 
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct Position {
     pub(super) node: Option<NodeId>,
-    pub(super) role: Role,
+    pub(super) role: PathRole,
     /// Whether the role is the place's own and not inherited.
     pub(super) is_listed: bool,
     /// The hash of its keys. All elements of an array share it.
@@ -19,12 +19,12 @@ pub(super) struct Place {
     pub(super) argument: Option<u64>,
 }
 
-impl Place {
+impl Position {
     #[inline]
     pub(super) fn root(table: &Table) -> Self {
         Self {
             node: Some(Table::ROOT),
-            role: table.role(Table::ROOT).unwrap_or(Role::Complete),
+            role: table.role(Table::ROOT).unwrap_or(PathRole::Complete),
             is_listed: false,
             path: 0,
             is_in_list: false,
@@ -48,21 +48,21 @@ impl Place {
 
     /// Whether its numbers are known to be no token ids.
     pub(super) fn is_safe(self) -> bool {
-        matches!(self.role, Role::Echo | Role::Payload | Role::Count | Role::Label)
+        matches!(self.role, PathRole::Echo | PathRole::Payload | PathRole::Count | PathRole::Label)
     }
 
     #[inline]
-    pub(super) fn mirror_source(self) -> Option<Source> {
+    pub(super) fn token_echo_source(self) -> Option<Source> {
         match self.role {
-            Role::Tokens | Role::Alternatives | Role::Audio => Some(Source::Reply),
-            Role::Shadow => Some(Source::Prompt),
+            PathRole::Tokens | PathRole::Alternatives | PathRole::Audio => Some(Source::Reply),
+            PathRole::Shadow => Some(Source::Prompt),
             _ => None,
         }
     }
 
-    /// What the strings are in a mirror that starts here.
-    pub(super) fn kind_in_mirror(self) -> Kind {
-        if self.role == Role::Shadow { Kind::Echo } else { Kind::Tokens }
+    /// What the strings are in a token echo that starts here.
+    pub(super) fn kind_in_token_echo(self) -> Kind {
+        if self.role == PathRole::Shadow { Kind::Echo } else { Kind::Tokens }
     }
 
     #[inline]

@@ -38,8 +38,8 @@ impl Machine<'_> {
     /// It runs when its signal's turn has come.
     pub(super) fn spawn(&mut self, flow: usize, mut origin: Origin, scores: Scores) -> Run<Id> {
         let (own, id) = (&self.program.flows[flow], self.state.new_id());
-        if self.state.instances.len() >= MOST_INSTANCES {
-            return Err(format!("over {MOST_INSTANCES} flows run at once"));
+        if self.state.instances.len() >= MAX_INSTANCES {
+            return Err(format!("over {MAX_INSTANCES} flows run at once"));
         }
         let mut variables = origin.arguments.to_vec();
         for place in own.parameters..own.variables.len() {
@@ -226,4 +226,4 @@ impl Machine<'_> {
     }
 }
 
-const MOST_INSTANCES: usize = 50_000;
+const MAX_INSTANCES: usize = 50_000;

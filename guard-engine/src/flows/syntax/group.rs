@@ -30,9 +30,9 @@ impl Scope<'_> {
         let mut group = self.one(verb, tokens)?;
         while tokens.eat("and") {
             let next = self.one(verb, tokens)?;
-            if group.len() * next.len() > MOST_ALTERNATIVES {
+            if group.len() * next.len() > MAX_ALTERNATIVES {
                 return Err(format!(
-                    "this has over {MOST_ALTERNATIVES} alternatives; give some a flow of their own"
+                    "this has over {MAX_ALTERNATIVES} alternatives; give some a flow of their own"
                 ));
             }
             group = group
@@ -299,4 +299,4 @@ fn fields(arguments: Arguments) -> Result<Fields, String> {
     })
 }
 
-const MOST_ALTERNATIVES: usize = 1024;
+const MAX_ALTERNATIVES: usize = 1024;

@@ -4,8 +4,8 @@ use super::Inspector;
 use crate::detect::Syntax;
 use crate::dialect::{Field, Kind, mix};
 use crate::error::ServerFault;
-use crate::gate::growth::Growth;
-use crate::gate::part::{Part, Place};
+use crate::gate::cumulative::CumulativeDetector;
+use crate::gate::part::{EventPart, FieldSpan};
 
 impl Inspector {
     #[inline]
@@ -15,15 +15,15 @@ impl Inspector {
         field: &Field,
         (syntax, kind): (Syntax, Kind),
         has_items: bool,
-    ) -> Result<Part, ServerFault> {
-        let text = field.spelling.decode(&event[field.span.clone()], &mut self.decoded);
+    ) -> Result<EventPart, ServerFault> {
+        let text = field.encoding.decode(&event[field.span.clone()], &mut self.decoded);
         let syntax = if self.answers_json && kind == Kind::Answer { Syntax::Json } else { syntax };
         let choice = self.channels.choice(field.choice)?;
         let number = self.channels.channel(choice, field.channel, syntax, kind)?;
         let scanner = &mut self.channels.channels[number].scanner;
         match kind {
             Kind::ToolInput if scanner.len() == 0 => {
-                scanner.exempt(self.tooling.exempt(field, has_items))
+                scanner.exempt(self.exemptions.exempt(field, has_items))
             }
             // Segments are cut between words, and some servers trim them.
             Kind::Segment if scanner.len() > 0 && text.first() != Some(&b' ') => {
@@ -33,47 +33,53 @@ impl Inspector {
         }
         self.channels.grow(choice, text.len(), self.event);
         let stretch = self.channels.feed(number, text, self.event);
-        Ok(Part::Delta { place: Place::of(field), stretch })
+        Ok(EventPart::Delta { place: FieldSpan::of(field), stretch })
     }
 
-    pub(super) fn growing(&mut self, event: &[u8], field: &Field) -> Result<Part, ServerFault> {
-        let text = field.spelling.decode(&event[field.span.clone()], &mut self.decoded);
+    pub(super) fn growing(
+        &mut self,
+        event: &[u8],
+        field: &Field,
+    ) -> Result<EventPart, ServerFault> {
+        let text = field.encoding.decode(&event[field.span.clone()], &mut self.decoded);
         let choice = self.channels.choice(field.choice)?;
         let syntax = if self.answers_json { Syntax::Json } else { Syntax::Plain };
         let whole = self.channels.channel(choice, field.channel, syntax, Kind::Answer)?;
         let deltas = self.channels.channel(choice, mix(field.channel, 1), syntax, Kind::Answer)?;
-        let growth = self.growths.entry(field.channel).or_default();
-        let known = growth.len();
-        let reading = growth.read(text)?;
+        let cumulative = self.cumulative_texts.entry(field.channel).or_default();
+        let known = cumulative.len();
+        let reading = cumulative.read(text)?;
 
-        let new = if growth.has_grown() { text.len().saturating_sub(known) } else { text.len() };
+        let new =
+            if cumulative.has_grown() { text.len().saturating_sub(known) } else { text.len() };
         self.channels.grow(choice, new, self.event);
-        if !growth.is_repeating() {
+        if !cumulative.is_repeating() {
             self.channels.channels[whole].scanner.reset(syntax);
-        } else if growth.is_certain() {
+        } else if cumulative.is_certain() {
             self.channels.channels[deltas].scanner.reset(syntax);
         }
         if let Some(repeats) = reading.repeats {
             self.channels.feed(whole, &text[repeats..], self.event);
         }
-        Ok(Part::Growing {
-            place: Place::of(field),
+        Ok(EventPart::Growing {
+            place: FieldSpan::of(field),
             choice: choice as u32,
             key: field.channel,
-            epoch: growth.epoch,
+            epoch: cumulative.epoch,
             whole: (whole, text.len()),
             delta: reading.as_delta.then(|| self.channels.feed(deltas, text, self.event)),
         })
     }
 
-    pub(super) fn is_growth_settled(&self, part: &Part) -> bool {
-        let Part::Growing { choice, key, epoch, whole: (whole, length), delta, .. } = part else {
+    pub(super) fn is_cumulative_settled(&self, part: &EventPart) -> bool {
+        let EventPart::Growing { choice, key, epoch, whole: (whole, length), delta, .. } = part
+        else {
             return true;
         };
         let is_delta_past = delta.as_ref().is_none_or(|delta| self.is_past(delta));
         let is_whole_past = self.channels.channels[*whole].scanner.settled() >= *length;
-        let growth = self.cumulative(*key, *epoch);
-        if growth.is_some_and(Growth::is_certain) {
+        let cumulative = self.cumulative(*key, *epoch);
+        if cumulative.is_some_and(CumulativeDetector::is_certain) {
             return is_whole_past;
         }
         // Masking can serve both readings, but a check has to be given one.
@@ -81,14 +87,16 @@ impl Inspector {
             && !self.has_no_more
             && !self.channels.choices[*choice as usize].has_ended
             && self
-                .growths
+                .cumulative_texts
                 .get(key)
-                .is_some_and(|growth| growth.cumulative_epoch(*epoch).is_some());
-        is_delta_past && (is_whole_past || growth.is_none()) && !is_ambiguous
+                .is_some_and(|cumulative| cumulative.cumulative_epoch(*epoch).is_some());
+        is_delta_past && (is_whole_past || cumulative.is_none()) && !is_ambiguous
     }
 
     /// The state of a text, if an event of this epoch is to be read as cumulative.
-    pub(super) fn cumulative(&self, key: u64, epoch: u32) -> Option<&Growth> {
-        self.growths.get(&key).filter(|growth| growth.epoch == epoch && growth.is_repeating())
+    pub(super) fn cumulative(&self, key: u64, epoch: u32) -> Option<&CumulativeDetector> {
+        self.cumulative_texts
+            .get(&key)
+            .filter(|cumulative| cumulative.epoch == epoch && cumulative.is_repeating())
     }
 }

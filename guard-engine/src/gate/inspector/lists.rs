@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 
 use super::Inspector;
 use crate::detect::{Span, Syntax};
-use crate::dialect::{Field, Kind, Meaning};
+use crate::dialect::{Field, FieldKind, Kind};
 
 /// A match in a larger text, as far as it lies in one field.
 #[derive(Clone, Copy)]
@@ -41,14 +41,14 @@ impl Inspector {
         let is_listed = |index: &usize| {
             let field = &fields[*index];
             field.list != 0
-                && matches!(field.meaning, Meaning::Whole(_, kind) if kind != Kind::Echo)
+                && matches!(field.meaning, FieldKind::Whole(_, kind) if kind != Kind::Echo)
         };
         let list = |index: &usize| (fields[*index].list, fields[*index].choice);
         let mut members: Vec<usize> = (0..fields.len()).filter(is_listed).collect();
         members.sort_by_key(list);
         let (mut hidden, mut transcripts) = (Vec::new(), None);
         for members in members.chunk_by(|one, next| list(one) == list(next)) {
-            if fields[members[0]].meaning == Meaning::Whole(Syntax::Plain, Kind::Segment) {
+            if fields[members[0]].meaning == FieldKind::Whole(Syntax::Plain, Kind::Segment) {
                 let all = transcripts.get_or_insert_with(|| answers(fields));
                 if let Some(whole) = all.get(&fields[members[0]].choice) {
                     self.follow_transcript(event, whole, fields, members, &mut hidden);
@@ -75,7 +75,7 @@ impl Inspector {
         for field in members.iter().map(|&index| &fields[index]) {
             let start = joined.len();
             joined.extend_from_slice(
-                field.spelling.decode(&event[field.span.clone()], &mut self.decoded),
+                field.encoding.decode(&event[field.span.clone()], &mut self.decoded),
             );
             ranges.push(start..joined.len());
             joined.extend_from_slice(joint);
@@ -100,14 +100,14 @@ impl Inspector {
         members: &[usize],
         hidden: &mut Vec<Hidden>,
     ) {
-        let text = whole.spelling.decode(&event[whole.span.clone()], &mut self.decoded).to_vec();
+        let text = whole.encoding.decode(&event[whole.span.clone()], &mut self.decoded).to_vec();
         self.channels.scan(&mut self.whole, Syntax::Plain, &text);
         let Some(&any) = self.whole.spans(0..text.len()).next() else { return };
 
         let (mut expected, mut is_aligned) = (letters(&text), true);
         for &index in members {
             let field = &fields[index];
-            let segment = field.spelling.decode(&event[field.span.clone()], &mut self.decoded);
+            let segment = field.encoding.decode(&event[field.span.clone()], &mut self.decoded);
             let mut last: Option<usize> = None;
             for (at, letter) in letters(segment) {
                 let place = expected.next().filter(|(_, known)| is_aligned && *known == letter);
@@ -136,7 +136,7 @@ impl Inspector {
 
 /// The complete answer of each choice.
 fn answers(fields: &[Field]) -> FxHashMap<u64, &Field> {
-    let is_answer = |field: &&Field| field.meaning == Meaning::Whole(Syntax::Plain, Kind::Answer);
+    let is_answer = |field: &&Field| field.meaning == FieldKind::Whole(Syntax::Plain, Kind::Answer);
     fields.iter().rev().filter(is_answer).map(|field| (field.choice, field)).collect()
 }
 

@@ -2,9 +2,9 @@
 
 mod deltas;
 mod lists;
-mod mirrors;
 mod reader;
 mod render;
+mod token_echoes;
 mod unlisted;
 mod whole;
 
@@ -12,26 +12,26 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use self::mirrors::Mirrors;
 use self::reader::Reader;
+use self::token_echoes::TokenEchoes;
 use self::unlisted::History;
-use super::Terms;
+use super::ReplyContext;
 use super::channels::Channels;
-use super::growth::Growth;
-use super::part::{Part, Stretch};
-use super::tooling::Tooling;
+use super::cumulative::CumulativeDetector;
+use super::exemptions::ToolExemptions;
+use super::part::{EventPart, Stretch};
 use crate::detect::{Detector, Scanner};
-use crate::dialect::{Dialect, Effect, Field, Kind, Meaning, Member};
+use crate::dialect::{Dialect, Effect, Field, FieldKind, Kind, Member};
 use crate::error::{Breach, Interrupt};
 use crate::wire::edits::Edits;
 
 pub(super) struct Inspector {
     channels: Channels,
-    growths: FxHashMap<u64, Growth>,
+    cumulative_texts: FxHashMap<u64, CumulativeDetector>,
     /// What each unlisted path has brought so far.
     histories: FxHashMap<u64, History>,
-    mirrors: Mirrors,
-    tooling: Tooling,
+    token_echoes: TokenEchoes,
+    exemptions: ToolExemptions,
     /// Present if a contract, unit or check needs the masked texts.
     reader: Option<Box<Reader>>,
     /// The answer is to be JSON, and must still be after masking.
@@ -50,23 +50,23 @@ pub(super) struct Inspector {
 }
 
 impl Inspector {
-    pub(super) fn new(terms: &Terms) -> Self {
+    pub(super) fn new(context: &ReplyContext) -> Self {
         Self {
-            tooling: Tooling::new(&terms.profile),
-            answers_json: terms.answers_json(),
-            mirrors: Mirrors::new(terms),
-            reader: terms.has_release().then(|| Box::new(Reader::new(terms))),
-            ..Self::for_requests(terms.profile.replies.clone())
+            exemptions: ToolExemptions::new(&context.profile),
+            answers_json: context.answers_json(),
+            token_echoes: TokenEchoes::new(context),
+            reader: context.has_release().then(|| Box::new(Reader::new(context))),
+            ..Self::for_requests(context.profile.replies.clone())
         }
     }
 
     pub(super) fn for_requests(detector: Arc<Detector>) -> Self {
         Self {
             channels: Channels::new(detector),
-            growths: FxHashMap::default(),
+            cumulative_texts: FxHashMap::default(),
             histories: FxHashMap::default(),
-            mirrors: Mirrors::default(),
-            tooling: Tooling::default(),
+            token_echoes: TokenEchoes::default(),
+            exemptions: ToolExemptions::default(),
             reader: None,
             answers_json: false,
             event: 0,
@@ -88,19 +88,21 @@ impl Inspector {
         fields: &mut [Field],
         dialect: &Dialect,
         effect: Option<Effect>,
-        parts: &mut Vec<Part>,
+        parts: &mut Vec<EventPart>,
     ) -> Result<(), Interrupt> {
         self.event += 1;
-        self.tooling.read_names(event, fields);
+        self.exemptions.read_names(event, fields);
         let (has_items, mut is_simple) = (dialect.has_items(), true);
         for field in fields.iter_mut() {
             match field.meaning {
-                Meaning::Delta(syntax, kind) => {
+                FieldKind::Delta(syntax, kind) => {
                     parts.push(self.delta(event, field, (syntax, kind), has_items)?)
                 }
-                Meaning::Choice => parts.push(Part::Choice { key: field.choice, ends: false }),
-                Meaning::Growing => parts.push(self.growing(event, field)?),
-                Meaning::Unlisted => {
+                FieldKind::Choice => {
+                    parts.push(EventPart::Choice { key: field.choice, ends: false })
+                }
+                FieldKind::Growing => parts.push(self.growing(event, field)?),
+                FieldKind::Unlisted => {
                     parts.extend(self.unlisted(event, field, dialect.lists_text())?);
                     is_simple = false;
                 }
@@ -110,7 +112,7 @@ impl Inspector {
         // Only now is it known which texts this event feeds.
         let has_other_texts = self.channels.channels.len() > 1;
         for field in fields.iter().filter(|_| has_other_texts) {
-            if let Meaning::Delta(_, kind) = field.meaning
+            if let FieldKind::Delta(_, kind) = field.meaning
                 && let Some(phase) = kind.phase()
             {
                 let choice = self.channels.choice(field.choice)?;
@@ -124,8 +126,8 @@ impl Inspector {
             self.wholes(event, fields, has_items, parts);
             // Only a delta of a typed dialect can be the first to bring generated tokens.
             let may_begin = !dialect.is_typed || matches!(effect, Some(Effect::Feeds(..)));
-            let owner = self.owner_of_mirrors(fields, has_items, may_begin)?;
-            self.stream_mirrors(event, fields, owner, parts)?;
+            let owner = self.owner_of_token_echoes(fields, has_items, may_begin)?;
+            self.stream_token_echoes(event, fields, owner, parts)?;
             self.ends(fields, parts)?;
         }
         self.verdict()
@@ -136,13 +138,13 @@ impl Inspector {
         &mut self,
         json: &[u8],
         fields: &[Field],
-        parts: &mut Vec<Part>,
+        parts: &mut Vec<EventPart>,
     ) -> Result<(), Interrupt> {
-        self.tooling.forget_names();
-        self.tooling.read_names(json, fields);
+        self.exemptions.forget_names();
+        self.exemptions.read_names(json, fields);
         self.keep_for_reader(fields, false, parts);
         self.wholes(json, fields, false, parts);
-        self.document_mirrors(json, fields, parts)?;
+        self.document_token_echoes(json, fields, parts)?;
         self.end_all();
         self.verdict()
     }
@@ -151,39 +153,46 @@ impl Inspector {
     pub(super) fn settle(&mut self) -> Result<(), Interrupt> {
         self.end_all();
         self.verdict()?;
-        Ok(self.mirrors.require_text(self.channels.has_text())?)
+        Ok(self.token_echoes.require_text(self.channels.has_text())?)
     }
 
     /// Generation has failed with text in doubt. Later events may not repeat that text either.
     pub(super) fn break_off(&mut self) {
         self.has_broken_off = true;
-        self.strip_mirrors();
+        self.strip_token_echoes();
     }
 
-    /// Something is hidden, as by an earlier layer, so no more mirrors leave.
-    pub(super) fn strip_mirrors(&mut self) {
+    /// Something is hidden, as by an earlier layer, so no more token echoes leave.
+    pub(super) fn strip_token_echoes(&mut self) {
         self.channels.findings.has_masks = true;
     }
 
-    pub(super) fn strips_mirrors(&self) -> bool {
+    pub(super) fn strips_token_echoes(&self) -> bool {
         self.channels.findings.has_masks
     }
 
     #[inline]
-    pub(super) fn is_settled(&self, part: &Part) -> bool {
+    pub(super) fn is_settled(&self, part: &EventPart) -> bool {
         match part {
-            Part::Delta { stretch, .. } => self.is_past(stretch),
-            Part::Replace { .. } | Part::Call | Part::Choice { .. } | Part::Read(_) => true,
-            Part::Growing { .. } => self.is_growth_settled(part),
-            Part::Unlisted { delta, in_list, .. } => {
+            EventPart::Delta { stretch, .. } => self.is_past(stretch),
+            EventPart::Replace { .. }
+            | EventPart::Call
+            | EventPart::Choice { .. }
+            | EventPart::Read(_) => true,
+            EventPart::Growing { .. } => self.is_cumulative_settled(part),
+            EventPart::Unlisted { delta, in_list, .. } => {
                 self.is_past(delta) && in_list.as_ref().is_none_or(|list| self.is_past(list))
             }
             // Once they are to be stripped, there is nothing left to learn about them.
-            Part::Mirror { .. } | Part::Token { .. } if self.channels.findings.has_masks => true,
-            Part::Mirror { reach, .. } => {
+            EventPart::TokenEcho { .. } | EventPart::Token { .. }
+                if self.channels.findings.has_masks =>
+            {
+                true
+            }
+            EventPart::TokenEcho { reach, .. } => {
                 reach.is_none_or(|(choice, reach)| self.channels.has_reached(choice, reach))
             }
-            Part::Token { channel, end } => {
+            EventPart::Token { channel, end } => {
                 self.channels.channels[*channel].scanner.settled() >= *end
             }
         }
@@ -194,12 +203,14 @@ impl Inspector {
     }
 
     /// The most text that this part keeps in doubt.
-    pub(super) fn doubt(&self, part: &Part) -> usize {
+    pub(super) fn pending(&self, part: &EventPart) -> usize {
         match *part {
-            Part::Delta { stretch: Stretch { channel, .. }, .. }
-            | Part::Unlisted { delta: Stretch { channel, .. }, .. }
-            | Part::Token { channel, .. }
-            | Part::Growing { whole: (channel, _), .. } => self.channels.channels[channel].doubt(),
+            EventPart::Delta { stretch: Stretch { channel, .. }, .. }
+            | EventPart::Unlisted { delta: Stretch { channel, .. }, .. }
+            | EventPart::Token { channel, .. }
+            | EventPart::Growing { whole: (channel, _), .. } => {
+                self.channels.channels[channel].pending()
+            }
             _ => 0,
         }
     }
@@ -212,14 +223,15 @@ impl Inspector {
 
     #[inline]
     pub(super) fn is_cumulative(&self) -> bool {
-        !self.growths.is_empty() && self.growths.values().any(Growth::has_grown)
+        !self.cumulative_texts.is_empty()
+            && self.cumulative_texts.values().any(CumulativeDetector::has_grown)
     }
 
     #[inline]
     fn verdict(&self) -> Result<(), Interrupt> {
         match self.channels.findings.aborts {
             true => Err(Interrupt::Rule),
-            false if self.tooling.must_refuse() => Err(Breach::CallMasked.into()),
+            false if self.exemptions.must_refuse() => Err(Breach::CallMasked.into()),
             false => Ok(()),
         }
     }
@@ -229,51 +241,57 @@ impl Inspector {
         self.channels.channels[stretch.channel].scanner.settled() >= stretch.range.end
     }
 
-    /// Text in a mirror is kept where it is known to be new.
+    /// Text in a token echo is kept where it is known to be new.
     #[inline]
-    fn keep_for_reader(&self, fields: &[Field], has_items: bool, parts: &mut Vec<Part>) {
+    fn keep_for_reader(&self, fields: &[Field], has_items: bool, parts: &mut Vec<EventPart>) {
         if self.reader.is_none() {
             return;
         }
         for field in fields {
             let is_read = match field.meaning {
-                Meaning::Delta(..) | Meaning::Growing | Meaning::Unlisted => true,
-                Meaning::Whole(..) | Meaning::Member(_) | Meaning::Call { .. } => true,
-                Meaning::Finish | Meaning::EndOfPart { .. } => true,
+                FieldKind::Delta(..) | FieldKind::Growing | FieldKind::Unlisted => true,
+                FieldKind::Whole(..) | FieldKind::Member(_) | FieldKind::Call { .. } => true,
+                FieldKind::Finish | FieldKind::EndOfPart { .. } => true,
                 // An item's id is also that of its call.
-                Meaning::Choice => has_items && !field.span.is_empty(),
+                FieldKind::Choice => has_items && !field.span.is_empty(),
                 _ => false,
             };
             if is_read {
-                parts.push(Part::Read(field.clone()));
+                parts.push(EventPart::Read(field.clone()));
             }
         }
     }
 
-    fn wholes(&mut self, event: &[u8], fields: &[Field], has_items: bool, parts: &mut Vec<Part>) {
+    fn wholes(
+        &mut self,
+        event: &[u8],
+        fields: &[Field],
+        has_items: bool,
+        parts: &mut Vec<EventPart>,
+    ) {
         let hidden = self.hidden_across_fields(event, fields);
         for (index, field) in fields.iter().enumerate() {
             match field.meaning {
-                Meaning::Whole(_, kind) => {
-                    self.mirrors.note_text(kind, field.span.len());
+                FieldKind::Whole(_, kind) => {
+                    self.token_echoes.note_text(kind, field.span.len());
                     parts.extend(self.whole(event, field, hidden.of(index), has_items));
                 }
-                Meaning::Argument(..) => parts.extend(self.whole(event, field, &[], has_items)),
-                Meaning::Member(Member::ToolName) => parts.push(Part::Call),
-                Meaning::Call { .. } => self.mirrors.note_text(Kind::ToolInput, 1),
+                FieldKind::Argument(..) => parts.extend(self.whole(event, field, &[], has_items)),
+                FieldKind::Member(Member::ToolName) => parts.push(EventPart::Call),
+                FieldKind::Call { .. } => self.token_echoes.note_text(Kind::ToolInput, 1),
                 _ => {}
             }
         }
     }
 
-    fn ends(&mut self, fields: &[Field], parts: &mut Vec<Part>) -> Result<(), Interrupt> {
+    fn ends(&mut self, fields: &[Field], parts: &mut Vec<EventPart>) -> Result<(), Interrupt> {
         for field in fields {
-            if matches!(field.meaning, Meaning::Finish | Meaning::EndOfPart { .. }) {
+            if matches!(field.meaning, FieldKind::Finish | FieldKind::EndOfPart { .. }) {
                 let choice = self.channels.choice(field.choice)?;
                 self.channels.end(choice);
-                parts.push(Part::Choice { key: field.choice, ends: true });
+                parts.push(EventPart::Choice { key: field.choice, ends: true });
                 // The ids of this choice no longer wait.
-                self.mirrors.require_text(self.channels.has_text())?;
+                self.token_echoes.require_text(self.channels.has_text())?;
             }
         }
         Ok(())

@@ -5,39 +5,43 @@ use std::ops::Range;
 use super::Inspector;
 use super::lists::Hidden;
 use crate::detect::{Masker, Syntax};
-use crate::dialect::{Kind, Spelling};
+use crate::dialect::{Encoding, Kind};
 use crate::error::Interrupt;
-use crate::gate::growth::Growth;
-use crate::gate::part::{Part, Place, Stretch};
+use crate::gate::cumulative::CumulativeDetector;
+use crate::gate::part::{EventPart, FieldSpan, Stretch};
 use crate::gate::piece::Pieces;
 use crate::wire::edits::Edits;
 
 impl Inspector {
     /// Finds the [edits](Self::edits) of a settled event. Each event takes its turn once.
     #[inline]
-    pub(in crate::gate) fn edit(&mut self, event: &[u8], parts: &[Part]) -> Result<(), Interrupt> {
+    pub(in crate::gate) fn edit(
+        &mut self,
+        event: &[u8],
+        parts: &[EventPart],
+    ) -> Result<(), Interrupt> {
         self.edits.clear();
-        let (mut hidden_whole, mut has_mirror) = (Vec::new(), false);
+        let (mut hidden_whole, mut has_token_echo) = (Vec::new(), false);
         for part in parts {
             match part {
-                Part::Delta { place, stretch } if self.mask_delta(event, place, stretch) => {
+                EventPart::Delta { place, stretch } if self.mask_delta(event, place, stretch) => {
                     self.put_masked(place)
                 }
-                Part::Growing { place, .. } if self.mask_growing(event, part) => {
+                EventPart::Growing { place, .. } if self.mask_growing(event, part) => {
                     self.put_masked(place)
                 }
-                Part::Unlisted { .. } => {
+                EventPart::Unlisted { .. } => {
                     if let Some(replacement) = self.mask_unlisted(event, part) {
                         self.put(&replacement, &mut hidden_whole);
                     }
                 }
-                Part::Replace { .. } => self.put(part, &mut hidden_whole),
-                Part::Mirror { .. } => has_mirror = true,
+                EventPart::Replace { .. } => self.put(part, &mut hidden_whole),
+                EventPart::TokenEcho { .. } => has_token_echo = true,
                 _ => {}
             }
         }
-        if has_mirror {
-            self.empty_mirrors(event, parts, hidden_whole);
+        if has_token_echo {
+            self.empty_token_echoes(event, parts, hidden_whole);
         }
         if self.edits.is_empty() {
             return Ok(());
@@ -62,14 +66,20 @@ impl Inspector {
         (&self.rendered, pieces)
     }
 
-    /// The JSON at `span` of an event with its complete texts masked and its mirrors empty, which
+    /// The JSON at `span` of an event with its complete texts masked and its token echoes empty, which
     /// an ending may repeat parts of at any time.
-    pub(in crate::gate) fn safe_copy(event: &[u8], span: Range<usize>, parts: &[Part]) -> Vec<u8> {
+    pub(in crate::gate) fn safe_copy(
+        event: &[u8],
+        span: Range<usize>,
+        parts: &[EventPart],
+    ) -> Vec<u8> {
         let (mut edits, mut copy) = (Edits::default(), Vec::new());
         for part in parts {
             match part {
-                Part::Replace { span, with, .. } => edits.push(span.clone(), with.clone()),
-                Part::Mirror { place, .. } => edits.push(place.span.clone(), blank(event, place)),
+                EventPart::Replace { span, with, .. } => edits.push(span.clone(), with.clone()),
+                EventPart::TokenEcho { place, .. } => {
+                    edits.push(place.span.clone(), blank(event, place))
+                }
                 _ => {}
             }
         }
@@ -78,27 +88,32 @@ impl Inspector {
         copy
     }
 
-    fn put(&mut self, part: &Part, hidden_whole: &mut Vec<usize>) {
-        if let Part::Replace { span, with, hides_all } = part {
+    fn put(&mut self, part: &EventPart, hidden_whole: &mut Vec<usize>) {
+        if let EventPart::Replace { span, with, hides_all } = part {
             hidden_whole.extend(hides_all.then_some(span.start));
             self.edits.push(span.clone(), with.clone());
         }
     }
 
-    fn put_masked(&mut self, place: &Place) {
+    fn put_masked(&mut self, place: &FieldSpan) {
         let mut with = Vec::new();
-        place.spelling.encode(&self.masked, &mut with);
+        place.encoding.encode(&self.masked, &mut with);
         self.edits.push(place.span.clone(), with);
     }
 
     /// A string of which only a mask is left needs no emptying. `hidden_whole` has their starts.
-    fn empty_mirrors(&mut self, event: &[u8], parts: &[Part], mut hidden_whole: Vec<usize>) {
+    fn empty_token_echoes(
+        &mut self,
+        event: &[u8],
+        parts: &[EventPart],
+        mut hidden_whole: Vec<usize>,
+    ) {
         hidden_whole.sort_unstable();
         for part in parts {
-            if let Part::Mirror { place, shows_prompt, .. } = part
+            if let EventPart::TokenEcho { place, shows_prompt, .. } = part
                 && (self.channels.findings.has_masks || *shows_prompt)
             {
-                let is_quoted = place.spelling == Spelling::Raw && event[place.span.start] == b'"';
+                let is_quoted = place.encoding == Encoding::Raw && event[place.span.start] == b'"';
                 let content = place.span.start + usize::from(is_quoted);
                 if hidden_whole.binary_search(&content).is_err() {
                     self.edits.push(place.span.clone(), blank(event, place));
@@ -109,44 +124,49 @@ impl Inspector {
 
     /// Returns whether masking changes the delta, and if so leaves the result in `masked`.
     #[inline]
-    fn mask_delta(&mut self, event: &[u8], place: &Place, stretch: &Stretch) -> bool {
+    fn mask_delta(&mut self, event: &[u8], place: &FieldSpan, stretch: &Stretch) -> bool {
         let (channel, range) = (&mut self.channels.channels[stretch.channel], &stretch.range);
         if channel.scanner.syntax() == Syntax::Plain && !channel.scanner.touches(range.clone()) {
             channel.masker.skip_plain();
             return false;
         }
-        let text = place.spelling.decode(&event[place.span.clone()], &mut self.decoded);
+        let text = place.encoding.decode(&event[place.span.clone()], &mut self.decoded);
         self.masked.clear();
         let detector = &self.channels.detector;
         channel.masker.write(detector, &channel.scanner, range.start, text, &mut self.masked);
         channel.scanner.forget_before(range.end);
         let is_changed = self.masked != text;
-        self.tooling.has_masked |= is_changed && channel.kind == Kind::ToolInput;
+        self.exemptions.has_masked |= is_changed && channel.kind == Kind::ToolInput;
         is_changed
     }
 
     /// The same for a text that may be cumulative.
-    fn mask_growing(&mut self, event: &[u8], part: &Part) -> bool {
-        let Part::Growing { place, key, epoch, whole: (whole, length), delta, .. } = part else {
+    fn mask_growing(&mut self, event: &[u8], part: &EventPart) -> bool {
+        let EventPart::Growing { place, key, epoch, whole: (whole, length), delta, .. } = part
+        else {
             return false;
         };
-        let growth = self.cumulative(*key, *epoch);
-        let (is_cumulative, has_grown) = (growth.is_some(), growth.is_some_and(Growth::has_grown));
-        let as_delta = delta.as_ref().filter(|_| !growth.is_some_and(Growth::is_certain));
+        let cumulative = self.cumulative(*key, *epoch);
+        let (is_cumulative, has_grown) =
+            (cumulative.is_some(), cumulative.is_some_and(CumulativeDetector::has_grown));
+        let as_delta =
+            delta.as_ref().filter(|_| !cumulative.is_some_and(CumulativeDetector::is_certain));
         let masked_delta = as_delta.is_some_and(|delta| self.mask_delta(event, place, delta));
         let scanner = &self.channels.channels[*whole].scanner;
         if (masked_delta && !has_grown) || !is_cumulative || !scanner.touches(0..*length) {
             return masked_delta;
         }
-        let text = place.spelling.decode(&event[place.span.clone()], &mut self.decoded);
+        let text = place.encoding.decode(&event[place.span.clone()], &mut self.decoded);
         self.masked.clear();
         Masker::default().write(&self.channels.detector, scanner, 0, text, &mut self.masked);
         true
     }
 
     /// Hides what any of its readings has matched.
-    fn mask_unlisted(&mut self, event: &[u8], part: &Part) -> Option<Part> {
-        let Part::Unlisted { place, delta, in_list, matches_alone } = part else { return None };
+    fn mask_unlisted(&mut self, event: &[u8], part: &EventPart) -> Option<EventPart> {
+        let EventPart::Unlisted { place, delta, in_list, matches_alone } = part else {
+            return None;
+        };
         let mut hidden = Vec::new();
         for Stretch { channel, range } in in_list.iter().chain([delta]) {
             let scanner = &mut self.channels.channels[*channel].scanner;
@@ -157,16 +177,16 @@ impl Inspector {
             return None;
         }
         let mut scratch = Vec::new();
-        let text = place.spelling.decode(&event[place.span.clone()], &mut scratch);
+        let text = place.encoding.decode(&event[place.span.clone()], &mut scratch);
         self.channels.scan(&mut self.whole, Syntax::Plain, text);
         Some(self.replacement(place, text, &hidden))
     }
 }
 
 /// An empty value of the same shape.
-fn blank(event: &[u8], mirror: &Place) -> Vec<u8> {
-    let blank: &[u8] = match event[mirror.span.start] {
-        _ if mirror.spelling == Spelling::Binary => b"",
+fn blank(event: &[u8], token_echo: &FieldSpan) -> Vec<u8> {
+    let blank: &[u8] = match event[token_echo.span.start] {
+        _ if token_echo.encoding == Encoding::Binary => b"",
         b'[' => b"[]",
         b'{' => b"null",
         b'"' => b"\"\"",

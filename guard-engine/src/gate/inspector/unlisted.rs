@@ -2,9 +2,9 @@
 
 use super::Inspector;
 use crate::detect::Syntax;
-use crate::dialect::{Field, Kind, Meaning, hash, is_base64, mix};
+use crate::dialect::{Field, FieldKind, Kind, hash, is_base64, mix};
 use crate::error::ServerFault;
-use crate::gate::part::{Part, Place};
+use crate::gate::part::{EventPart, FieldSpan};
 use crate::wire::json::is_document;
 
 /// What an unlisted path has brought so far.
@@ -22,8 +22,8 @@ impl Inspector {
         event: &[u8],
         field: &mut Field,
         has_listed_text: bool,
-    ) -> Result<Option<Part>, ServerFault> {
-        let text = field.spelling.decode(&event[field.span.clone()], &mut self.decoded);
+    ) -> Result<Option<EventPart>, ServerFault> {
+        let text = field.encoding.decode(&event[field.span.clone()], &mut self.decoded);
         let choice = self.channels.choice(field.choice)?;
         let channel =
             self.channels.channel(choice, field.channel, Syntax::Plain, Kind::Unlisted)?;
@@ -42,11 +42,11 @@ impl Inspector {
         let is_label = !is_first && history.constant.is_some() && text.len() >= 4 && has_letter;
         if is_label || (text.ends_with(b"}") && text.contains(&b'"') && is_document(text)) {
             list.into_iter().chain([channel]).for_each(|fed| self.channels.settle_channel(fed));
-            field.meaning = Meaning::Whole(Syntax::Plain, Kind::Unlisted);
+            field.meaning = FieldKind::Whole(Syntax::Plain, Kind::Unlisted);
             return Ok(None);
         }
 
-        self.mirrors.note_text(Kind::Unlisted, text.len());
+        self.token_echoes.note_text(Kind::Unlisted, text.len());
         // Ids wait for the text, which a string beside the known text says nothing about.
         if !has_listed_text {
             self.channels.grow(choice, text.len(), self.event);
@@ -55,6 +55,6 @@ impl Inspector {
         let in_list = list.map(|list| self.channels.feed(list, text, self.event));
         self.channels.scan(&mut self.whole, Syntax::Plain, text);
         let matches_alone = self.whole.touches(0..text.len());
-        Ok(Some(Part::Unlisted { place: Place::of(field), delta, in_list, matches_alone }))
+        Ok(Some(EventPart::Unlisted { place: FieldSpan::of(field), delta, in_list, matches_alone }))
     }
 }

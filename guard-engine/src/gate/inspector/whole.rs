@@ -3,9 +3,9 @@
 use super::Inspector;
 use super::lists::{Hidden, letters};
 use crate::detect::{Masker, Syntax};
-use crate::dialect::{Field, Kind, Meaning, Spelling};
+use crate::dialect::{Encoding, Field, FieldKind, Kind};
 use crate::gate::channels::Channels;
-use crate::gate::part::{Part, Place};
+use crate::gate::part::{EventPart, FieldSpan};
 use crate::wire::edits::Edits;
 use crate::wire::escape;
 use crate::wire::json::{Token, Tokenizer, embedded_objects, is_document};
@@ -19,53 +19,58 @@ impl Inspector {
         field: &Field,
         hidden: &[Hidden],
         has_items: bool,
-    ) -> Option<Part> {
+    ) -> Option<EventPart> {
         if field.span.len() > 4 * PIECE && hidden.is_empty() && self.is_clean(event, field) {
             return None;
         }
         let mut scratch = std::mem::take(&mut self.decoded);
-        let mut text = field.spelling.decode(&event[field.span.clone()], &mut scratch);
+        let mut text = field.encoding.decode(&event[field.span.clone()], &mut scratch);
         let mut nested = None;
         let syntax = match field.meaning {
-            Meaning::Argument(syntax, _) => syntax,
+            FieldKind::Argument(syntax, _) => syntax,
             // Such as a tool's result. The model's own text is masked as it would be in a stream.
-            Meaning::Whole(_, Kind::Echo | Kind::Unlisted) if is_document(text) => {
+            FieldKind::Whole(_, Kind::Echo | Kind::Unlisted) if is_document(text) => {
                 nested = self.mask_nested(text, MAX_NESTING).filter(|_| hidden.is_empty());
                 Syntax::Json
             }
-            Meaning::Whole(Syntax::Plain, Kind::Echo | Kind::Unlisted) => {
+            FieldKind::Whole(Syntax::Plain, Kind::Echo | Kind::Unlisted) => {
                 nested = self.mask_embedded(text).filter(|_| hidden.is_empty());
                 Syntax::Plain
             }
             _ if self.answers_json && JsonPrefix::default().push(text).is_ok() => Syntax::Json,
-            Meaning::Whole(syntax, _) => syntax,
+            FieldKind::Whole(syntax, _) => syntax,
             _ => Syntax::Plain,
         };
         text = nested.as_deref().unwrap_or(text);
 
-        let is_argument = matches!(field.meaning, Meaning::Argument(..));
+        let is_argument = matches!(field.meaning, FieldKind::Argument(..));
         let Channels { detector, findings, .. } = &mut self.channels;
         let mut record = findings.recorder(detector);
         self.whole.reset(syntax);
         if is_argument {
-            self.whole.exempt(self.tooling.exempt(field, has_items));
+            self.whole.exempt(self.exemptions.exempt(field, has_items));
         }
         self.whole.push(detector, text, &mut record);
-        let drops_doubt = self.has_broken_off && field.spelling != Spelling::Number;
-        let kept = if drops_doubt { self.whole.settled() } else { text.len() };
+        let drops_pending = self.has_broken_off && field.encoding != Encoding::Number;
+        let kept = if drops_pending { self.whole.settled() } else { text.len() };
         self.whole.settle(detector, &mut record);
         drop(record);
 
         let is_changed = kept < text.len() || nested.is_some() || !hidden.is_empty();
         let part = (is_changed || self.whole.touches(0..kept))
-            .then(|| self.replacement(&Place::of(field), &text[..kept], hidden));
-        self.tooling.has_masked |= is_argument && part.is_some();
+            .then(|| self.replacement(&FieldSpan::of(field), &text[..kept], hidden));
+        self.exemptions.has_masked |= is_argument && part.is_some();
         self.decoded = scratch;
         part
     }
 
     /// Writes `text`, which has just been scanned alone, with its own masks and with `hidden`.
-    pub(super) fn replacement(&mut self, place: &Place, text: &[u8], hidden: &[Hidden]) -> Part {
+    pub(super) fn replacement(
+        &mut self,
+        place: &FieldSpan,
+        text: &[u8],
+        hidden: &[Hidden],
+    ) -> EventPart {
         // A match of its own keeps its mask, even where it touches one of the field before.
         let continues = !self.whole.touches(0..1) && hidden.iter().any(|hidden| hidden.continues);
         hidden.iter().for_each(|hidden| self.whole.hide(hidden.span));
@@ -73,9 +78,9 @@ impl Inspector {
         self.masked.clear();
         masker.write(&self.channels.detector, &self.whole, 0, text, &mut self.masked);
         let mut with = Vec::new();
-        place.spelling.encode(&self.masked, &mut with);
+        place.encoding.encode(&self.masked, &mut with);
         let hides_all = letters(text).all(|(at, _)| self.whole.touches(at..at + 1));
-        Part::Replace { span: place.span.clone(), with, hides_all }
+        EventPart::Replace { span: place.span.clone(), with, hides_all }
     }
 
     /// Masks the JSON that strings of `json` hold in their turn. Gives `None` if nothing changes.
@@ -84,7 +89,7 @@ impl Inspector {
             (Tokenizer::default(), Edits::default(), Vec::new());
         while let Some(token) = tokenizer.next_of_many(json).ok().flatten().filter(|_| depth > 0) {
             let Token::String(string) = token else { continue };
-            let text = Spelling::Escaped.decode(&json[string.span.clone()], &mut inner);
+            let text = Encoding::Escaped.decode(&json[string.span.clone()], &mut inner);
             if !string.has_escapes || !is_document(text) {
                 continue;
             }
@@ -126,8 +131,8 @@ impl Inspector {
     /// Spares a long prompt its decoded copy. If in doubt, it says no.
     fn is_clean(&mut self, event: &[u8], field: &Field) -> bool {
         let mut rest = &event[field.span.clone()];
-        let is_prose = matches!(field.meaning, Meaning::Whole(Syntax::Plain, _))
-            && field.spelling == Spelling::Escaped
+        let is_prose = matches!(field.meaning, FieldKind::Whole(Syntax::Plain, _))
+            && field.encoding == Encoding::Escaped
             && !may_be_json(rest);
         if !is_prose || self.answers_json || self.has_broken_off {
             return false;
@@ -139,7 +144,7 @@ impl Inspector {
             // No escape has a space in it.
             let space = rest.get(PIECE..).and_then(|later| memchr::memchr(b' ', later));
             let (piece, later) = rest.split_at(space.map_or(rest.len(), |at| PIECE + at));
-            self.whole.push(detector, field.spelling.decode(piece, &mut self.decoded), &mut record);
+            self.whole.push(detector, field.encoding.decode(piece, &mut self.decoded), &mut record);
             rest = later;
         }
         if rest.is_empty() {

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::dialect::Form;
 use crate::error::{Breach, Interrupt, ServerFault};
-use crate::gate::Terms;
+use crate::gate::ReplyContext;
 use crate::gate::piece::{Call, Key};
 use crate::policy::{Schema, Tools};
 use crate::wire::strict::JsonPrefix;
@@ -48,12 +48,12 @@ struct Open {
 impl Calls {
     pub(super) fn append(
         &mut self,
-        terms: &Terms,
+        context: &ReplyContext,
         key: Key,
         more: &Call<&str>,
         event: u64,
     ) -> Result<(), Interrupt> {
-        if terms.profile.tools.is_none() {
+        if context.profile.tools.is_none() {
             return Ok(());
         }
         if more.is_ambiguous {
@@ -74,14 +74,14 @@ impl Calls {
             None if self.closed.iter().any(|(own, id)| continues(*own, id)) => {
                 return Err(Breach::CallSyntax.into());
             }
-            None => self.begin(terms, key, more, event)?,
+            None => self.begin(context, key, more, event)?,
         };
         let call = &mut self.open[place];
         if call.name != more.name {
             call.name += more.name;
         }
         call.arguments += more.arguments;
-        let limit = terms.policy.limits.unit;
+        let limit = context.policy.limits.held_text;
         if call.name.len() + call.arguments.len() > limit {
             return Err(ServerFault::HeldTooMuch(limit).into());
         }
@@ -95,11 +95,11 @@ impl Calls {
 
     pub(super) fn whole(
         &mut self,
-        terms: &Terms,
+        context: &ReplyContext,
         call: &Call<&str>,
         event: u64,
     ) -> Result<(), Interrupt> {
-        let Some(tools) = &terms.profile.tools else { return Ok(()) };
+        let Some(tools) = &context.profile.tools else { return Ok(()) };
         let announced = self.open.iter().find(|open| open.name == call.name && open.id == call.id);
         let since = announced.map_or(event, |open| open.since);
         // A server may announce a call, and give its arguments only at the end.
@@ -107,7 +107,7 @@ impl Calls {
             !(open.arguments.is_empty() && open.name == call.name && open.id == call.id)
         });
         self.judged += 1;
-        let arguments = judge(terms, tools, call)?;
+        let arguments = judge(context, tools, call)?;
         self.passed.push(Passed {
             id: call.id.to_owned(),
             name: call.name.to_owned(),
@@ -120,10 +120,10 @@ impl Calls {
     /// Judges the open calls that have ended.
     pub(super) fn close(
         &mut self,
-        terms: &Terms,
+        context: &ReplyContext,
         has_ended: impl Fn(Key) -> bool,
     ) -> Result<(), Interrupt> {
-        self.close_where(terms, |call| has_ended(call.key))
+        self.close_where(context, |call| has_ended(call.key))
     }
 
     pub(super) fn barrier(&self) -> Option<u64> {
@@ -149,14 +149,16 @@ impl Calls {
     /// Calls may interleave, so an earlier one ends here only if its JSON has.
     fn begin(
         &mut self,
-        terms: &Terms,
+        context: &ReplyContext,
         key: Key,
         call: &Call<&str>,
         since: u64,
     ) -> Result<usize, Interrupt> {
-        self.close_where(terms, |open| open.key.choice == key.choice && open.syntax.is_complete())?;
-        if self.open.len() + self.closed.len() == MOST_CALLS {
-            return Err(ServerFault::TooManyChannels(MOST_CALLS).into());
+        self.close_where(context, |open| {
+            open.key.choice == key.choice && open.syntax.is_complete()
+        })?;
+        if self.open.len() + self.closed.len() == MAX_CALLS {
+            return Err(ServerFault::TooManyChannels(MAX_CALLS).into());
         }
         let (name, arguments, syntax) = Default::default();
         self.open.push(Open {
@@ -174,16 +176,16 @@ impl Calls {
 
     fn close_where(
         &mut self,
-        terms: &Terms,
+        context: &ReplyContext,
         has_ended: impl Fn(&Open) -> bool,
     ) -> Result<(), Interrupt> {
-        let Some(tools) = &terms.profile.tools else { return Ok(()) };
+        let Some(tools) = &context.profile.tools else { return Ok(()) };
         while let Some(place) = self.open.iter().position(&has_ended) {
             let Open { id, namespace, name, arguments, form, .. } = &self.open[place];
             self.judged += 1;
             // It stays open if it fails, so that its events still cannot leave.
             let arguments = judge(
-                terms,
+                context,
                 tools,
                 &Call { id, namespace, name, arguments, form: *form, is_ambiguous: false },
             )?;
@@ -196,8 +198,8 @@ impl Calls {
 }
 
 /// Gives the arguments of one that passes.
-fn judge(terms: &Terms, tools: &Tools, call: &Call<&str>) -> Result<Value, Interrupt> {
-    let limit = terms.policy.limits.unit;
+fn judge(context: &ReplyContext, tools: &Tools, call: &Call<&str>) -> Result<Value, Interrupt> {
+    let limit = context.policy.limits.held_text;
     if call.arguments.len() > limit {
         return Err(ServerFault::HeldTooMuch(limit).into());
     }
@@ -212,9 +214,9 @@ fn judge(terms: &Terms, tools: &Tools, call: &Call<&str>) -> Result<Value, Inter
         Form::Custom => call.arguments.into(),
         Form::Builtin => parse(call.arguments).unwrap_or_default(),
     };
-    if tools.validates && call.form != Form::Builtin && terms.conversation.is_known {
+    if tools.validates && call.form != Form::Builtin && context.conversation.is_known {
         let schema =
-            terms.conversation.tool(call.namespace, call.name).ok_or(Breach::CallUndeclared)?;
+            context.conversation.tool(call.namespace, call.name).ok_or(Breach::CallUndeclared)?;
         if !Schema::new(schema).map_err(|_| Breach::BadSchema)?.allows(&arguments) {
             return Err(Breach::CallSchema.into());
         }
@@ -233,4 +235,4 @@ fn parse(arguments: &str) -> Result<Value, Interrupt> {
     Ok(parsed.ok_or(Breach::CallSyntax)?.value)
 }
 
-const MOST_CALLS: usize = 4096;
+const MAX_CALLS: usize = 4096;

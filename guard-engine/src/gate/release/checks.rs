@@ -11,18 +11,18 @@ use serde::Serialize;
 
 use crate::check::{Inquiry, Subject, Verdict};
 use crate::error::Interrupt;
-use crate::gate::Terms;
-use crate::policy::CheckTerms;
+use crate::gate::ReplyContext;
+use crate::policy::CheckConfig;
 
 pub(super) struct Checks {
     /// Until they are opened.
-    terms: Option<Terms>,
+    context: Option<ReplyContext>,
     all: Vec<Running>,
     answered_at: Option<Instant>,
 }
 
 struct Running {
-    terms: CheckTerms,
+    config: CheckConfig,
     /// `None` once it has failed to answer.
     inquiry: Option<Box<dyn Inquiry>>,
     was_late: bool,
@@ -45,11 +45,12 @@ pub(crate) struct CheckResult {
 
 impl Checks {
     /// A request with no prompt, such as for the list of models, takes no capacity.
-    pub(super) fn new(terms: &Terms, now: Instant) -> Result<Self, Interrupt> {
-        let mut checks = Self { terms: Some(terms.clone()), all: Vec::new(), answered_at: None };
-        if terms.has_new_prompt && !terms.conversation.turns.is_empty() {
+    pub(super) fn new(context: &ReplyContext, now: Instant) -> Result<Self, Interrupt> {
+        let mut checks =
+            Self { context: Some(context.clone()), all: Vec::new(), answered_at: None };
+        if context.has_new_prompt && !context.conversation.turns.is_empty() {
             checks.open()?;
-            for check in checks.all.iter_mut().filter(|check| check.terms.reads_prompt) {
+            for check in checks.all.iter_mut().filter(|check| check.config.reads_prompt) {
                 check.awaits_prompt = true;
                 check.ask(Subject::Prompt, now, |inquiry| inquiry.judge_prompt());
             }
@@ -63,10 +64,10 @@ impl Checks {
         content: &str,
         now: Instant,
     ) -> Result<(), Interrupt> {
-        if self.terms.is_some() {
+        if self.context.is_some() {
             self.open()?;
         }
-        for check in self.all.iter_mut().filter(|check| check.terms.reads_reply) {
+        for check in self.all.iter_mut().filter(|check| check.config.reads_reply) {
             let subject = Subject::Reply { text, length: content.len() };
             check.ask(subject, now, |inquiry| inquiry.judge_reply(text, content));
         }
@@ -86,13 +87,15 @@ impl Checks {
             }
         }
         if let Some(check) = self.all.iter().find(|check| check.has_failed) {
-            return Err(Interrupt::Check(check.terms.name.clone()));
+            return Err(Interrupt::Check(check.config.name.clone()));
         }
         match self.broken() {
-            Some(Running { terms, was_late, .. }) if self.required().all(|c| c.open.is_empty()) => {
+            Some(Running { config, was_late, .. })
+                if self.required().all(|c| c.open.is_empty()) =>
+            {
                 Err(Interrupt::Unanswered {
-                    check: terms.name.clone(),
-                    refuses: *was_late && terms.refuses,
+                    check: config.name.clone(),
+                    refuses: *was_late && config.refuses,
                 })
             }
             _ => Ok(()),
@@ -106,13 +109,13 @@ impl Checks {
 
     /// How much of a text all required checks have passed.
     pub(super) fn covered(&self, text: usize) -> usize {
-        let readers = self.required().filter(|check| check.terms.reads_reply);
+        let readers = self.required().filter(|check| check.config.reads_reply);
         readers.map(|check| check.covered(text)).min().unwrap_or(usize::MAX)
     }
 
     /// How much of a text the check of this name had passed.
-    pub(super) fn vouched(&self, name: &str, text: usize) -> usize {
-        let check = self.all.iter().find(|check| check.terms.name == name);
+    pub(super) fn passed_by(&self, name: &str, text: usize) -> usize {
+        let check = self.all.iter().find(|check| check.config.name == name);
         check.filter(|check| !check.awaits_prompt).map_or(0, |check| check.covered(text))
     }
 
@@ -130,7 +133,7 @@ impl Checks {
 
     pub(super) fn results(&self) -> impl Iterator<Item = CheckResult> {
         self.all.iter().map(|check| CheckResult {
-            name: check.terms.name.clone(),
+            name: check.config.name.clone(),
             result: match check {
                 Running { has_failed: true, .. } => "fail",
                 Running { inquiry: Some(_), open, .. } if open.is_empty() => "pass",
@@ -141,19 +144,20 @@ impl Checks {
     }
 
     fn open(&mut self) -> Result<(), Interrupt> {
-        let Some(Terms { host, policy, profile, conversation, waker, .. }) = self.terms.take()
+        let Some(ReplyContext { host, policy, profile, conversation, waker, .. }) =
+            self.context.take()
         else {
             return Ok(());
         };
-        for terms in &profile.checks {
+        for config in &profile.checks {
             let inquiry = host
-                .check(&terms.name)
+                .check(&config.name)
                 .and_then(|check| check.open(&policy, &conversation.turns, &waker));
-            if inquiry.is_none() && terms.is_required {
-                return Err(Interrupt::Unanswered { check: terms.name.clone(), refuses: false });
+            if inquiry.is_none() && config.is_required {
+                return Err(Interrupt::Unanswered { check: config.name.clone(), refuses: false });
             }
             self.all.push(Running {
-                terms: terms.clone(),
+                config: config.clone(),
                 inquiry,
                 was_late: false,
                 open: VecDeque::new(),
@@ -167,7 +171,7 @@ impl Checks {
     }
 
     fn required(&self) -> impl Iterator<Item = &Running> {
-        self.all.iter().filter(|check| check.terms.is_required)
+        self.all.iter().filter(|check| check.config.is_required)
     }
 
     fn broken(&self) -> Option<&Running> {
@@ -190,7 +194,7 @@ impl Running {
             Verdict::Fail(categories) => (categories, true),
         };
         for category in categories {
-            if !self.categories.contains(&category) && self.categories.len() < MOST_CATEGORIES {
+            if !self.categories.contains(&category) && self.categories.len() < MAX_CATEGORIES {
                 self.categories.push(category);
             }
         }
@@ -229,8 +233,8 @@ impl Running {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        self.open.front().map(|(_, asked)| *asked + self.terms.patience)
+        self.open.front().map(|(_, asked)| *asked + self.config.timeout)
     }
 }
 
-const MOST_CATEGORIES: usize = 64;
+const MAX_CATEGORIES: usize = 64;

@@ -4,12 +4,12 @@ use std::time::Instant;
 
 use super::calls::Passed;
 use crate::error::Breach;
-use crate::gate::Terms;
+use crate::gate::ReplyContext;
 
 #[derive(Default)]
-pub(super) struct Holds(Vec<Held>);
+pub(super) struct Holds(Vec<Approval>);
 
-struct Held {
+struct Approval {
     /// The number of its first event.
     since: u64,
     hold: Hold,
@@ -31,18 +31,18 @@ pub struct Hold {
 }
 
 impl Holds {
-    pub(super) fn consider(&mut self, terms: &Terms, call: &Passed, now: Instant) {
-        let tools = terms.profile.tools.as_ref().filter(|tools| tools.needs_approval(&call.name));
-        if let Some(tools) = tools.filter(|_| !terms.is_shadow) {
+    pub(super) fn consider(&mut self, context: &ReplyContext, call: &Passed, now: Instant) {
+        let tools = context.profile.tools.as_ref().filter(|tools| tools.needs_approval(&call.name));
+        if let Some(tools) = tools.filter(|_| !context.is_dry_run) {
             let (id, expires) =
-                (format!("{:012x}", terms.host.next_id() >> 80), now + tools.patience);
+                (format!("{:012x}", context.host.next_id() >> 80), now + tools.timeout);
             let hold = Hold {
                 id,
                 tool: call.name.clone(),
                 arguments: call.arguments.to_string(),
                 expires,
             };
-            self.0.push(Held { since: call.since, hold, is_approved: None });
+            self.0.push(Approval { since: call.since, hold, is_approved: None });
         }
     }
 

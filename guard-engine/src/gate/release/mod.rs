@@ -5,9 +5,9 @@
 
 mod calls;
 mod checks;
-mod following;
 mod holds;
-mod recital;
+mod prompt_leak;
+mod reply_flows;
 mod sentence;
 mod texts;
 
@@ -17,24 +17,24 @@ use std::time::Instant;
 use self::calls::Calls;
 pub(crate) use self::checks::CheckResult;
 use self::checks::Checks;
-pub(crate) use self::following::Course;
-use self::following::Following;
 pub use self::holds::Hold;
 use self::holds::Holds;
+pub(crate) use self::reply_flows::FlowState;
+use self::reply_flows::ReplyFlows;
 use self::texts::Texts;
 pub(crate) use self::texts::Withdrawal;
-use super::Terms;
+use super::ReplyContext;
 use super::piece::{Key, Piece, Pieces};
 use super::queue::Queue;
-use crate::dialect::{Effect, Mark};
+use crate::dialect::{Effect, ProgressMark};
 use crate::error::{Breach, Interrupt, ServerFault};
 use crate::flows::Input;
 use crate::policy::Contract;
 
 pub(super) struct Release {
-    terms: Terms,
+    context: ReplyContext,
     /// Masked events, each with what it will have told the client.
-    held: Queue<Mark>,
+    held: Queue<ProgressMark>,
     /// The number of the first held event.
     first: u64,
     /// An event with token ids, and the last event whose text they may spell.
@@ -47,27 +47,27 @@ pub(super) struct Release {
     calls: Calls,
     holds: Holds,
     checks: Checks,
-    flows: Option<Box<Following>>,
+    flows: Option<Box<ReplyFlows>>,
     unit_complete_at: Option<Instant>,
 }
 
 impl Release {
     /// Starts the checks of the prompt. Fails if a required one cannot be had.
-    pub(super) fn new(terms: &Terms, now: Instant) -> Result<Self, Interrupt> {
+    pub(super) fn new(context: &ReplyContext, now: Instant) -> Result<Self, Interrupt> {
         Ok(Self {
-            checks: Checks::new(terms, now)?,
-            flows: Following::new(terms, now)?.map(Box::new),
-            texts: Texts::new(terms)?,
+            checks: Checks::new(context, now)?,
+            flows: ReplyFlows::new(context, now)?.map(Box::new),
+            texts: Texts::new(context)?,
             calls: Calls::default(),
             holds: Holds::default(),
             held: Queue::new(),
             first: 0,
             ids: VecDeque::new(),
-            begins: (terms.generates() && !terms.is_socket).then_some(0),
+            begins: (context.generates() && !context.is_socket).then_some(0),
             is_over: false,
             has_call: false,
             unit_complete_at: None,
-            terms: terms.clone(),
+            context: context.clone(),
         })
     }
 
@@ -75,7 +75,7 @@ impl Release {
     pub(super) fn push(
         &mut self,
         bytes: &[u8],
-        marks: impl IntoIterator<Item = Mark>,
+        marks: impl IntoIterator<Item = ProgressMark>,
         effect: Option<Effect>,
         pieces: Option<&Pieces>,
         now: Instant,
@@ -97,13 +97,13 @@ impl Release {
             self.end(None, number, now)?;
         }
         self.is_over |=
-            self.terms.is_socket && matches!(effect, Some(Effect::EndsReply | Effect::Fails));
+            self.context.is_socket && matches!(effect, Some(Effect::EndsReply | Effect::Fails));
         self.held.push(bytes, marks, effect);
         self.pass_on(now)?;
         self.texts.submit(&mut self.checks, now)?;
-        let limit = self.terms.policy.limits.event;
+        let limit = self.context.policy.limits.event;
         if self.size() > limit
-            && self.terms.profile.contract != Contract::Buffer
+            && self.context.profile.contract != Contract::Buffer
             && self.held.len() > 1
         {
             return Err(ServerFault::EventTooLarge(limit).into());
@@ -124,7 +124,7 @@ impl Release {
     pub(super) fn poll(
         &mut self,
         now: Instant,
-        mut leave: impl FnMut(&[u8], &[Mark], Option<Effect>),
+        mut leave: impl FnMut(&[u8], &[ProgressMark], Option<Effect>),
     ) -> Result<(), Interrupt> {
         self.checks.poll(now)?;
         // Also what was read before an error, since that may have completed a call.
@@ -164,7 +164,7 @@ impl Release {
     /// Whether the server runs so far ahead of the checks that it should wait for them.
     pub(super) fn is_backed_up(&self) -> bool {
         self.size() > BACKLOG
-            && self.terms.profile.contract != Contract::Buffer
+            && self.context.profile.contract != Contract::Buffer
             && self.awaits_checks()
     }
 
@@ -194,7 +194,7 @@ impl Release {
         self.holds.decide(hold, approves, now)
     }
 
-    pub(super) fn marks(&self) -> impl Iterator<Item = Mark> {
+    pub(super) fn marks(&self) -> impl Iterator<Item = ProgressMark> {
         self.held.parts().iter().copied()
     }
 
@@ -202,17 +202,17 @@ impl Release {
         self.texts.withdrawals(interrupt, &self.checks)
     }
 
-    pub(super) fn describe(&self, account: &mut super::Account) {
-        account.checks.extend(self.checks.results());
-        account.escalations.extend(self.flows.iter().flat_map(|own| own.escalations()).cloned());
-        account.findings.extend(self.texts.recital_finding());
-        account.unit_complete_at = account.unit_complete_at.max(self.unit_complete_at);
-        account.checks_complete_at = account.checks_complete_at.max(self.checks.complete_at());
+    pub(super) fn describe(&self, report: &mut super::GateReport) {
+        report.checks.extend(self.checks.results());
+        report.escalations.extend(self.flows.iter().flat_map(|own| own.escalations()).cloned());
+        report.findings.extend(self.texts.prompt_leak_finding());
+        report.unit_complete_at = report.unit_complete_at.max(self.unit_complete_at);
+        report.checks_complete_at = report.checks_complete_at.max(self.checks.complete_at());
     }
 
     /// Generation has failed, so what waits to be whole never will be. The error itself may leave.
     fn abandon(&mut self) -> Result<(), ServerFault> {
-        if self.terms.profile.contract == Contract::Buffer && !self.terms.is_socket {
+        if self.context.profile.contract == Contract::Buffer && !self.context.is_socket {
             return Err(ServerFault::Reported);
         }
         self.first += self.held.len() as u64;
@@ -240,18 +240,18 @@ impl Release {
             self.begin(number);
         }
         self.has_call |= matches!(piece, Piece::CallDelta(..) | Piece::WholeCall(_));
-        let (terms, judged) = (&self.terms, self.calls.judged());
+        let (context, judged) = (&self.context, self.calls.judged());
         match piece {
             Piece::Text(key, text) if key.is_whole => {
                 self.texts.whole(*key, pieces.get(text), number)?
             }
             Piece::Text(key, text) => self.texts.append(*key, pieces.get(text), number)?,
             Piece::CallDelta(key, call) => {
-                self.calls.append(terms, *key, &pieces.call(call), number)?
+                self.calls.append(context, *key, &pieces.call(call), number)?
             }
-            Piece::WholeCall(call) => self.calls.whole(terms, &pieces.call(call), number)?,
+            Piece::WholeCall(call) => self.calls.whole(context, &pieces.call(call), number)?,
             Piece::Ids { lookahead } => self.ids.push_back((number, number + lookahead)),
-            Piece::EndOfItem(item) => self.calls.close(terms, |key| key.item == *item)?,
+            Piece::EndOfItem(item) => self.calls.close(context, |key| key.item == *item)?,
             Piece::EndOfChoice(_) if !self.has_call && self.texts.lacks_json() => {
                 return Err(Breach::JsonSyntax.into());
             }
@@ -267,7 +267,7 @@ impl Release {
     fn end(&mut self, choice: Option<u64>, number: u64, now: Instant) -> Result<(), Interrupt> {
         let ends = |key: Key| choice.is_none_or(|choice| key.choice == choice);
         self.unit_complete_at = Some(now);
-        self.calls.close(&self.terms, ends)?;
+        self.calls.close(&self.context, ends)?;
         self.texts.end_answers(ends, number)
     }
 
@@ -278,7 +278,7 @@ impl Release {
             return Ok(());
         }
         let calls = self.calls.take_passed();
-        calls.iter().for_each(|call| self.holds.consider(&self.terms, call, now));
+        calls.iter().for_each(|call| self.holds.consider(&self.context, call, now));
         let Some(flows) = &mut self.flows else { return Ok(()) };
         let mut inputs = self.texts.news(flows.needs());
         let calls = calls.into_iter().filter(|_| flows.needs().calls);
@@ -287,7 +287,7 @@ impl Release {
     }
 
     fn holds_everything(&self) -> bool {
-        let is_buffering = self.terms.profile.contract == Contract::Buffer
+        let is_buffering = self.context.profile.contract == Contract::Buffer
             && (!self.is_over || self.checks.is_awaited() || self.holds.barrier().is_some());
         is_buffering
             || !self.checks.has_passed_prompt()

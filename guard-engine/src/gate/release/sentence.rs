@@ -32,7 +32,7 @@ impl Sentences {
                 (_, Last::Stop | Last::End) if character.is_whitespace() => Last::End,
                 _ => Last::Other,
             };
-            if self.last == Last::End || end - self.end >= LONGEST {
+            if self.last == Last::End || end - self.end >= MAX_LENGTH {
                 self.end = end;
             }
         }
@@ -40,7 +40,7 @@ impl Sentences {
 }
 
 /// Thai and minified code have no stops.
-const LONGEST: usize = 2048;
+const MAX_LENGTH: usize = 2048;
 
 #[cfg(test)]
 mod tests {
@@ -48,7 +48,7 @@ mod tests {
 
     #[test]
     fn a_sentence_ends_after_its_closing_marks_and_spaces() {
-        let long = "a".repeat(LONGEST);
+        let long = "a".repeat(MAX_LENGTH);
         for example in
             ["A.  |b", "A.\") |b", "é。」|b", "A\n|b", "|A.b c", &format!("A. {long}|bcd")]
         {

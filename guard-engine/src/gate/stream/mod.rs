@@ -4,13 +4,15 @@ mod read;
 
 use std::ops::Range;
 
-use super::Terms;
+use super::ReplyContext;
 use super::body::{Emit, Event, Masked};
 use super::envelope::Envelope;
 use super::inspector::Inspector;
-use super::part::Part;
+use super::part::EventPart;
 use super::queue::Queue;
-use crate::dialect::{Compiled, Dialect, Effect, End, Mark, Meaning, UNDECIDED, UNKNOWN, Walker};
+use crate::dialect::{
+    Compiled, Dialect, Effect, End, FieldKind, ProgressMark, UNDECIDED, UNKNOWN, Walker,
+};
 use crate::error::{Interrupt, ServerFault};
 use crate::policy::Limits;
 use crate::wire::frames::Framing;
@@ -26,8 +28,8 @@ pub(super) struct Stream {
     /// Of the event that the envelope came from.
     last_effect: Option<Effect>,
     /// Of the event in hand.
-    parts: Vec<Part>,
-    queue: Queue<Part>,
+    parts: Vec<EventPart>,
+    queue: Queue<EventPart>,
     /// The event that opens the reply, masked. Endings repeat its id and model.
     first: Option<Vec<u8>>,
     /// Where the JSON lies, if the event in hand is to become `first`.
@@ -43,13 +45,13 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    pub(super) fn new(terms: &Terms, framing: Framing) -> Self {
+    pub(super) fn new(context: &ReplyContext, framing: Framing) -> Self {
         Self {
             framing,
-            limits: terms.policy.limits,
-            refuses_unknown: terms.policy.refuses_unknown_streams()
-                && terms.profile.withholds_replies(),
-            inspector: Inspector::new(terms),
+            limits: context.policy.limits,
+            refuses_unknown: context.policy.refuses_unknown_streams()
+                && context.profile.withholds_replies(),
+            inspector: Inspector::new(context),
             dialect: None,
             walker: Walker::default(),
             envelope: Envelope::default(),
@@ -68,8 +70,8 @@ impl Stream {
     }
 
     /// A stream that goes on where this one stands.
-    pub(super) fn successor(&self, terms: &Terms) -> Self {
-        Self { dialect: self.dialect, ..Self::new(terms, self.framing) }
+    pub(super) fn successor(&self, context: &ReplyContext) -> Self {
+        Self { dialect: self.dialect, ..Self::new(context, self.framing) }
     }
 
     pub(super) fn push(&mut self, event: &[u8], emit: Emit<'_>) -> Result<(), Interrupt> {
@@ -91,7 +93,7 @@ impl Stream {
             self.first = Some(first.unwrap_or_default());
         }
         inspected?;
-        let is_rewritten = self.parts.iter().any(|part| matches!(part, Part::Replace { .. }));
+        let is_rewritten = self.parts.iter().any(|part| matches!(part, EventPart::Replace { .. }));
         self.admit(event, effect, emit)?;
         // A BOM is dropped only from the first event, so that one is no model for the others.
         if !is_rewritten && !is_first && matches!(effect, Some(Effect::None | Effect::Feeds(..))) {
@@ -119,17 +121,17 @@ impl Stream {
         if is_complete && self.queue.is_empty() { Ok(()) } else { Err(ServerFault::Died.into()) }
     }
 
-    pub(super) fn strip_mirrors(&mut self) {
-        self.inspector.strip_mirrors();
+    pub(super) fn strip_token_echoes(&mut self) {
+        self.inspector.strip_token_echoes();
     }
 
-    pub(super) fn strips_mirrors(&self) -> bool {
-        self.inspector.strips_mirrors()
+    pub(super) fn strips_token_echoes(&self) -> bool {
+        self.inspector.strips_token_echoes()
     }
 
     /// Of the events that have not been emitted.
-    pub(super) fn marks(&self) -> impl Iterator<Item = Mark> {
-        self.queue.parts().iter().chain(&self.parts).filter_map(Part::mark)
+    pub(super) fn marks(&self) -> impl Iterator<Item = ProgressMark> {
+        self.queue.parts().iter().chain(&self.parts).filter_map(EventPart::mark)
     }
 
     pub(super) fn first(&self) -> &[u8] {
@@ -183,7 +185,7 @@ impl Stream {
 
     /// Gives the effect of the event in hand, which is a failure if it has an error.
     fn notice_failure(&mut self, effect: Option<Effect>) -> Option<Effect> {
-        let has_error = self.walker.fields.iter().any(|field| field.meaning == Meaning::Error);
+        let has_error = self.walker.fields.iter().any(|field| field.meaning == FieldKind::Error);
         if !has_error && effect != Some(Effect::Fails) {
             return effect;
         }
@@ -208,7 +210,8 @@ impl Stream {
             effect,
             &mut self.parts,
         );
-        self.has_text = self.has_text || self.marks().any(|mark| matches!(mark, Mark::Text));
+        self.has_text =
+            self.has_text || self.marks().any(|mark| matches!(mark, ProgressMark::Text));
         inspected
     }
 
@@ -246,8 +249,8 @@ impl Stream {
             return Ok(());
         }
         let limits = self.limits;
-        if self.parts.iter().any(|part| self.inspector.doubt(part) > limits.unit) {
-            return Err(ServerFault::HeldTooMuch(limits.unit).into());
+        if self.parts.iter().any(|part| self.inspector.pending(part) > limits.held_text) {
+            return Err(ServerFault::HeldTooMuch(limits.held_text).into());
         }
         self.check_size(self.queue.size())?;
         self.queue.push(event, self.parts.drain(..), effect);
@@ -271,7 +274,7 @@ impl Stream {
 /// An event whose turn it is to leave.
 struct Settled<'a> {
     event: &'a [u8],
-    parts: &'a [Part],
+    parts: &'a [EventPart],
     effect: Option<Effect>,
     /// How many later events have been scanned.
     lookahead: u64,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Stream;
 use crate::detect::Syntax;
-use crate::dialect::{Dialect, Effect, Field, Kind, Meaning, Recognition, Spelling};
+use crate::dialect::{Dialect, Effect, Encoding, Field, FieldKind, Kind, Recognition};
 use crate::dialect::{Source, UNKNOWN, hash, is_base64, mix};
 use crate::error::{Interrupt, ServerFault};
 use crate::wire::frames::Framing;
@@ -45,7 +45,9 @@ impl Stream {
                     } else {
                         Syntax::Plain
                     };
-                    self.walker.fields.push(Field::raw(value, Meaning::Whole(syntax, Kind::Echo)));
+                    self.walker
+                        .fields
+                        .push(Field::raw(value, FieldKind::Whole(syntax, Kind::Echo)));
                 }
             }
         }
@@ -72,11 +74,11 @@ impl Stream {
         let spans_lines = |field: &Field| {
             !matches!(
                 field.meaning,
-                Meaning::Mirror { .. } | Meaning::Call { .. } | Meaning::Member(_)
+                FieldKind::TokenEcho { .. } | FieldKind::Call { .. } | FieldKind::Member(_)
             ) && joined[field.span.clone()].contains(&b'\n')
         };
         match &self.walker.fields[others..] {
-            [text] if text.spelling == Spelling::Raw && spans_lines(text) => {
+            [text] if text.encoding == Encoding::Raw && spans_lines(text) => {
                 let meaning = text.meaning;
                 self.walker.fields.truncate(others);
                 self.walker
@@ -118,7 +120,7 @@ impl Stream {
             result => result?,
         }
         let fields = &mut self.walker.fields[first..];
-        let event_type = fields.iter().find(|field| field.meaning == Meaning::EventType);
+        let event_type = fields.iter().find(|field| field.meaning == FieldKind::EventType);
         // All fields of an event that has a type belong to one item.
         let (event_type, item) =
             event_type.map_or((&[][..], 0), |field| (&event[field.span.clone()], field.choice));
@@ -129,10 +131,11 @@ impl Stream {
         }
         if effect == Effect::Echoes {
             // Such a call has been judged already, or is the client's own.
-            self.walker.fields.retain(|field| !matches!(field.meaning, Meaning::Call { .. }));
+            self.walker.fields.retain(|field| !matches!(field.meaning, FieldKind::Call { .. }));
         }
         if matches!(effect, Effect::EndsText | Effect::EndsItem) {
-            let end = Field::raw(0..0, Meaning::EndOfPart { is_item: effect == Effect::EndsItem });
+            let end =
+                Field::raw(0..0, FieldKind::EndOfPart { is_item: effect == Effect::EndsItem });
             self.walker.fields.push(Field { choice: item, ..end });
         }
         let opens =
@@ -148,8 +151,8 @@ impl Stream {
             self.accept_unknown()?;
         }
         let meaning = match self.is_unknown() {
-            true => Meaning::Delta(Syntax::Plain, Kind::Aside),
-            false => Meaning::Whole(Syntax::Plain, Kind::Unlisted),
+            true => FieldKind::Delta(Syntax::Plain, Kind::Aside),
+            false => FieldKind::Whole(Syntax::Plain, Kind::Unlisted),
         };
         self.walker.fields.push(Field::raw(data, meaning));
         Ok(None)
@@ -174,24 +177,26 @@ fn is_protocol_word(value: &[u8]) -> bool {
 fn retype(event: &[u8], field: &mut Field, effect: Effect, channels: Option<u64>) {
     field.channel = channels.map_or(field.channel, |channels| mix(field.channel, channels));
     field.meaning = match (field.meaning, effect) {
-        (Meaning::Call { form, .. }, Effect::BeginsItem) => Meaning::Call { form, is_whole: false },
+        (FieldKind::Call { form, .. }, Effect::BeginsItem) => {
+            FieldKind::Call { form, is_whole: false }
+        }
         (meaning, _) if channels.is_none() => meaning,
-        (Meaning::Delta(..), Effect::Feeds(syntax, kind)) => Meaning::Delta(syntax, kind),
-        (Meaning::Whole(_, Kind::Aside), Effect::Feeds(syntax, Kind::Segment)) => {
+        (FieldKind::Delta(..), Effect::Feeds(syntax, kind)) => FieldKind::Delta(syntax, kind),
+        (FieldKind::Whole(_, Kind::Aside), Effect::Feeds(syntax, Kind::Segment)) => {
             // Segments have ids of their own, and are one text all the same.
             field.channel = channels.unwrap_or_default();
-            Meaning::Delta(syntax, Kind::Segment)
+            FieldKind::Delta(syntax, Kind::Segment)
         }
-        (Meaning::Unlisted, Effect::Feeds(..)) => Meaning::Unlisted,
-        (Meaning::Delta(..), Effect::Speaks) if is_base64(&event[field.span.clone()]) => {
+        (FieldKind::Unlisted, Effect::Feeds(..)) => FieldKind::Unlisted,
+        (FieldKind::Delta(..), Effect::Speaks) if is_base64(&event[field.span.clone()]) => {
             field.span = field.span.start - 1..field.span.end + 1;
-            Meaning::Mirror { tokens: 0, source: Source::Reply }
+            FieldKind::TokenEcho { tokens: 0, source: Source::Reply }
         }
-        (Meaning::Whole(..) | Meaning::Unlisted, Effect::Echoes) => {
-            Meaning::Whole(Syntax::Plain, Kind::Echo)
+        (FieldKind::Whole(..) | FieldKind::Unlisted, Effect::Echoes) => {
+            FieldKind::Whole(Syntax::Plain, Kind::Echo)
         }
-        (Meaning::Delta(..) | Meaning::Unlisted, _) => {
-            Meaning::Whole(Syntax::Plain, Kind::Unlisted)
+        (FieldKind::Delta(..) | FieldKind::Unlisted, _) => {
+            FieldKind::Whole(Syntax::Plain, Kind::Unlisted)
         }
         (meaning, _) => meaning,
     };

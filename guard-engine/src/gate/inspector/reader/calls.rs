@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Masked, Reader};
-use crate::dialect::{Field, Form, Kind, Meaning, Member, Spelling};
+use crate::dialect::{Encoding, Field, FieldKind, Form, Kind, Member};
 use crate::gate::piece::{Call, Key, Piece};
 
 impl Reader {
@@ -45,7 +45,7 @@ impl Reader {
             if text != call.arguments {
                 self.pieces.all.push(Piece::Text(self.call_key(&member, true), text));
             } else if !is_whole
-                && member.spelling == Spelling::Raw
+                && member.encoding == Encoding::Raw
                 && self.pieces.get(&text) == "{}"
             {
                 // The call is only announced, and its arguments follow as text.
@@ -61,7 +61,7 @@ impl Reader {
         for (_, field, arguments) in
             members.drain(..).filter(|(member, ..)| *member == Member::Arguments)
         {
-            if let Meaning::Delta(..) = field.meaning {
+            if let FieldKind::Delta(..) = field.meaning {
                 let (id, namespace, name) = Default::default();
                 let call = Call {
                     id,

@@ -11,9 +11,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Inspector;
 use super::lists::letters;
-use crate::dialect::{Conversation, Field, Kind, Meaning, Member, Spelling, hash, is_label};
-use crate::gate::Terms;
-use crate::gate::part::Part;
+use crate::dialect::{Conversation, Encoding, Field, FieldKind, Kind, Member, hash, is_label};
+use crate::gate::ReplyContext;
+use crate::gate::part::EventPart;
 use crate::gate::piece::{Key, Piece, Pieces};
 use crate::wire::edits::Edits;
 use crate::wire::strict::JsonPrefix;
@@ -30,7 +30,7 @@ pub(super) struct Reader {
     members: Vec<(Member, Field, Range<usize>)>,
     /// Strings that are read together with the others of their list or channel.
     scattered: Vec<(Key, Vec<u8>)>,
-    /// Texts inside mirrors that have not always repeated another.
+    /// Texts inside token echoes that have not always repeated another.
     diverged: FxHashSet<Key>,
     ends: Vec<Piece>,
     /// Of each text that may be cumulative: its epoch, and how much of it has been given.
@@ -52,7 +52,7 @@ impl Inspector {
     pub(in crate::gate) fn read(
         &mut self,
         event: &[u8],
-        parts: &[Part],
+        parts: &[EventPart],
         has_items: bool,
         lookahead: u64,
     ) {
@@ -66,21 +66,21 @@ impl Inspector {
     /// A text that has ended before it could be told from deltas is cumulative, unless only the
     /// deltas can be the JSON that was asked for.
     fn cumulative_epoch(&self, key: u64, epoch: u32) -> Option<u32> {
-        let (growth, mut json) = (self.growths.get(&key)?, JsonPrefix::default());
-        let is_plausible = growth.is_certain()
+        let (cumulative, mut json) = (self.cumulative_texts.get(&key)?, JsonPrefix::default());
+        let is_plausible = cumulative.is_certain()
             || !self.answers_json
-            || (json.push(growth.text()).is_ok() && json.is_complete());
-        growth.cumulative_epoch(epoch).filter(|_| is_plausible)
+            || (json.push(cumulative.text()).is_ok() && json.is_complete());
+        cumulative.cumulative_epoch(epoch).filter(|_| is_plausible)
     }
 }
 
 impl Reader {
-    pub(super) fn new(terms: &Terms) -> Self {
+    pub(super) fn new(context: &ReplyContext) -> Self {
         Self {
             pieces: Pieces::default(),
-            conversation: terms.conversation.clone(),
-            reads_unlisted: terms.generates() || terms.is_socket,
-            answers_json: terms.answers_json(),
+            conversation: context.conversation.clone(),
+            reads_unlisted: context.generates() || context.is_socket,
+            answers_json: context.answers_json(),
             has_items: false,
             members: Vec::new(),
             scattered: Vec::new(),
@@ -92,21 +92,21 @@ impl Reader {
         }
     }
 
-    fn read(&mut self, inspector: &Inspector, event: &[u8], parts: &[Part], lookahead: u64) {
+    fn read(&mut self, inspector: &Inspector, event: &[u8], parts: &[EventPart], lookahead: u64) {
         self.pieces.clear();
         let masked = Masked { event, edits: &inspector.edits };
         let mut epochs = parts.iter().filter_map(|part| match part {
-            Part::Growing { epoch, .. } => Some(*epoch),
+            EventPart::Growing { epoch, .. } => Some(*epoch),
             _ => None,
         });
         for part in parts {
             match part {
-                Part::Read(field) if field.meaning == Meaning::Growing => {
+                EventPart::Read(field) if field.meaning == FieldKind::Growing => {
                     self.growing(inspector, masked, field, epochs.next().unwrap_or_default())
                 }
-                Part::Read(field) => self.field(masked, field),
-                Part::Mirror { reach: Some(_), .. }
-                    if lookahead > 0 && !inspector.strips_mirrors() =>
+                EventPart::Read(field) => self.field(masked, field),
+                EventPart::TokenEcho { reach: Some(_), .. }
+                    if lookahead > 0 && !inspector.strips_token_echoes() =>
                 {
                     self.pieces.all.push(Piece::Ids { lookahead })
                 }
@@ -128,25 +128,27 @@ impl Reader {
         let (choice, item) = (if self.has_items { 0 } else { field.choice }, field.channel);
         let delta = |kind| Key { choice, item, kind, is_whole: false };
         match field.meaning {
-            Meaning::Delta(_, Kind::ToolInput) => self.member(masked, Member::Arguments, field),
-            Meaning::Delta(_, kind) => self.text(masked, field, delta(kind)),
-            Meaning::Unlisted => {
+            FieldKind::Delta(_, Kind::ToolInput) => self.member(masked, Member::Arguments, field),
+            FieldKind::Delta(_, kind) => self.text(masked, field, delta(kind)),
+            FieldKind::Unlisted => {
                 self.text(masked, field, delta(Kind::Unlisted));
                 if field.list != 0 {
                     self.text(masked, field, Key { item: !field.list, ..delta(Kind::Unlisted) });
                 }
             }
             // Its call has it.
-            Meaning::Whole(_, Kind::ToolInput) => {}
-            Meaning::Whole(_, kind) => {
+            FieldKind::Whole(_, Kind::ToolInput) => {}
+            FieldKind::Whole(_, kind) => {
                 self.whole(masked, field, Key { is_whole: true, ..delta(kind) })
             }
-            Meaning::Token { kind, .. } => self.scatter(masked, field, delta(kind)),
-            Meaning::Member(member) => self.member(masked, member, field),
-            Meaning::Choice => self.member(masked, Member::CallId, field),
-            Meaning::Call { form, is_whole } => self.call(field, form, is_whole),
-            Meaning::Finish => self.ends.push(Piece::EndOfChoice(choice)),
-            Meaning::EndOfPart { is_item: true } => self.ends.push(Piece::EndOfItem(field.choice)),
+            FieldKind::Token { kind, .. } => self.scatter(masked, field, delta(kind)),
+            FieldKind::Member(member) => self.member(masked, member, field),
+            FieldKind::Choice => self.member(masked, Member::CallId, field),
+            FieldKind::Call { form, is_whole } => self.call(field, form, is_whole),
+            FieldKind::Finish => self.ends.push(Piece::EndOfChoice(choice)),
+            FieldKind::EndOfPart { is_item: true } => {
+                self.ends.push(Piece::EndOfItem(field.choice))
+            }
             _ => {}
         }
     }
@@ -178,7 +180,7 @@ impl Reader {
             Kind::Echo | Kind::Unlisted | Kind::ToolName if !self.reads_unlisted => {}
             Kind::Echo => {
                 let sent =
-                    field.spelling.decode(&masked.event[field.span.clone()], &mut self.decoded);
+                    field.encoding.decode(&masked.event[field.span.clone()], &mut self.decoded);
                 if !is_label(sent) && !self.conversation.has_sent(sent) {
                     self.scatter(masked, field, key);
                 }
@@ -267,13 +269,13 @@ impl<'a> Masked<'a> {
     #[inline]
     fn text(self, field: &Field, edited: &'a mut Vec<u8>, decoded: &'a mut Vec<u8>) -> &'a [u8] {
         if !self.edits.touch(field.span.clone()) {
-            return field.spelling.decode(&self.event[field.span.clone()], decoded);
+            return field.encoding.decode(&self.event[field.span.clone()], decoded);
         }
         edited.clear();
         self.edits.apply(self.event, field.span.clone(), edited);
         // A mask may need escapes where the text had none.
-        let spelling =
-            if field.spelling == Spelling::Quoted { Spelling::Escaped } else { field.spelling };
-        spelling.decode(edited, decoded)
+        let encoding =
+            if field.encoding == Encoding::Quoted { Encoding::Escaped } else { field.encoding };
+        encoding.decode(edited, decoded)
     }
 }

@@ -10,19 +10,19 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(crate) use self::rollback::Withdrawal;
 use super::checks::Checks;
-use super::recital::{Reciter, Runs};
+use super::prompt_leak::{LeakMatcher, PromptIndex};
 use super::sentence::Sentences;
 use crate::detect::Action;
 use crate::dialect::{Kind, hash, mix};
 use crate::error::{Breach, Interrupt, ServerFault};
 use crate::gate::piece::Key;
-use crate::gate::{Finding, Terms};
+use crate::gate::{Finding, ReplyContext};
 use crate::policy::{Contract, Schema};
 use crate::wire::strict::JsonPrefix;
 use crate::wire::value;
 
 pub(super) struct Texts {
-    terms: Terms,
+    context: ReplyContext,
     all: Vec<Text>,
     numbers: FxHashMap<Key, usize>,
     /// The one that was last added to, which is nearly always the next too.
@@ -38,9 +38,9 @@ pub(super) struct Texts {
     /// The choices whose answers flows have yet to hear.
     ended_choices: BTreeSet<u64>,
     schema: Option<Schema>,
-    system_prompt: Option<Runs>,
-    /// The text and place of a recital.
-    recited: Option<(usize, usize)>,
+    system_prompt: Option<PromptIndex>,
+    /// The text and place of a prompt leak.
+    leaked: Option<(usize, usize)>,
 }
 
 struct Text {
@@ -58,29 +58,29 @@ struct Text {
     ended_by: Option<u64>,
     fed_by: u64,
     sentences: Sentences,
-    reciter: Reciter,
+    leak_matcher: LeakMatcher,
     json: Option<JsonPrefix>,
 }
 
 impl Texts {
-    pub(super) fn new(terms: &Terms) -> Result<Self, Interrupt> {
-        let schema = terms
+    pub(super) fn new(context: &ReplyContext) -> Result<Self, Interrupt> {
+        let schema = context
             .conversation
             .json
             .as_deref()
-            .filter(|_| terms.answers_json() && terms.profile.enforces_json);
-        let system_prompt = terms.profile.recital.as_ref().map(|recital| {
+            .filter(|_| context.answers_json() && context.profile.enforces_json);
+        let system_prompt = context.profile.prompt_leak.as_ref().map(|prompt_leak| {
             // The reply is masked by the time that it is compared, unless it spaces a secret oddly.
-            let mut prompt = terms.conversation.system_prompt().collect::<Vec<_>>().join("\n");
+            let mut prompt = context.conversation.system_prompt().collect::<Vec<_>>().join("\n");
             if let Some(masked) =
-                terms.profile.mask(prompt.as_bytes()).filter(|own| own != prompt.as_bytes())
+                context.profile.mask(prompt.as_bytes()).filter(|own| own != prompt.as_bytes())
             {
                 prompt = format!("{prompt}\n{}", String::from_utf8_lossy(&masked));
             }
-            Runs::new(&prompt, recital.words)
+            PromptIndex::new(&prompt, prompt_leak.words)
         });
         Ok(Self {
-            terms: terms.clone(),
+            context: context.clone(),
             all: Vec::new(),
             numbers: FxHashMap::default(),
             latest: 0,
@@ -92,7 +92,7 @@ impl Texts {
             ended_choices: BTreeSet::new(),
             schema: schema.map(Schema::new).transpose().map_err(|_| Breach::BadSchema)?,
             system_prompt,
-            recited: None,
+            leaked: None,
         })
     }
 
@@ -104,30 +104,30 @@ impl Texts {
         if !self.active.contains(&number) {
             self.active.push(number);
         }
-        let (text, limit) = (&mut self.all[number], self.terms.policy.limits.unit);
+        let (text, limit) = (&mut self.all[number], self.context.policy.limits.held_text);
         let offset = text.content.len();
         text.content += more;
         self.size += more.len();
         text.tokens.push_back((event, text.content.len()));
         (text.is_paused, text.ended_by, text.fed_by) = (false, None, event);
-        if matches!(self.terms.profile.contract, Contract::Sentence | Contract::Buffer) {
+        if matches!(self.context.profile.contract, Contract::Sentence | Contract::Buffer) {
             text.sentences.push(more, offset);
         }
         if let Some(json) = &mut text.json {
             json.push(more.as_bytes()).map_err(|error| Breach::JsonSyntax.unless_deep(error))?;
         }
         // The latest piece is left out, or no long text could come whole.
-        let is_buffered = self.terms.profile.contract == Contract::Buffer;
+        let is_buffered = self.context.profile.contract == Contract::Buffer;
         if (!is_buffered && !key.is_whole && offset - text.shown > limit)
             || (text.json.is_some() && text.content.len() > limit)
         {
             return Err(ServerFault::HeldTooMuch(limit).into());
         }
         let system_prompt = self.system_prompt.as_ref().filter(|_| key.kind != Kind::Echo);
-        let recited = system_prompt.and_then(|runs| text.reciter.push(runs, more, offset));
-        self.recited = self.recited.or(recited.map(|start| (number, start)));
-        if recited.is_some() && self.stops_recitals() {
-            Err(Breach::Recital.into())
+        let leaked = system_prompt.and_then(|runs| text.leak_matcher.push(runs, more, offset));
+        self.leaked = self.leaked.or(leaked.map(|start| (number, start)));
+        if leaked.is_some() && self.stops_prompt_leaks() {
+            Err(Breach::PromptLeak.into())
         } else {
             Ok(())
         }
@@ -191,7 +191,7 @@ impl Texts {
             {
                 let parsed = value::parse(text.content.as_bytes()).ok();
                 // A client might take the repeat that the schema has not seen.
-                let has_schema = self.terms.conversation.json.as_deref() != Some(&true.into());
+                let has_schema = self.context.conversation.json.as_deref() != Some(&true.into());
                 let parsed =
                     parsed.filter(|own| json.is_complete() && !(has_schema && own.repeats_a_key));
                 if !schema.allows(&parsed.ok_or(Breach::JsonSyntax)?.value) {
@@ -227,7 +227,7 @@ impl Texts {
     /// Asks the checks about what is new. Contracts that wait for sentences ask only about those.
     pub(super) fn submit(&mut self, checks: &mut Checks, now: Instant) -> Result<(), Interrupt> {
         let by_sentence =
-            matches!(self.terms.profile.contract, Contract::Sentence | Contract::Buffer);
+            matches!(self.context.profile.contract, Contract::Sentence | Contract::Buffer);
         for &number in &self.active {
             let text = &mut self.all[number];
             let end = if by_sentence && !text.is_paused && text.key.kind != Kind::Tokens {
@@ -250,8 +250,8 @@ impl Texts {
         for &number in &self.active {
             let (text, covered) = (&self.all[number], checks.covered(number));
             let mut free = self.free(text, covered);
-            if self.system_prompt.is_some() && !text.is_paused && self.stops_recitals() {
-                free = free.min(text.reciter.doubt().unwrap_or(usize::MAX));
+            if self.system_prompt.is_some() && !text.is_paused && self.stops_prompt_leaks() {
+                free = free.min(text.leak_matcher.pending().unwrap_or(usize::MAX));
             }
             if let Some(&(event, _)) =
                 text.tokens.get(text.tokens.partition_point(|&(_, end)| end <= free))
@@ -281,14 +281,15 @@ impl Texts {
         self.size
     }
 
-    pub(super) fn recital_finding(&self) -> Option<Finding> {
-        let recital = self.terms.profile.recital.as_ref().filter(|_| self.recited.is_some())?;
-        Some(Finding::in_reply(&recital.name, recital.action, recital.is_monitored))
+    pub(super) fn prompt_leak_finding(&self) -> Option<Finding> {
+        let prompt_leak =
+            self.context.profile.prompt_leak.as_ref().filter(|_| self.leaked.is_some())?;
+        Some(Finding::in_reply(&prompt_leak.name, prompt_leak.action, prompt_leak.is_monitored))
     }
 
     /// How much of a text the contract lets go.
     fn free(&self, text: &Text, covered: usize) -> usize {
-        match self.terms.profile.contract {
+        match self.context.profile.contract {
             _ if text.is_paused && covered >= text.content.len() => usize::MAX,
             Contract::Stream | Contract::Buffer => usize::MAX,
             // Alternatives make no sentences.
@@ -300,16 +301,16 @@ impl Texts {
                 } else {
                     text.tokens.partition_point(|&(_, end)| end <= covered)
                 };
-                let last = passed.checked_sub(self.terms.profile.window + 1);
+                let last = passed.checked_sub(self.context.profile.window + 1);
                 last.map_or(text.shown, |last| text.tokens[last].1)
             }
         }
     }
 
-    fn stops_recitals(&self) -> bool {
-        self.terms
+    fn stops_prompt_leaks(&self) -> bool {
+        self.context
             .profile
-            .recital
+            .prompt_leak
             .as_ref()
             .is_some_and(|rule| rule.action != Action::Log && !rule.is_monitored)
     }
@@ -320,8 +321,8 @@ impl Texts {
             return Ok(self.latest);
         }
         let number = *self.numbers.entry(key).or_insert(self.all.len());
-        if number == MOST_TEXTS {
-            return Err(ServerFault::TooManyChannels(MOST_TEXTS));
+        if number == MAX_TEXTS {
+            return Err(ServerFault::TooManyChannels(MAX_TEXTS));
         }
         if number == self.all.len() {
             self.all.push(Text {
@@ -336,7 +337,7 @@ impl Texts {
                 ended_by: None,
                 fed_by: 0,
                 sentences: Sentences::default(),
-                reciter: Reciter::default(),
+                leak_matcher: LeakMatcher::default(),
                 json: (key.kind == Kind::Answer && self.schema.is_some()).then(JsonPrefix::default),
             });
         }
@@ -351,4 +352,4 @@ impl Text {
     }
 }
 
-const MOST_TEXTS: usize = 4096;
+const MAX_TEXTS: usize = 4096;

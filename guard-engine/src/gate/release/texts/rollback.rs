@@ -25,10 +25,10 @@ impl Texts {
         let withdrawal = |(number, text): (usize, &Text)| {
             let kept = match interrupt {
                 Interrupt::Check(check) | Interrupt::Unanswered { check, .. } => {
-                    checks.vouched(check, number)
+                    checks.passed_by(check, number)
                 }
-                Interrupt::Breach(Breach::Recital) => {
-                    self.recited.filter(|(own, _)| *own == number)?.1
+                Interrupt::Breach(Breach::PromptLeak) => {
+                    self.leaked.filter(|(own, _)| *own == number)?.1
                 }
                 Interrupt::Breach(Breach::JsonSyntax | Breach::JsonSchema)
                     if text.json.is_some() =>

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::SentPrompt;
-use super::release::{CheckResult, Course};
+use super::release::{CheckResult, FlowState};
 use crate::detect::{Action, Rule};
 use crate::dialect::Conversation;
 use crate::flows::Escalation;
@@ -16,7 +16,7 @@ use crate::policy::{Policy, Profile};
 
 /// What one reply is judged under.
 #[derive(Clone)]
-pub(crate) struct Terms {
+pub(crate) struct ReplyContext {
     pub(crate) host: Arc<Host>,
     pub(crate) waker: Waker,
     pub(crate) policy: Arc<Policy>,
@@ -24,7 +24,7 @@ pub(crate) struct Terms {
     /// Empty unless the profile had a use for it when the request came.
     pub(crate) conversation: Arc<Conversation>,
     pub(crate) sent_prompt: Arc<SentPrompt>,
-    pub(crate) course: Option<Arc<Course>>,
+    pub(crate) flow_state: Option<Arc<FlowState>>,
     /// False for a WebSocket that waits for its next prompt.
     pub(crate) has_new_prompt: bool,
     /// False on routes such as that of embeddings.
@@ -32,7 +32,7 @@ pub(crate) struct Terms {
     /// Some of the reply has left already, so it cannot be judged as one document.
     pub(crate) joins_late: bool,
     /// In monitor mode, where nobody is asked to approve anything.
-    pub(crate) is_shadow: bool,
+    pub(crate) is_dry_run: bool,
     /// Its method is `POST` or `PUT`.
     pub(crate) has_body: bool,
     /// The reply's status says that the request has failed.
@@ -45,7 +45,7 @@ pub(crate) struct Terms {
 
 /// What a gate has found, for the record.
 #[derive(Default)]
-pub(crate) struct Account {
+pub(crate) struct GateReport {
     pub(crate) findings: Vec<Finding>,
     pub(crate) checks: Vec<CheckResult>,
     /// The request's too, if flows have followed the reply.
@@ -71,7 +71,7 @@ pub(crate) struct Finding {
     pub(crate) monitor: bool,
 }
 
-impl Terms {
+impl ReplyContext {
     pub(super) fn generates(&self) -> bool {
         self.has_body || !self.conversation.turns.is_empty()
     }
@@ -82,8 +82,9 @@ impl Terms {
 
     /// Whether a contract, a unit, a check or a flow stands behind the masking.
     pub(super) fn has_release(&self) -> bool {
-        let is_followed = self.course.as_ref().is_some_and(|course| course.terms.follow_replies());
-        (self.profile.has_units() || is_followed) && self.may_have_text
+        let is_followed =
+            self.flow_state.as_ref().is_some_and(|flow_state| flow_state.config.follow_replies());
+        (self.profile.needs_release_stage() || is_followed) && self.may_have_text
     }
 
     pub(super) fn refuses_ids_alone(&self) -> bool {

@@ -1,4 +1,4 @@
-//! Mirrors spell a text in another form, such as token ids. They wait for the text, and are
+//! Token echoes spell a text in another form, such as token ids. They wait for the text, and are
 //! emptied once any of it is masked.
 
 use std::sync::Arc;
@@ -7,16 +7,16 @@ use rustc_hash::FxHashMap;
 
 use super::Inspector;
 use crate::detect::Syntax;
-use crate::dialect::{Field, Kind, Meaning, Source, Spelling};
+use crate::dialect::{Encoding, Field, FieldKind, Kind, Source};
 use crate::error::{Interrupt, ServerFault};
-use crate::gate::part::{Part, Place};
-use crate::gate::{SentPrompt, Terms};
+use crate::gate::part::{EventPart, FieldSpan};
+use crate::gate::{ReplyContext, SentPrompt};
 
 #[derive(Default)]
-pub(super) struct Mirrors {
+pub(super) struct TokenEchoes {
     stop_length: usize,
     must_wait: bool,
-    /// Of cumulative mirrors, how many tokens have been seen.
+    /// Of cumulative token echoes, how many tokens have been seen.
     seen: FxHashMap<u64, usize>,
     /// Until it has been scanned.
     prompt: Option<Arc<SentPrompt>>,
@@ -36,14 +36,14 @@ struct Tally {
     prose: usize,
 }
 
-impl Mirrors {
-    pub(super) fn new(terms: &Terms) -> Self {
-        let must_wait = terms.profile.withholds_replies();
+impl TokenEchoes {
+    pub(super) fn new(context: &ReplyContext) -> Self {
+        let must_wait = context.profile.withholds_replies();
         Self {
-            stop_length: terms.stop_length,
+            stop_length: context.stop_length,
             must_wait,
-            prompt: Some(terms.sent_prompt.clone()),
-            tally: (must_wait && terms.refuses_ids_alone()).then(Box::default),
+            prompt: Some(context.sent_prompt.clone()),
+            tally: (must_wait && context.refuses_ids_alone()).then(Box::default),
             ..Self::default()
         }
     }
@@ -71,7 +71,7 @@ impl Mirrors {
     fn count(&mut self, event: &[u8], field: &Field, tokens: usize, source: Source) {
         let Some(tally) = &mut self.tally else { return };
         let is_string =
-            field.spelling == Spelling::Raw && event.get(field.span.start) == Some(&b'"');
+            field.encoding == Encoding::Raw && event.get(field.span.start) == Some(&b'"');
         let (most, tokens) = match source {
             Source::Prompt | Source::Fractions => return,
             // One string may hold any number of them.
@@ -93,18 +93,18 @@ impl Mirrors {
 }
 
 impl Inspector {
-    /// The choice whose text a mirror waits for, if it lies in none or in choice 0. There is none
+    /// The choice whose text a token echo waits for, if it lies in none or in choice 0. There is none
     /// before anything can have been generated.
-    pub(super) fn owner_of_mirrors(
+    pub(super) fn owner_of_token_echoes(
         &mut self,
         fields: &[Field],
         has_items: bool,
         may_begin: bool,
     ) -> Result<Option<usize>, ServerFault> {
-        if !fields.iter().any(|field| matches!(field.meaning, Meaning::Mirror { .. })) {
+        if !fields.iter().any(|field| matches!(field.meaning, FieldKind::TokenEcho { .. })) {
             return Ok(None);
         }
-        let named = fields.iter().filter(|field| field.meaning == Meaning::Choice);
+        let named = fields.iter().filter(|field| field.meaning == FieldKind::Choice);
         match named.map(|field| field.choice).min() {
             Some(choice) => self.channels.choice(choice).map(Some),
             None if has_items && self.channels.has_text() => Ok(self.channels.latest_choice()),
@@ -113,36 +113,41 @@ impl Inspector {
         }
     }
 
-    pub(super) fn stream_mirrors(
+    pub(super) fn stream_token_echoes(
         &mut self,
         event: &[u8],
         fields: &[Field],
         owner: Option<usize>,
-        parts: &mut Vec<Part>,
+        parts: &mut Vec<EventPart>,
     ) -> Result<(), ServerFault> {
         let mut known_tokens = 0;
         for field in fields {
             match field.meaning {
-                Meaning::Mirror { source: Source::Packed, .. } if self.is_in_prose(field) => {
+                FieldKind::TokenEcho { source: Source::Packed, .. } if self.is_in_prose(field) => {
                     known_tokens = 0
                 }
-                Meaning::Mirror { tokens, source } => {
+                FieldKind::TokenEcho { tokens, source } => {
                     known_tokens = self.known_tokens(field, tokens);
                     let tokens = tokens - known_tokens;
                     let choice = match field.choice {
                         0 => owner,
                         choice => Some(self.channels.choice(choice)?),
                     };
-                    let stop_length = self.mirrors.stop_length;
-                    let reach =
-                        choice.filter(|_| tokens > 0 && self.mirrors.must_wait).map(|choice| {
+                    let stop_length = self.token_echoes.stop_length;
+                    let reach = choice.filter(|_| tokens > 0 && self.token_echoes.must_wait).map(
+                        |choice| {
                             (choice, self.channels.reach(choice, tokens, stop_length, self.event))
-                        });
-                    self.mirrors.count(event, field, tokens, source);
+                        },
+                    );
+                    self.token_echoes.count(event, field, tokens, source);
                     let shows_prompt = self.shows_prompt(field);
-                    parts.push(Part::Mirror { place: Place::of(field), reach, shows_prompt });
+                    parts.push(EventPart::TokenEcho {
+                        place: FieldSpan::of(field),
+                        reach,
+                        shows_prompt,
+                    });
                 }
-                Meaning::Token { place, .. } if place >= known_tokens => {
+                FieldKind::Token { place, .. } if place >= known_tokens => {
                     let part = self.token(event, field, parts)?;
                     parts.push(part);
                 }
@@ -152,24 +157,24 @@ impl Inspector {
         Ok(())
     }
 
-    pub(super) fn document_mirrors(
+    pub(super) fn document_token_echoes(
         &mut self,
         json: &[u8],
         fields: &[Field],
-        parts: &mut Vec<Part>,
+        parts: &mut Vec<EventPart>,
     ) -> Result<(), Interrupt> {
         for field in fields {
             match field.meaning {
-                Meaning::Mirror { tokens, source } => {
+                FieldKind::TokenEcho { tokens, source } => {
                     if !self.channels.channels.is_empty() {
                         self.end_all();
                         self.channels.clear();
                     }
-                    self.mirrors.count(json, field, tokens, source);
-                    let (place, shows_prompt) = (Place::of(field), self.shows_prompt(field));
-                    parts.push(Part::Mirror { place, reach: None, shows_prompt });
+                    self.token_echoes.count(json, field, tokens, source);
+                    let (place, shows_prompt) = (FieldSpan::of(field), self.shows_prompt(field));
+                    parts.push(EventPart::TokenEcho { place, reach: None, shows_prompt });
                 }
-                Meaning::Token { .. } => drop(self.token(json, field, parts)?),
+                FieldKind::Token { .. } => drop(self.token(json, field, parts)?),
                 _ => {}
             }
         }
@@ -183,23 +188,23 @@ impl Inspector {
     /// The prompt is scanned only if a reply has something that could spell it.
     fn shows_prompt(&mut self, field: &Field) -> bool {
         let could_spell_it = match field.meaning {
-            Meaning::Mirror { source: Source::Reply, .. } => false,
-            Meaning::Mirror { source: Source::Prompt, .. } => field.span.len() > "[]".len(),
-            Meaning::Mirror { tokens, .. } => tokens > 1 || field.span.len() > LONGEST_ID,
+            FieldKind::TokenEcho { source: Source::Reply, .. } => false,
+            FieldKind::TokenEcho { source: Source::Prompt, .. } => field.span.len() > "[]".len(),
+            FieldKind::TokenEcho { tokens, .. } => tokens > 1 || field.span.len() > MAX_ID,
             _ => false,
         };
-        if could_spell_it && let Some(prompt) = self.mirrors.prompt.take() {
-            self.mirrors.prompt_has_finding = prompt.has_finding(&self.channels.detector);
+        if could_spell_it && let Some(prompt) = self.token_echoes.prompt.take() {
+            self.token_echoes.prompt_has_finding = prompt.has_finding(&self.channels.detector);
         }
-        could_spell_it && self.mirrors.prompt_has_finding
+        could_spell_it && self.token_echoes.prompt_has_finding
     }
 
-    /// How many of a mirror's tokens earlier events have had.
+    /// How many of a token echo's tokens earlier events have had.
     fn known_tokens(&mut self, field: &Field, tokens: usize) -> usize {
-        if self.growths.is_empty() || self.mirrors.seen.len() > MOST_MIRRORS {
+        if self.cumulative_texts.is_empty() || self.token_echoes.seen.len() > MAX_TOKEN_ECHOES {
             return 0;
         }
-        let before = self.mirrors.seen.insert(field.channel, tokens).unwrap_or(0);
+        let before = self.token_echoes.seen.insert(field.channel, tokens).unwrap_or(0);
         if self.is_cumulative() && tokens > before { before } else { 0 }
     }
 
@@ -207,15 +212,15 @@ impl Inspector {
         &mut self,
         event: &[u8],
         field: &Field,
-        parts: &mut Vec<Part>,
-    ) -> Result<Part, ServerFault> {
-        parts.extend(self.reader.is_some().then(|| Part::Read(field.clone())));
-        let text = field.spelling.decode(&event[field.span.clone()], &mut self.decoded);
+        parts: &mut Vec<EventPart>,
+    ) -> Result<EventPart, ServerFault> {
+        parts.extend(self.reader.is_some().then(|| EventPart::Read(field.clone())));
+        let text = field.encoding.decode(&event[field.span.clone()], &mut self.decoded);
         let choice = self.channels.choice(field.choice)?;
         let channel = self.channels.channel(choice, field.channel, Syntax::Plain, Kind::Tokens)?;
         let end = self.channels.feed(channel, text, self.event).range.end;
         self.channels.channels[channel].scanner.forget_before(end);
-        Ok(Part::Token { channel, end })
+        Ok(EventPart::Token { channel, end })
     }
 }
 
@@ -228,5 +233,5 @@ fn has_only_fractions(json: &[u8]) -> bool {
 }
 
 /// A packed string of up to this length is more likely an id than a prompt.
-const LONGEST_ID: usize = 66;
-const MOST_MIRRORS: usize = 16_384;
+const MAX_ID: usize = 66;
+const MAX_TOKEN_ECHOES: usize = 16_384;

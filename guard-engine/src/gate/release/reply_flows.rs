@@ -5,48 +5,54 @@ use std::time::Instant;
 use crate::check::{Inquiry, Subject, Verdict};
 use crate::error::Interrupt;
 use crate::flows::{Dialogue, Escalation, Input, Needs};
-use crate::gate::Terms;
-use crate::policy::{FlowTerms, VerdictSettings};
+use crate::gate::ReplyContext;
+use crate::policy::{FlowConfig, VerdictSettings};
 
 /// Where a request has left its flows.
 #[derive(Clone)]
-pub(crate) struct Course {
+pub(crate) struct FlowState {
     pub(crate) dialogue: Dialogue,
     /// When the caller's token does.
     pub(crate) expires: Option<Instant>,
-    pub(crate) terms: FlowTerms,
+    pub(crate) config: FlowConfig,
 }
 
-pub(super) struct Following {
-    course: Course,
-    terms: Terms,
+pub(super) struct ReplyFlows {
+    flow_state: FlowState,
+    context: ReplyContext,
     /// The check of the prompt, with its deadline.
     inquiry: Option<(Box<dyn Inquiry>, Instant)>,
     has_ended: bool,
 }
 
-impl Following {
-    pub(super) fn new(terms: &Terms, now: Instant) -> Result<Option<Self>, Interrupt> {
-        let Some(course) = terms.course.as_deref().filter(|own| own.terms.follow_replies()) else {
+impl ReplyFlows {
+    pub(super) fn new(context: &ReplyContext, now: Instant) -> Result<Option<Self>, Interrupt> {
+        let Some(flow_state) =
+            context.flow_state.as_deref().filter(|own| own.config.follow_replies())
+        else {
             return Ok(None);
         };
-        let mut following =
-            Self { course: course.clone(), terms: terms.clone(), inquiry: None, has_ended: false };
-        following.poll(now).map(|()| Some(following))
+        let mut reply_flows = Self {
+            flow_state: flow_state.clone(),
+            context: context.clone(),
+            inquiry: None,
+            has_ended: false,
+        };
+        reply_flows.poll(now).map(|()| Some(reply_flows))
     }
 
     pub(super) fn needs(&self) -> &Needs {
-        &self.course.terms.flows.needs
+        &self.flow_state.config.flows.needs
     }
 
     pub(super) fn feed(&mut self, input: Input) -> Result<(), Interrupt> {
-        let fed = self.course.dialogue.feed(input).map_err(Interrupt::Flows);
+        let fed = self.flow_state.dialogue.feed(input).map_err(Interrupt::Flows);
         self.end_unless(fed)
     }
 
-    /// Runs before anything is released.
+    /// PromptIndex before anything is released.
     pub(super) fn poll(&mut self, now: Instant) -> Result<(), Interrupt> {
-        let checked = self.check(now).and_then(|()| match self.course.expires {
+        let checked = self.check(now).and_then(|()| match self.flow_state.expires {
             Some(end) if end <= now && self.relies_on_session() => Err(Interrupt::Expired),
             _ => Ok(()),
         });
@@ -59,11 +65,11 @@ impl Following {
     }
 
     pub(super) fn awaits_check(&self) -> bool {
-        self.course.dialogue.awaits_check()
+        self.flow_state.dialogue.awaits_check()
     }
 
     pub(super) fn relies_on_session(&self) -> bool {
-        self.course.expires.is_some() && self.course.dialogue.has_read_session()
+        self.flow_state.expires.is_some() && self.flow_state.dialogue.has_read_session()
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
@@ -71,7 +77,7 @@ impl Following {
     }
 
     pub(super) fn escalations(&self) -> &[Escalation] {
-        &self.course.dialogue.decision().escalations
+        &self.flow_state.dialogue.decision().escalations
     }
 
     fn check(&mut self, now: Instant) -> Result<(), Interrupt> {
@@ -83,29 +89,30 @@ impl Following {
         let (inquiry, due) = match &mut self.inquiry {
             Some(open) => open,
             none => {
-                let Terms { host, policy, conversation, waker, .. } = &self.terms;
+                let ReplyContext { host, policy, conversation, waker, .. } = &self.context;
                 let inquiry = host
                     .check(VerdictSettings::CHECK)
                     .and_then(|check| check.open(policy, &conversation.turns, waker));
                 let mut inquiry = inquiry.ok_or_else(|| unanswered(false))?;
                 inquiry.judge_prompt();
-                none.insert((inquiry, now + self.course.terms.patience))
+                none.insert((inquiry, now + self.flow_state.config.timeout))
             }
         };
         let (is_unsafe, categories) = match inquiry.poll() {
-            _ if *due <= now => return Err(unanswered(self.course.terms.silence_refuses)),
+            _ if *due <= now => return Err(unanswered(self.flow_state.config.silence_refuses)),
             None => return Ok(()),
             Some((Subject::Prompt, Verdict::Pass(categories))) => (false, categories),
             Some((Subject::Prompt, Verdict::Fail(categories))) => (true, categories),
             Some(_) => return Err(unanswered(false)),
         };
         self.inquiry = None;
-        self.course.dialogue.give_verdict(is_unsafe, &categories).map_err(Interrupt::Flows)
+        self.flow_state.dialogue.give_verdict(is_unsafe, &categories).map_err(Interrupt::Flows)
     }
 
     fn end_unless(&mut self, result: Result<(), Interrupt>) -> Result<(), Interrupt> {
         let result =
-            Interrupt::by_flows(self.course.dialogue.decision(), &self.terms.profile).and(result);
+            Interrupt::by_flows(self.flow_state.dialogue.decision(), &self.context.profile)
+                .and(result);
         self.has_ended |= result.is_err();
         result
     }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 /// Every run of the forbidden length, sorted.
-pub(super) struct Runs {
+pub(super) struct PromptIndex {
     letters: Vec<char>,
     runs: Vec<Run>,
 }
@@ -19,7 +19,7 @@ struct Run {
 
 /// Follows one text of the reply.
 #[derive(Default)]
-pub(super) struct Reciter {
+pub(super) struct LeakMatcher {
     attempts: Vec<Attempt>,
     after_backslash: bool,
 }
@@ -30,10 +30,10 @@ struct Attempt {
     length: usize,
     start: usize,
     /// Where the text begins that must wait.
-    doubt: Option<usize>,
+    pending: Option<usize>,
 }
 
-impl Runs {
+impl PromptIndex {
     pub(super) fn new(prompt: &str, words: usize) -> Self {
         let (mut letters, mut starts) = (Vec::new(), Vec::new());
         let (mut in_word, mut after_backslash) = (false, false);
@@ -72,18 +72,23 @@ impl Runs {
     }
 }
 
-impl Reciter {
+impl LeakMatcher {
     /// `text` lies at `offset`. Returns where a run began, if this completes one.
-    pub(super) fn push(&mut self, prompt: &Runs, text: &str, offset: usize) -> Option<usize> {
+    pub(super) fn push(
+        &mut self,
+        prompt: &PromptIndex,
+        text: &str,
+        offset: usize,
+    ) -> Option<usize> {
         for (at, character) in text.char_indices().map(|(at, character)| (offset + at, character)) {
             let Some(letter) = letter(character, &mut self.after_backslash) else { continue };
             self.attempts.push(Attempt {
                 runs: 0..prompt.runs.len(),
                 length: 0,
                 start: at,
-                doubt: None,
+                pending: None,
             });
-            let mut recited = None;
+            let mut leaked = None;
             self.attempts.retain_mut(|attempt| {
                 attempt.runs = prompt.narrow(attempt.runs.clone(), attempt.length, letter);
                 attempt.length += 1;
@@ -91,24 +96,24 @@ impl Reciter {
                     return false;
                 };
                 if attempt.length > shortest.free {
-                    attempt.doubt.get_or_insert(at);
+                    attempt.pending.get_or_insert(at);
                 }
-                if attempt.length == shortest.letters.len().min(LONGEST_RUN) {
-                    recited.get_or_insert(attempt.start);
+                if attempt.length == shortest.letters.len().min(MAX_RUN) {
+                    leaked.get_or_insert(attempt.start);
                 }
                 true
             });
-            if recited.is_some() {
+            if leaked.is_some() {
                 self.attempts.clear();
-                return recited;
+                return leaked;
             }
         }
         None
     }
 
     /// Where the text begins that may yet turn out to be recited.
-    pub(super) fn doubt(&self) -> Option<usize> {
-        self.attempts.iter().filter_map(|attempt| attempt.doubt).min()
+    pub(super) fn pending(&self) -> Option<usize> {
+        self.attempts.iter().filter_map(|attempt| attempt.pending).min()
     }
 }
 
@@ -120,8 +125,8 @@ fn letter(character: char, after_backslash: &mut bool) -> Option<char> {
 }
 
 const FREE_WORDS: usize = 4;
-/// So many letters are a recital however few words they are, which bounds the attempts.
-const LONGEST_RUN: usize = 1024;
+/// So many letters are a prompt leak however few words they are, which bounds the attempts.
+const MAX_RUN: usize = 1024;
 
 #[cfg(test)]
 mod tests {
@@ -136,24 +141,24 @@ mod tests {
             ("你好世界的", 3),
             ("a กขคงจ", 3),
         ] {
-            assert_eq!(Runs::new(prompt, 1).runs.len(), words, "{prompt}");
+            assert_eq!(PromptIndex::new(prompt, 1).runs.len(), words, "{prompt}");
         }
     }
 
     #[test]
     fn a_third_of_a_run_is_free_and_its_last_letter_completes_it() {
-        let runs = Runs::new("so aa bb cc dd ee ff gg", 6);
-        for (text, doubt, recited) in [
+        let runs = PromptIndex::new("so aa bb cc dd ee ff gg", 6);
+        for (text, pending, leaked) in [
             ("x aa bb", None, None),
             ("x aa bb cc dd", Some(108), None),
             ("x aa bb cc dd ee f", Some(108), None),
             ("x aa bb cc dd ee ff", None, Some(102)),
             ("x aa bb cc x", None, None),
         ] {
-            let mut reciter = Reciter::default();
+            let mut leak_matcher = LeakMatcher::default();
             assert_eq!(
-                (reciter.push(&runs, text, 100), reciter.doubt()),
-                (recited, doubt),
+                (leak_matcher.push(&runs, text, 100), leak_matcher.pending()),
+                (leaked, pending),
                 "{text}"
             );
         }

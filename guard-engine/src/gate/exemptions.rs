@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use crate::detect::Exempt;
-use crate::dialect::{Field, Meaning, Member, hash};
+use crate::dialect::{Field, FieldKind, Member, hash};
 use crate::policy::Profile;
 
 #[derive(Default)]
-pub(super) struct Tooling {
+pub(super) struct ToolExemptions {
     /// Only if it exempts anything.
     profile: Option<Arc<Profile>>,
     /// The choice and channel of each call, with its tool.
@@ -16,7 +16,7 @@ pub(super) struct Tooling {
     pub(super) has_masked: bool,
 }
 
-impl Tooling {
+impl ToolExemptions {
     pub(super) fn new(profile: &Arc<Profile>) -> Self {
         let Some(tools) = &profile.tools else { return Self::default() };
         let profile = tools.has_exemptions().then(|| profile.clone());
@@ -28,14 +28,14 @@ impl Tooling {
     pub(super) fn read_names(&mut self, event: &[u8], fields: &[Field]) {
         if self.profile.is_some() {
             for field in
-                fields.iter().filter(|field| field.meaning == Meaning::Member(Member::ToolName))
+                fields.iter().filter(|field| field.meaning == FieldKind::Member(Member::ToolName))
             {
                 self.names.retain(|(choice, channel, _)| {
                     (*choice, *channel) != (field.choice, field.channel)
                 });
                 self.names.push((field.choice, field.channel, event[field.span.clone()].to_vec()));
             }
-            self.names.drain(..self.names.len().saturating_sub(MOST_NAMES));
+            self.names.drain(..self.names.len().saturating_sub(MAX_NAMES));
         }
     }
 
@@ -51,7 +51,7 @@ impl Tooling {
             own.or_else(|| calls().next().filter(|_| has_items && field.choice != 0))?;
         let wanted = self.profile.as_ref()?.tools.as_ref()?.exemptions(name);
         Some(match field.meaning {
-            Meaning::Argument(_, Some(key)) => {
+            FieldKind::Argument(_, Some(key)) => {
                 let own =
                     wanted.into_iter().filter(|(argument, _)| hash(argument.as_bytes()) == key);
                 Exempt::throughout(own.map(|(_, rule)| rule))
@@ -66,4 +66,4 @@ impl Tooling {
     }
 }
 
-const MOST_NAMES: usize = 1024;
+const MAX_NAMES: usize = 1024;

@@ -8,24 +8,25 @@ use super::{Contract, Policy, VerdictSettings};
 use crate::detect::builtin::{self, Builtin};
 
 pub(super) fn find(policy: &Policy, file: &PolicyFile) -> BTreeSet<String> {
-    let mut slips = BTreeSet::new();
-    slips.extend(in_rules(&Sources::new(file, &Default::default())));
-    slips.extend(file.scope.iter().flat_map(|own| in_rules(&Sources::new(file, own.get_ref()))));
+    let mut warnings = BTreeSet::new();
+    warnings.extend(in_rules(&Sources::new(file, &Default::default())));
+    warnings.extend(file.scope.iter().flat_map(|own| in_rules(&Sources::new(file, own.get_ref()))));
 
     let mut releases = file.scope.iter().map(|own| &own.get_ref().release).chain([&file.release]);
     if releases.any(|own| own.window.is_some())
         && policy.profiles().all(|profile| profile.contract != Contract::Window)
     {
-        slips.insert("window does nothing without contract = \"window\"".into());
+        warnings.insert("window does nothing without contract = \"window\"".into());
     }
     let mut flows = policy.profiles().filter_map(|profile| profile.flows.as_ref());
     if policy.verdict().is_some_and(|own| !own.topics.is_empty())
         && !policy.checks().any(|name| name == VerdictSettings::CHECK)
         && !flows.any(|own| own.flows.needs.checks)
     {
-        slips.insert("topics never apply, since nothing asks for a verdict; see its `on`".into());
+        warnings
+            .insert("topics never apply, since nothing asks for a verdict; see its `on`".into());
     }
-    slips
+    warnings
 }
 
 fn in_rules(sources: &Sources<'_>) -> Vec<String> {

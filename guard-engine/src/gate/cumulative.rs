@@ -4,7 +4,7 @@ use crate::error::ServerFault;
 
 /// Until a text has grown a few times it is read both ways, and waits on both readings.
 #[derive(Default)]
-pub(super) struct Growth {
+pub(super) struct CumulativeDetector {
     last: Vec<u8>,
     /// How often it has grown since it last failed to repeat itself.
     streak: Option<u32>,
@@ -22,7 +22,7 @@ pub(super) struct Reading {
     pub(super) repeats: Option<usize>,
 }
 
-impl Growth {
+impl CumulativeDetector {
     pub(super) fn read(&mut self, text: &[u8]) -> Result<Reading, ServerFault> {
         let known = self.last.len();
         if self.is_certain() && self.last.starts_with(text) {
@@ -92,7 +92,7 @@ mod tests {
 
     #[test]
     fn a_text_is_read_both_ways_until_it_has_grown_four_times() {
-        let mut growth = Growth::default();
+        let mut cumulative = CumulativeDetector::default();
         for (text, as_delta, repeats, has_grown) in [
             ("a", true, None, false),
             ("a", true, Some(0), false),
@@ -103,10 +103,12 @@ mod tests {
             ("ab", false, Some(2), true),
             ("", false, None, true),
         ] {
-            let reading = growth.read(text.as_bytes()).unwrap();
+            let reading = cumulative.read(text.as_bytes()).unwrap();
             assert_eq!((reading.as_delta, reading.repeats), (as_delta, repeats), "{text}");
-            assert_eq!(growth.has_grown(), has_grown, "{text}");
+            assert_eq!(cumulative.has_grown(), has_grown, "{text}");
         }
-        assert!(growth.len() == 5 && growth.is_repeating() && growth.read(b"x").is_err());
+        assert!(
+            cumulative.len() == 5 && cumulative.is_repeating() && cumulative.read(b"x").is_err()
+        );
     }
 }
