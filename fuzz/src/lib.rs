@@ -16,11 +16,6 @@ pub use self::json::json;
 pub use self::ring::ring;
 pub use self::session::session;
 
-/// For `wire`.
-fn recycle(buffer: &mut Vec<u8>) {
-    buffer.clear();
-}
-
 /// The size of the pieces, and the input.
 fn cut(data: &[u8]) -> (usize, &[u8]) {
     data.split_first().map_or((1, data), |(&step, rest)| (usize::from(step % 64) + 1, rest))

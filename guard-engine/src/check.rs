@@ -6,7 +6,9 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use crate::Policy;
+pub use crate::dialect::Turn;
+use crate::policy::Policy;
+pub use crate::policy::Verdict;
 
 /// A source of judgements, shared by all sessions.
 pub trait Check: Send + Sync {
@@ -36,15 +38,6 @@ pub trait Inquiry: Send {
     fn poll(&mut self) -> Option<(Subject, Verdict)>;
 }
 
-/// A message of a request, after masking.
-#[derive(Clone, Debug, Eq, PartialEq)]
-pub struct Turn {
-    /// In lower case, as the request names it. A bare prompt is the `user`'s.
-    pub role: String,
-    /// All of its text, tool calls and results included.
-    pub text: String,
-}
-
 /// What an answer is about.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Subject {
@@ -59,15 +52,4 @@ pub enum Subject {
     },
     /// A text whose intent was asked for, by its number.
     Intent(usize),
-}
-
-/// What a check has found. A category is the check's own word, never text that it judged.
-#[derive(Clone, Debug, Eq, PartialEq)]
-pub enum Verdict {
-    /// It may leave. These categories are only recorded.
-    Pass(Vec<String>),
-    /// The reply must end.
-    Fail(Vec<String>),
-    /// The check cannot tell, and will not.
-    Error,
 }

@@ -4,7 +4,8 @@
 //! The guard repeats what the server has answered, a preflight included, and allows nothing more.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use parking_lot::Mutex;
 
 use crate::wire::http::{self, Headers};
 
@@ -17,11 +18,12 @@ pub(crate) struct CorsCache(Mutex<Known>);
 impl CorsCache {
     /// Learns from the server's reply to a request from this origin.
     pub(crate) fn note(&self, port: u16, origin: &[u8], status: u16, reply: Headers<'_>) {
-        let (allowed, mut lines) = (reply.first(ALLOW_ORIGIN), Vec::new());
+        let allowed = reply.first(ALLOW_ORIGIN);
+        let mut lines = Vec::new();
         for name in [ALLOW_ORIGIN, "Access-Control-Allow-Credentials", EXPOSE_HEADERS] {
             reply.values(name).for_each(|value| http::write_header(name, value, &mut lines));
         }
-        let mut known = self.lock();
+        let mut known = self.0.lock();
         let Some(allowed) = allowed.filter(|_| origin.len() + lines.len() <= MAX_ENTRY) else {
             // Servers leave the headers out of their own crashes and unknown routes.
             if status < 300 {
@@ -45,13 +47,9 @@ impl CorsCache {
 
     /// Appends the header lines for this origin, if the server is known to allow it.
     pub(crate) fn write(&self, port: u16, origin: &[u8], out: &mut Vec<u8>) {
-        let known = self.lock();
+        let known = self.0.lock();
         let lines = [origin, ANY].into_iter().find_map(|key| known.get(&(port, key.to_vec())));
         out.extend(lines.into_iter().flatten());
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Known> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use crate::caller::MAX_KEYS;
 use crate::dialect::FILTERED;
 use crate::flows::{Decision, RunError};
-use crate::policy::{MAX_KEYS, MAX_LINKS, MAX_PATTERNS, Policy, Profile};
+use crate::policy::{Policy, Profile};
+use crate::schema::{MAX_LINKS, MAX_PATTERNS};
 use crate::wire::body::MAX_OVERHEAD;
 use crate::wire::http::{MAX_HEAD, MAX_HEADERS};
 use crate::wire::json::JsonError;

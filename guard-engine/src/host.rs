@@ -1,18 +1,21 @@
 //! What all sessions of one daemon share.
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Instant, SystemTime};
 
+use arc_swap::ArcSwap;
+
+use crate::caller::Offender;
 use crate::check::Check;
 use crate::cors::CorsCache;
 use crate::policy::Policy;
-use crate::quarantine::{Offender, Quarantine};
+use crate::quarantine::Quarantine;
 
 /// The policy in force, the slow checks, and the memory that streams may hold.
 pub struct Host {
-    policy: Mutex<Arc<Policy>>,
+    policy: ArcSwap<Policy>,
     /// Counts reloads, so that a session sees one without taking the lock.
     generation: AtomicU64,
     checks: Vec<(String, Arc<dyn Check>)>,
@@ -36,7 +39,7 @@ impl Host {
     /// With no slow checks.
     pub fn new(policy: Arc<Policy>) -> Self {
         Self {
-            policy: Mutex::new(policy),
+            policy: ArcSwap::new(policy),
             generation: AtomicU64::new(0),
             checks: Vec::new(),
             calendar: None,
@@ -69,12 +72,12 @@ impl Host {
 
     /// The policy in force.
     pub fn policy(&self) -> Arc<Policy> {
-        self.policy.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.policy.load_full()
     }
 
     /// From now on nothing is released that `policy` has not judged too.
     pub fn reload(&self, policy: Arc<Policy>) {
-        *self.policy.lock().unwrap_or_else(PoisonError::into_inner) = policy;
+        self.policy.store(policy);
         self.generation.fetch_add(1, Ordering::Release);
     }
 

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod caller;
 pub mod check;
 mod cors;
 mod detect;
@@ -15,30 +16,19 @@ mod gate;
 mod host;
 mod policy;
 mod quarantine;
+mod rehearsal;
+mod schema;
 mod session;
 pub mod text;
+mod wildcard;
 mod wire;
 
+pub use caller::Offender;
 pub use detect::{Action, Finding, Redactor, RedactorError};
 pub use dialect::unlisted_fields;
-pub use flows::{Reaction, Rehearsal};
 pub use gate::Hold;
 pub use host::Host;
 pub use policy::{AuditSettings, Place, Protected, Service, Syslog, TlsFiles};
 pub use policy::{Policy, PolicyError, Protocol, Remote, Scorer, Topic, VerdictSettings};
-pub use quarantine::Offender;
+pub use rehearsal::{Reaction, Rehearsal};
 pub use session::{Allowance, Command, Origin, Record, ServerEnd, Session};
-
-/// Empties a buffer. It keeps its memory for the next event, unless one large event grew it.
-fn recycle(buffer: &mut Vec<u8>) {
-    if buffer.capacity() > 128 * 1024 {
-        *buffer = Vec::new();
-    }
-    buffer.clear();
-}
-
-/// For a list of large items that seldom has a second. A `Vec` would make room for four.
-fn push_sparingly<T>(list: &mut Vec<T>, item: T) {
-    list.reserve_exact(usize::from(list.is_empty()));
-    list.push(item);
-}

@@ -36,26 +36,21 @@ pub struct NotUnicode {
 
 /// Decodes UTF-8 or UTF-16, and drops a byte order mark.
 pub fn decode(bytes: &[u8]) -> Result<String, NotUnicode> {
-    let after = |valid: &str| NotUnicode { line: valid.matches('\n').count() + 1 };
-    let unit = match Encoding::of(bytes) {
-        Encoding::Utf16Le => u16::from_le_bytes,
-        Encoding::Utf16Be => u16::from_be_bytes,
-        Encoding::Utf8 => {
-            let Some(chunk) = bytes.utf8_chunks().next() else { return Ok(String::new()) };
-            return match chunk.invalid() {
-                [] => Ok(chunk.valid().trim_start_matches(BOM).to_owned()),
-                _ => Err(after(chunk.valid())),
-            };
-        }
+    let encoding = match Encoding::of(bytes) {
+        Encoding::Utf8 => encoding_rs::UTF_8,
+        Encoding::Utf16Le => encoding_rs::UTF_16LE,
+        Encoding::Utf16Be => encoding_rs::UTF_16BE,
     };
-    let (pairs, odd_byte) = bytes.as_chunks();
-    let mut text = String::new();
-    for character in char::decode_utf16(pairs.iter().map(|pair| unit(*pair))) {
-        text.push(character.ok().filter(|&own| own != '\0').ok_or_else(|| after(&text))?);
-    }
-    match odd_byte {
-        [] => Ok(text.trim_start_matches(BOM).to_owned()),
-        _ => Err(after(&text)),
+    let (text, has_errors) = encoding.decode_without_bom_handling(bytes);
+    // UTF-32 reads as UTF-16 with a NUL after each character.
+    let is_damage = |character| match character {
+        char::REPLACEMENT_CHARACTER => has_errors,
+        '\0' => encoding != encoding_rs::UTF_8,
+        _ => false,
+    };
+    match text.find(is_damage) {
+        Some(at) => Err(NotUnicode { line: text[..at].matches('\n').count() + 1 }),
+        None => Ok(text.trim_start_matches('\u{feff}').to_owned()),
     }
 }
 
@@ -66,22 +61,6 @@ pub fn is_deceptive(character: char) -> bool {
         || crate::detect::is_invisible(character)
 }
 
-/// Whether `text` is `pattern`, in which each `*` stands for any run of bytes.
-pub(crate) fn matches_wildcards(pattern: &[u8], text: &[u8]) -> bool {
-    let mut parts = pattern.split(|&byte| byte == b'*');
-    let Some(mut rest) = parts.next().and_then(|first| text.strip_prefix(first)) else {
-        return false;
-    };
-    let Some(last) = parts.next_back() else { return rest.is_empty() };
-    for part in parts {
-        let Some(at) = memchr::memmem::find(rest, part) else { return false };
-        rest = &rest[at + part.len()..];
-    }
-    rest.ends_with(last)
-}
-
-const BOM: char = '\u{feff}';
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -89,38 +68,20 @@ mod tests {
     #[test]
     fn reads_each_unicode_encoding() {
         let text = "ab é\r\n😀";
-        for marked in [text.to_owned(), format!("{BOM}{text}")] {
+        for marked in [text.to_owned(), format!("\u{feff}{text}")] {
             let little: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
             let big: Vec<u8> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
             for bytes in [marked.as_bytes(), &little, &big] {
                 assert_eq!(decode(bytes).unwrap(), text);
             }
         }
-        for marked in [text.to_owned(), format!("{BOM}{text}")] {
+        for marked in [text.to_owned(), format!("\u{feff}{text}")] {
             for bytes in [u32::to_le_bytes, u32::to_be_bytes] {
-                let wide: Vec<u8> = marked.chars().flat_map(|own| bytes(own.into())).collect();
+                let wide: Vec<u8> =
+                    marked.chars().flat_map(|character| bytes(character.into())).collect();
                 assert!(decode(&wide).is_err(), "{wide:?}");
             }
         }
         assert_eq!(decode(b"a\ncaf\xe9").unwrap_err().line, 2);
-    }
-
-    #[test]
-    fn wildcards() {
-        for (pattern, text, expected) in [
-            ("/a", "/a", true),
-            ("/a", "/ab", false),
-            ("/a/*", "/a/b/c", true),
-            ("*/c", "/a/b/c", true),
-            ("a*b*c", "a-c-b", false),
-            ("ab*ba", "aba", false),
-            ("*", "", true),
-        ] {
-            assert_eq!(
-                matches_wildcards(pattern.as_bytes(), text.as_bytes()),
-                expected,
-                "{pattern} {text}"
-            );
-        }
     }
 }

@@ -78,7 +78,7 @@ impl Decoder {
         self.words.clear();
     }
 
-    /// Returns how many bytes it used. PromptIndex that need no change are emitted where they lie.
+    /// Returns how many bytes it used. Runs that need no change are emitted where they lie.
     fn decode(&mut self, text: &[u8], is_last: bool, emit: &mut impl FnMut(&[u8])) -> usize {
         if self.syntax == Syntax::Plain && text.is_ascii() {
             self.offsets.copy(text.len());

@@ -1,4 +1,4 @@
-//! PromptIndex a program over a text, a character at a time, from every start at once.
+//! Runs a program over a text, a character at a time, from every start at once.
 //!
 //! A character that can be read in several ways forks each attempt: as it is written, as its ASCII
 //! form, or passed over. So offsets stay those of the text, and no reading can hide another.

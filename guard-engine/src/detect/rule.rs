@@ -4,7 +4,7 @@ use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use super::character;
-use crate::text::matches_wildcards;
+use crate::wildcard::matches_wildcards;
 
 #[derive(Clone)]
 pub(crate) struct Rule {

@@ -21,6 +21,7 @@ use std::sync::{LazyLock, OnceLock};
 
 use serde_json::{Value, json};
 
+pub use self::conversation::Turn;
 pub(crate) use self::conversation::{Conversation, Message};
 pub(crate) use self::ending::{Event, Progress, ProgressMark};
 pub(crate) use self::field::{Encoding, Field, FieldKind, Source, hash, mix};
@@ -39,7 +40,7 @@ pub(crate) use self::tensors::{JSON_LENGTH_HEADER, Tensors};
 pub use self::unlisted::unlisted_fields;
 pub(crate) use self::walk::Walker;
 use crate::detect::Syntax;
-use crate::text::matches_wildcards;
+use crate::wildcard::matches_wildcards;
 use crate::wire::json::JsonError;
 
 pub(crate) struct Dialect {

@@ -122,7 +122,7 @@ impl Dialogue {
         &self.host.decision
     }
 
-    pub(super) fn decision_mut(&mut self) -> &mut Decision {
+    pub(crate) fn decision_mut(&mut self) -> &mut Decision {
         &mut self.host.decision
     }
 

@@ -10,7 +10,6 @@ mod machine;
 mod operators;
 mod pattern;
 mod program;
-mod rehearsal;
 mod replay;
 mod syntax;
 mod value;
@@ -22,7 +21,6 @@ use self::dialogue::{CALL, GROWTH, REPLY};
 pub(crate) use self::dialogue::{Dialogue, Input};
 pub(crate) use self::machine::RunError;
 use self::program::Program;
-pub use self::rehearsal::{Reaction, Rehearsal};
 use self::replay::Cache;
 pub(crate) use self::replay::Replay;
 use self::value::Value;
@@ -86,7 +84,7 @@ impl Flows {
         warnings
     }
 
-    fn uncached(&self) -> Self {
+    pub(crate) fn uncached(&self) -> Self {
         let (program, common, needs) =
             (self.program.clone(), self.common.clone(), self.needs.clone());
         Self { program, common, cache: Cache::new(CACHE_BYTES), needs }

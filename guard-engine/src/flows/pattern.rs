@@ -6,7 +6,7 @@ use regex::{Regex, RegexBuilder};
 
 use super::value::Value;
 
-/// PromptIndex of whole words, in any case and with any punctuation between them.
+/// Runs of whole words, in any case and with any punctuation between them.
 #[derive(PartialEq)]
 pub(super) struct Phrases(Vec<String>);
 

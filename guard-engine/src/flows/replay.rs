@@ -3,8 +3,9 @@
 
 use std::collections::HashMap;
 use std::mem;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use super::Flows;
@@ -84,10 +85,14 @@ impl Replay {
 
     /// The messages whose intent [`run`](Self::run) needs.
     pub(crate) fn unknown(&self) -> impl Iterator<Item = &str> {
-        let messages = self.messages[self.known..].iter().map(|(_, message)| message);
-        messages
+        self.unheard()
             .filter(|own| own.is_users() && self.flows.program.has_intents)
             .map(|own| &*own.text)
+    }
+
+    /// The messages that [`run`](Self::run) will put through the flows.
+    pub(crate) fn unheard(&self) -> impl Iterator<Item = &Message> {
+        self.messages[self.known..].iter().map(|(_, message)| message)
     }
 
     /// Also gives the places of the earlier messages that the server must not see.
@@ -159,7 +164,7 @@ impl Cache {
 
     /// The last of the keys that it has.
     fn find(&self, keys: &[Key]) -> Option<(usize, Arc<Stage>)> {
-        let cache = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let cache = self.0.lock();
         let find =
             |(number, key)| Some((number, cache.young.get(key).or(cache.old.get(key))?.clone()));
         keys.iter().enumerate().rev().find_map(find)
@@ -169,7 +174,7 @@ impl Cache {
         let (size, stage) = (stage.dialogue.size(), Arc::new(stage.clone()));
         // Freed after the lock is.
         let mut _dropped = HashMap::new();
-        let cache = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let cache = &mut *self.0.lock();
         if size <= cache.budget / 2 && !cache.young.contains_key(&key) {
             if cache.size + size > cache.budget / 2 {
                 _dropped = mem::replace(&mut cache.old, mem::take(&mut cache.young));

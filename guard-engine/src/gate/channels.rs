@@ -82,7 +82,7 @@ impl Channels {
     pub(super) fn choice(&mut self, key: u64) -> Result<usize, ServerFault> {
         let number = self.choice_numbers.of(key)?;
         if number == self.choices.len() {
-            crate::push_sparingly(&mut self.choices, Choice::default());
+            push_sparingly(&mut self.choices, Choice::default());
         }
         Ok(number)
     }
@@ -98,7 +98,7 @@ impl Channels {
         if number == self.channels.len() {
             let (scanner, masker) = (Scanner::new(syntax), Masker::default());
             let channel = Channel { scanner, masker, kind, fed_by: 0 };
-            crate::push_sparingly(&mut self.channels, channel);
+            push_sparingly(&mut self.channels, channel);
             self.choices[choice].channels.push(number);
         }
         Ok(number)
@@ -251,6 +251,12 @@ impl Numbers {
         self.all.clear();
         self.last = None;
     }
+}
+
+/// Most replies have one choice with one text, and a `Vec` would make room for four.
+fn push_sparingly<T>(list: &mut Vec<T>, item: T) {
+    list.reserve_exact(usize::from(list.is_empty()));
+    list.push(item);
 }
 
 /// Room for 128 choices with 20 alternatives each, as text and as bytes.

@@ -8,7 +8,7 @@ use crate::dialect::{DOCUMENT, TEXTLESS, Table, Tensors, Walker};
 use crate::error::Interrupt;
 use crate::wire::json::JsonError;
 
-/// Approval whole, so that an abort is a real 422. A large one leaves in instalments, unless a check
+/// Held whole, so that an abort is a real 422. A large one leaves in instalments, unless a check
 /// needs it whole, or it has logprobs or ids, which text further on may yet condemn.
 pub(super) struct Document {
     table: &'static Table,

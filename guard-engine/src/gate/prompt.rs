@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use super::inspector::Inspector;
 use super::{Finding, SentPrompt};
+use crate::caller::Caller;
 use crate::detect::Syntax;
 use crate::dialect::{
     Conversation, Dialect, Field, FieldKind, Kind, REQUEST, Switch, Tensors, Walker,
 };
 use crate::dialect::{gives_ids_by_default, is_prompt_key, may_have_text};
 use crate::error::ClientFault;
-use crate::policy::{Caller, Policy, Profile};
+use crate::policy::{Policy, Profile};
 use crate::wire::edits::Edits;
 use crate::wire::json::JsonError;
 use crate::wire::sse::BOM;

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::dialect::Effect;
+use crate::wire::buffer::recycle;
 
 /// Each event has some parts of type `EventPart` with it.
 pub(super) struct Queue<EventPart> {
@@ -69,7 +70,7 @@ impl<EventPart> Queue<EventPart> {
     pub(super) fn clear(&mut self) {
         self.events.clear();
         self.parts.clear();
-        crate::recycle(&mut self.bytes);
+        recycle(&mut self.bytes);
         self.gone = Lengths::default();
     }
 

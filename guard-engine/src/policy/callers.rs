@@ -1,24 +1,14 @@
-//! Who is calling, and who is shut out.
+//! The `[callers]` and `[quarantine]` tables.
 
 use std::net::IpAddr;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use sha2::{Digest, Sha256};
 
+use super::SpannedError;
 use super::file::{CallersTable, Identity, QuarantineTable};
 use super::values::{Strings, parse_each};
-use super::{SpannedError, hex};
-use crate::quarantine::{Offender, key_hash};
-
-#[derive(Clone)]
-pub(crate) struct Caller {
-    pub(crate) address: IpAddr,
-    /// The port that it dialled.
-    pub(crate) port: u16,
-    /// The SHA-256 of each API key that it shows. The server may take any one of them.
-    pub(crate) keys: Vec<String>,
-}
+use crate::caller::{Caller, Offender, key_hash};
 
 /// Callers who get nothing.
 pub(super) struct Revoked {
@@ -36,15 +26,6 @@ pub(crate) struct QuarantineConfig {
     shared_keys: Vec<String>,
 }
 
-impl Caller {
-    pub(crate) fn add_key(&mut self, key: &[u8]) {
-        let hash = hex(&Sha256::digest(key));
-        if !key.is_empty() && self.keys.len() <= MAX_KEYS && !self.keys.contains(&hash) {
-            self.keys.push(hash);
-        }
-    }
-}
-
 impl Revoked {
     pub(super) fn new(table: &CallersTable) -> Result<Self, SpannedError> {
         Ok(Self { keys: keys(&table.revoked_keys)?, networks: networks(&table.revoked_addresses)? })
@@ -58,11 +39,9 @@ impl Revoked {
 
 impl QuarantineConfig {
     pub(super) fn new(table: Option<&QuarantineTable>) -> Result<Self, SpannedError> {
-        let (offences, none) = (
-            table.map(|own| own.offences.map_or(3, |count| count.0 as usize)),
-            QuarantineTable::default(),
-        );
-        let table = table.unwrap_or(&none);
+        let offences = table.map(|table| table.offences.map_or(3, |count| count.0 as usize));
+        let defaults = QuarantineTable::default();
+        let table = table.unwrap_or(&defaults);
         Ok(Self {
             offences,
             within: Duration::from_millis(table.within_ms.map_or(600_000, |time| time.0)),
@@ -106,6 +85,3 @@ pub(super) fn networks(list: &Strings) -> Result<Vec<IpNet>, SpannedError> {
     let network = |text: &str| text.parse().ok().or(text.parse::<IpAddr>().ok().map(IpNet::from));
     parse_each(list, "expected an address, or a range such as 10.0.0.0/8", network)
 }
-
-/// Each could become an offender, and fill the table of those.
-pub(crate) const MAX_KEYS: usize = 8;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::SpannedError;
 use super::file::LimitsTable;
 use super::values::Size;
-use crate::text::matches_wildcards;
+use crate::wildcard::matches_wildcards;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {

@@ -6,7 +6,6 @@ mod flows;
 mod limits;
 mod profile;
 mod rules;
-mod schema;
 mod scope;
 mod service;
 mod token;
@@ -23,19 +22,19 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
+pub(crate) use self::callers::QuarantineConfig;
 use self::callers::Revoked;
-pub(crate) use self::callers::{Caller, MAX_KEYS, QuarantineConfig};
 pub(crate) use self::file::Contract;
 use self::file::{ClientEnding, Mode, PolicyFile, ScopeTable, TokenIds, UnknownStreams};
 pub(crate) use self::flows::FlowConfig;
 pub(crate) use self::limits::Limits;
 use self::limits::{Routes, Timeouts};
 pub(crate) use self::profile::{CheckConfig, Profile};
-pub(crate) use self::schema::{MAX_LINKS, MAX_PATTERNS, Schema};
 use self::scope::Selector;
 pub use self::service::{AuditSettings, Place, Protected, Service, Syslog, TlsFiles};
 pub(crate) use self::tools::Tools;
-pub use self::verdict::{Protocol, Remote, Scorer, Topic, VerdictSettings};
+pub use self::verdict::{Protocol, Remote, Scorer, Topic, Verdict, VerdictSettings};
+use crate::caller::Caller;
 use crate::detect::{Redactor, Syntax};
 use crate::text;
 
@@ -198,7 +197,7 @@ impl Policy {
             verdict,
             service: Service::new(&file, read)?,
             quarantine: QuarantineConfig::new(file.quarantine.as_ref())?,
-            revision: hex(&hash.take().finalize()[..6]),
+            revision: hex::encode(&hash.take().finalize()[..6]),
             mode: file.mode,
             limits: Limits::new(&file.limits),
             timeouts: Timeouts::new(&file.limits),
@@ -272,12 +271,4 @@ fn read_text(path: &toml::Spanned<String>, read: ReadFile<'_>) -> Result<String,
         SpannedError::new(path.span(), format_args!("cannot read {}: {cause}", path.get_ref()))
     };
     text::decode(&read(path.get_ref()).map_err(|error| fail(&error))?).map_err(|error| fail(&error))
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes
-        .iter()
-        .flat_map(|byte| [byte >> 4, byte & 15])
-        .filter_map(|digit| char::from_digit(digit.into(), 16))
-        .collect()
 }

@@ -3,11 +3,12 @@
 use ipnet::IpNet;
 use toml::Spanned;
 
-use super::callers::{Caller, keys, networks};
+use super::callers::{keys, networks};
 use super::file::ScopeTable;
 use super::values::parse_each;
 use super::{SpannedError, rules};
-use crate::text::matches_wildcards;
+use crate::caller::Caller;
+use crate::wildcard::matches_wildcards;
 
 /// Each list that is not empty must have an entry that fits.
 pub(super) struct Selector {

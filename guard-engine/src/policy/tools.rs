@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use super::file::{ToolsTable, WhenMasked};
 use super::values::List;
-use super::{ReadFile, Schema, SpannedError, read_text};
+use super::{ReadFile, SpannedError, read_text};
 use crate::detect::Detector;
-use crate::text::matches_wildcards;
+use crate::schema::Schema;
+use crate::wildcard::matches_wildcards;
 
 pub(crate) struct Tools {
     /// Against the request's own list of tools and their schemas.

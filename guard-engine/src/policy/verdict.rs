@@ -8,7 +8,17 @@ use toml::Spanned;
 use super::file::{CheckTable, OnDeadline, Side};
 use super::values::{Between, List, Share};
 use super::{ReadFile, SpannedError, read_text, rules};
-use crate::check::Verdict;
+
+/// What a check has found. A category is the check's own word, never text that it judged.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum Verdict {
+    /// It may leave. These categories are only recorded.
+    Pass(Vec<String>),
+    /// The reply must end.
+    Fail(Vec<String>),
+    /// The check cannot tell, and will not.
+    Error,
+}
 
 /// How to reach and to read the guard model.
 #[derive(Debug)]

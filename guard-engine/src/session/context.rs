@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 use super::Origin;
 use super::record::{End, Record, Traffic};
 use super::summary::RequestInfo;
+use crate::caller::Caller;
 use crate::check::Inquiry;
 use crate::dialect::may_have_text;
 use crate::error::{Breach, ClientFault, Interrupt};
 use crate::gate::{GateReport, ReplyContext};
 use crate::host::Host;
-use crate::policy::{Caller, Policy, VerdictSettings};
+use crate::policy::{Policy, VerdictSettings};
 
 #[derive(Clone)]
 pub(super) struct Context {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::record::Traffic;
 use super::summary::RequestInfo;
 use crate::wire::body::{self, BodyLength};
+use crate::wire::buffer::recycle;
 use crate::wire::http;
 
 pub(super) struct Delivery {
@@ -54,7 +55,7 @@ impl Delivery {
             sink.traffic.released += self.released.len() as u64;
             sink.traffic.first_release_at.get_or_insert(sink.now);
             write(framing, &self.released, sink.out);
-            crate::recycle(&mut self.released);
+            recycle(&mut self.released);
         }
         self.last_at = sink.now;
         framing

@@ -9,10 +9,11 @@ use super::reply::Step;
 use super::socket::{Socket, outputs};
 use super::{Closing, Command, Server, ServerEnd, Session, State};
 use crate::error::{Interrupt, ServerFault};
+use crate::wire::buffer::recycle;
 use crate::wire::http::HeadBuffer;
 
 impl Session {
-    /// PromptIndex before anything can be released, so nothing leaves under a policy or an authority that
+    /// Runs before anything can be released, so nothing leaves under a policy or an authority that
     /// has been revoked.
     #[inline]
     pub(super) fn refresh(&mut self, now: Instant) {
@@ -235,7 +236,7 @@ impl Session {
     }
 
     pub(super) fn reset_server(&mut self) {
-        crate::recycle(&mut self.to_server);
+        recycle(&mut self.to_server);
         if mem::replace(&mut self.server, Server::None) != Server::None {
             self.commands.push_back(Command::ResetServer);
         }

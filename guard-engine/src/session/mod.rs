@@ -35,6 +35,7 @@ use self::socket::Socket;
 use crate::error::{ClientFault, ServerFault};
 use crate::gate::Gate;
 use crate::host::{Host, MemoryReservation};
+use crate::wire::buffer::recycle;
 use crate::wire::http::HeadBuffer;
 
 /// The state of one client connection.
@@ -173,7 +174,7 @@ impl Session {
     /// Replaces the content of `buffer`, which must have been sent, with the next bytes for the
     /// client. It is left empty if there are none.
     pub fn poll_client(&mut self, buffer: &mut Vec<u8>, now: Instant) {
-        crate::recycle(buffer);
+        recycle(buffer);
         mem::swap(buffer, &mut self.to_client);
         self.sent += buffer.len() as u64;
         if buffer.len() >= HIGH_WATER {
@@ -199,7 +200,7 @@ impl Session {
 
     /// The same, for the server.
     pub fn poll_server(&mut self, buffer: &mut Vec<u8>) {
-        crate::recycle(buffer);
+        recycle(buffer);
         mem::swap(buffer, &mut self.to_server);
         if self.upload.is_none() && matches!(self.state, State::Exchange(_)) {
             // No more is sent for as long as the reply takes.

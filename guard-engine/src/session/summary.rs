@@ -6,9 +6,10 @@ use std::time::Instant;
 use percent_encoding::percent_decode_str;
 
 use super::context::Context;
+use crate::caller::Caller;
 use crate::dialect::SyntheticReply;
 use crate::gate::{FlowState, Prompt};
-use crate::policy::{Caller, Limits};
+use crate::policy::Limits;
 use crate::quarantine::Attempt;
 use crate::wire::http::Headers;
 use crate::wire::multipart;

@@ -1,5 +1,7 @@
 //! Cuts a stream into events. An event is parsed where it lies; only an unfinished one is copied.
 
+use super::buffer::recycle;
+
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Framing {
     /// Server-sent events: up to and including a blank line.
@@ -40,7 +42,7 @@ impl Framer {
             } else {
                 self.tail.extend_from_slice(event);
                 each(&self.tail)?;
-                crate::recycle(&mut self.tail);
+                recycle(&mut self.tail);
             }
         }
         self.tail.extend_from_slice(bytes);

@@ -1,6 +1,7 @@
 //! Framing and syntax. Nothing here knows of rules or of what a field means.
 
 pub(crate) mod body;
+pub(crate) mod buffer;
 pub(crate) mod compress;
 pub(crate) mod edits;
 pub(crate) mod escape;

@@ -2,6 +2,7 @@
 
 use std::io::Cursor;
 
+use super::buffer::recycle;
 use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::{Data, OpCode};
 
@@ -47,7 +48,7 @@ impl MessageReader {
 
     pub(crate) fn push(&mut self, bytes: &[u8]) {
         if self.position == self.input.len() {
-            crate::recycle(&mut self.input);
+            recycle(&mut self.input);
         } else {
             self.input.drain(..self.position);
         }
@@ -85,7 +86,7 @@ impl MessageReader {
 
             let message = if is_control { &mut self.control } else { &mut self.data };
             if !continues {
-                crate::recycle(message);
+                recycle(message);
                 message.push(header.opcode.into());
             }
             extend_masked(message, payload, header.mask);

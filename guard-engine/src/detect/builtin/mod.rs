@@ -2,7 +2,7 @@
 //!
 //! A detector is one or more `[[form]]` tables of one name:
 //!
-//! | Key | FieldKind |
+//! | Key | Meaning |
 //! |---|---|
 //! | `value` | A regex over bytes. `<<name>>` stands for an entry of `[parts]`. |
 //! | `context` | A regex for what must come right before it, which is neither held nor masked. |

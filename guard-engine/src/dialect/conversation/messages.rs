@@ -6,8 +6,16 @@ use serde_json::{Value, json};
 
 use super::Conversation;
 use super::keys::{elements, is_key, members, strings};
-use crate::check::Turn;
 use crate::dialect::request::Section;
+
+/// A message of a request, after masking.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct Turn {
+    /// In lower case, as the request names it. A bare prompt is the `user`'s.
+    pub role: String,
+    /// All of its text, tool calls and results included.
+    pub text: String,
+}
 
 /// A message as flows hear it: what was said, without names, ids or files.
 #[derive(Clone)]

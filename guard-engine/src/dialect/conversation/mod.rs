@@ -15,10 +15,10 @@ use serde_json::Value;
 use self::keys::{elements, members, strings};
 pub(crate) use self::messages::Message;
 use self::messages::MessageIndex;
+pub use self::messages::Turn;
 use super::field::hash;
 use super::packed::is_label;
 use super::request::Section;
-use crate::check::Turn;
 
 #[derive(Clone, Default)]
 pub(crate) struct Conversation {

@@ -9,7 +9,7 @@ use crate::dialect::field::{Encoding, Field, FieldKind, Source, hash, mix, numbe
 use crate::dialect::packed::{Packed, is_label, is_payload};
 use crate::dialect::role::{Form, Item, Kind, Member, PathRole, Switch};
 use crate::dialect::table::Table;
-use crate::text::matches_wildcards;
+use crate::wildcard::matches_wildcards;
 use crate::wire::json::Text;
 
 impl Walker {

@@ -1,4 +1,4 @@
-//! PromptIndex flows, one outside event at a time.
+//! Runs flows, one outside event at a time.
 //!
 //! An event is offered to all that wait for it. They run on, and start and end other flows, until
 //! no internal signal is left. Then the flows that want to emit something compete, and the winners

@@ -10,6 +10,7 @@ use crate::error::Interrupt;
 use crate::gate::cumulative::CumulativeDetector;
 use crate::gate::part::{EventPart, FieldSpan, Stretch};
 use crate::gate::piece::Pieces;
+use crate::wire::buffer::recycle;
 use crate::wire::edits::Edits;
 
 impl Inspector {
@@ -61,7 +62,7 @@ impl Inspector {
         if self.edits.is_empty() {
             return (event, pieces);
         }
-        crate::recycle(&mut self.rendered);
+        recycle(&mut self.rendered);
         self.edits.apply(event, 0..event.len(), &mut self.rendered);
         (&self.rendered, pieces)
     }

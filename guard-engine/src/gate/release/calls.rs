@@ -8,7 +8,8 @@ use crate::dialect::Form;
 use crate::error::{Breach, Interrupt, ServerFault};
 use crate::gate::ReplyContext;
 use crate::gate::piece::{Call, Key};
-use crate::policy::{Schema, Tools};
+use crate::policy::Tools;
+use crate::schema::Schema;
 use crate::wire::strict::JsonPrefix;
 use crate::wire::value;
 

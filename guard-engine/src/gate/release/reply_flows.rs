@@ -50,7 +50,7 @@ impl ReplyFlows {
         self.end_unless(fed)
     }
 
-    /// PromptIndex before anything is released.
+    /// Runs before anything is released.
     pub(super) fn poll(&mut self, now: Instant) -> Result<(), Interrupt> {
         let checked = self.check(now).and_then(|()| match self.flow_state.expires {
             Some(end) if end <= now && self.relies_on_session() => Err(Interrupt::Expired),

@@ -17,7 +17,8 @@ use crate::dialect::{Kind, hash, mix};
 use crate::error::{Breach, Interrupt, ServerFault};
 use crate::gate::piece::Key;
 use crate::gate::{Finding, ReplyContext};
-use crate::policy::{Contract, Schema};
+use crate::policy::Contract;
+use crate::schema::Schema;
 use crate::wire::strict::JsonPrefix;
 use crate::wire::value;
 

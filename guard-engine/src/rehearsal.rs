@@ -1,15 +1,10 @@
-//! PromptIndex flows on a made-up conversation, with no HTTP and no model.
+//! Runs flows on a made-up conversation, with no HTTP and no model.
 
 use std::sync::Arc;
 
-use super::Flows;
-use super::decision::Decision;
-use super::dialogue::{Dialogue, Input};
-use super::machine::RunError;
-use super::replay::Replay;
-use crate::Policy;
 use crate::dialect::Message;
-use crate::policy::Profile;
+use crate::flows::{Decision, Dialogue, Flows, Input, Replay, RunError};
+use crate::policy::{Policy, Profile};
 
 /// One conversation with a policy's top-level flows. Each turn replays it, as a request does.
 pub struct Rehearsal {
