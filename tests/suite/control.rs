@@ -96,7 +96,7 @@ fn a_held_call_leaves_only_when_it_is_approved() {
             eventually("it is held", || service.json("holds list").len() == 1);
             assert!(
                 !client
-                    .until(|reply| reply.text().contains("keep-alive"))
+                    .until(|reply| reply.text().contains("data: "))
                     .unwrap()
                     .text()
                     .contains("pay_out")
