@@ -7,6 +7,7 @@ use crate::dialect::FILTERED;
 use crate::flows::{Decision, RunError};
 use crate::policy::{Policy, Profile};
 use crate::schema::{MAX_LINKS, MAX_PATTERNS};
+use crate::task::Overloaded;
 use crate::wire::body::MAX_OVERHEAD;
 use crate::wire::http::{MAX_HEAD, MAX_HEADERS};
 use crate::wire::json::JsonError;
@@ -69,6 +70,8 @@ pub(crate) enum ClientFault {
     Unrecorded,
     #[error("the guard holds all the memory that it may (limits.memory_bytes); try again")]
     OutOfMemory,
+    #[error("too much slow work waits for the guard's workers; try again")]
+    Overloaded,
 }
 
 impl ClientFault {
@@ -91,7 +94,7 @@ impl ClientFault {
             | Self::TooManyKeys
             | Self::RepeatedKey => Status(400, "Bad Request", "bad_request"),
             Self::Revoked | Self::Quarantined => Status::REVOKED,
-            Self::OutOfMemory | Self::Unrecorded => Status::UNAVAILABLE,
+            Self::OutOfMemory | Self::Overloaded | Self::Unrecorded => Status::UNAVAILABLE,
             Self::Tunnel => Status(405, "Method Not Allowed", "bad_request"),
             Self::Stalled => Status(408, "Request Timeout", "request_timeout"),
             Self::TooLarge(_) => Status(413, "Content Too Large", "request_too_large"),
@@ -132,7 +135,9 @@ pub(crate) enum ServerFault {
     TooLarge(u64),
     #[error("one event, or all that wait, is over the limit of {0} bytes (limits.event_bytes)")]
     EventTooLarge(usize),
-    #[error("more than {0} bytes of text are held as one match or unit (limits.unit_bytes)")]
+    #[error(
+        "more than {0} bytes of text are held as one match, sentence or tool call (limits.unit_bytes)"
+    )]
     HeldTooMuch(usize),
     #[error("text has been held for {} ms (limits.hold_ms)", .0.as_millis())]
     HeldTooLong(Duration),
@@ -140,6 +145,8 @@ pub(crate) enum ServerFault {
     StructureTooDeep,
     #[error("the guard holds all the memory that it may (limits.memory_bytes)")]
     OutOfMemory,
+    #[error("{}", ClientFault::Overloaded)]
+    Overloaded,
     #[error("the server has been silent for {} ms (limits.server_idle_ms)", .0.as_millis())]
     Silent(Duration),
     #[error("the policy or the prompt has changed more than {0} times during one reply")]
@@ -160,7 +167,7 @@ pub(crate) enum ServerFault {
     IdsWithoutText,
 }
 
-/// The model has written a unit that may not leave.
+/// The model has written a tool call, JSON or text that may not leave.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 pub(crate) enum Breach {
     #[error("a tool call names a tool that the policy does not allow")]
@@ -313,9 +320,9 @@ impl Interrupt {
             Self::Flows(_) => Status(500, "Internal Server Error", "flow_error"),
             _ if self.is_refusal() => Status::FILTERED,
             Self::Unanswered { .. }
-            | Self::Fault(ServerFault::OutOfMemory | ServerFault::OutOfDescriptors) => {
-                Status::UNAVAILABLE
-            }
+            | Self::Fault(
+                ServerFault::OutOfMemory | ServerFault::Overloaded | ServerFault::OutOfDescriptors,
+            ) => Status::UNAVAILABLE,
             Self::Fault(ServerFault::IdsWithoutText) => Status::NOT_INSPECTABLE,
             _ => Status(502, "Bad Gateway", "bad_gateway"),
         }
@@ -325,6 +332,18 @@ impl Interrupt {
 impl<T: Into<ServerFault>> From<T> for Interrupt {
     fn from(fault: T) -> Self {
         Self::Fault(fault.into())
+    }
+}
+
+impl From<Overloaded> for ServerFault {
+    fn from(_: Overloaded) -> Self {
+        Self::Overloaded
+    }
+}
+
+impl From<Overloaded> for Stop {
+    fn from(_: Overloaded) -> Self {
+        ClientFault::Overloaded.into()
     }
 }
 

@@ -1,8 +1,9 @@
 //! What all sessions of one daemon share.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::task::Waker;
 use std::time::{Instant, SystemTime};
 
 use arc_swap::ArcSwap;
@@ -10,8 +11,11 @@ use arc_swap::ArcSwap;
 use crate::caller::Offender;
 use crate::check::Check;
 use crate::cors::CorsCache;
+use crate::memory::MemoryBudget;
 use crate::policy::Policy;
 use crate::quarantine::Quarantine;
+use crate::schema::SchemaCache;
+use crate::task::{Executor, Spawner};
 
 /// The policy in force, the slow checks, and the memory that streams may hold.
 pub struct Host {
@@ -22,22 +26,19 @@ pub struct Host {
     calendar: Option<Box<dyn Fn(Instant) -> SystemTime + Send + Sync>>,
     pub(crate) quarantine: Quarantine,
     pub(crate) cors: CorsCache,
-    held: AtomicUsize,
+    pub(crate) memory: Arc<MemoryBudget>,
+    pub(crate) schemas: SchemaCache,
+    executor: Option<Arc<dyn Executor>>,
     pub(crate) is_draining: AtomicBool,
     pub(crate) is_unrecorded: AtomicBool,
     id_key: RandomState,
     ids: AtomicU64,
 }
 
-/// One session's part of the memory budget.
-pub(crate) struct MemoryReservation {
-    host: Arc<Host>,
-    bytes: usize,
-}
-
 impl Host {
-    /// With no slow checks.
+    /// Makes a host that has no slow checks, and does all work on its callers' threads.
     pub fn new(policy: Arc<Policy>) -> Self {
+        let memory = Arc::default();
         Self {
             policy: ArcSwap::new(policy),
             generation: AtomicU64::new(0),
@@ -45,7 +46,9 @@ impl Host {
             calendar: None,
             quarantine: Quarantine::default(),
             cors: CorsCache::default(),
-            held: AtomicUsize::new(0),
+            schemas: SchemaCache::new(&memory),
+            memory,
+            executor: None,
             is_draining: AtomicBool::new(false),
             is_unrecorded: AtomicBool::new(false),
             id_key: RandomState::new(),
@@ -57,6 +60,14 @@ impl Host {
     #[must_use]
     pub fn with_check(mut self, name: &str, check: Arc<dyn Check>) -> Self {
         self.checks.push((name.to_owned(), check));
+        self
+    }
+
+    /// Moves work that may take over a millisecond, such as the scan of a long prompt, to
+    /// `executor`. An exchange is woken when its work is done.
+    #[must_use]
+    pub fn with_executor(mut self, executor: Arc<dyn Executor>) -> Self {
+        self.executor = Some(executor);
         self
     }
 
@@ -98,11 +109,11 @@ impl Host {
 
     /// Returns false for one that the policy never bans, such as loopback.
     pub fn ban(&self, offender: Offender, end: Instant) -> bool {
-        self.policy()
-            .quarantine
-            .may_ban(&offender)
-            .then(|| self.quarantine.ban(offender, end))
-            .is_some()
+        let may_ban = self.policy().quarantine.may_ban(&offender);
+        if may_ban {
+            self.quarantine.ban(offender, end);
+        }
+        may_ban
     }
 
     /// Returns whether there was a ban.
@@ -112,7 +123,7 @@ impl Host {
 
     /// The bytes that all sessions hold, each rounded down to 16 KiB.
     pub fn held(&self) -> usize {
-        self.held.load(Ordering::Relaxed)
+        self.memory.reserved()
     }
 
     #[inline]
@@ -120,53 +131,31 @@ impl Host {
         self.generation.load(Ordering::Acquire)
     }
 
+    pub(crate) fn has_executor(&self) -> bool {
+        self.executor.is_some()
+    }
+
+    pub(crate) fn spawner(&self, waker: &Waker) -> Spawner {
+        Spawner { executor: self.executor.clone(), waker: waker.clone() }
+    }
+
     pub(crate) fn date(&self, now: Instant) -> Option<SystemTime> {
         self.calendar.as_ref().map(|calendar| calendar(now))
     }
 
     pub(crate) fn check(&self, name: &str) -> Option<&dyn Check> {
-        self.checks.iter().find(|(own, _)| own == name).map(|(_, check)| &**check)
+        self.checks.iter().find(|(known, _)| known == name).map(|(_, check)| &**check)
     }
 
-    /// Keyed, so that no client can make two bodies look alike.
-    pub(crate) fn fingerprint(&self, body: &[u8]) -> u64 {
-        self.id_key.hash_one(body)
+    /// The hash is keyed, so that no client can make two values look alike.
+    pub(crate) fn fingerprint(&self, value: impl Hash) -> u64 {
+        self.id_key.hash_one(value)
     }
 
-    /// Keyed, so that an id does not tell a client how busy the host is.
+    /// Ids are keyed, so that one does not tell a client how busy the host is.
     pub(crate) fn next_id(&self) -> u128 {
         let count = self.ids.fetch_add(1, Ordering::Relaxed);
         let [high, low] = [0_u8, 1].map(|half| u128::from(self.id_key.hash_one((count, half))));
         high << 64 | low
     }
 }
-
-impl MemoryReservation {
-    pub(crate) fn new(host: Arc<Host>) -> Self {
-        Self { host, bytes: 0 }
-    }
-
-    /// Returns whether the budget allows it. Ordinary streams stay below one step: they neither
-    /// touch the shared counter nor suffer when others have used the budget up.
-    #[inline]
-    pub(crate) fn resize(&mut self, bytes: usize, budget: usize) -> bool {
-        let bytes = bytes - bytes % STEP;
-        let before = std::mem::replace(&mut self.bytes, bytes);
-        if bytes > before {
-            let growth = bytes - before;
-            return self.host.held.fetch_add(growth, Ordering::Relaxed) + growth <= budget;
-        }
-        if bytes < before {
-            self.host.held.fetch_sub(before - bytes, Ordering::Relaxed);
-        }
-        true
-    }
-}
-
-impl Drop for MemoryReservation {
-    fn drop(&mut self) {
-        self.resize(0, 0);
-    }
-}
-
-const STEP: usize = 16 * 1024;

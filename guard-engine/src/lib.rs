@@ -1,7 +1,11 @@
 //! streamguard's logic, without I/O: bytes and the time go in, bytes and decisions come out.
 //!
-//! A driver makes one [`Session`] for each client connection of a [`Host`] and moves its bytes. A
-//! [`Policy`] says what to look for; its [`Redactor`] masks plain text without any HTTP.
+//! A [`Policy`] says what to look for, and a [`Host`] shares it among connections. There are three
+//! ways to apply it:
+//!
+//! - a [`Redactor`] masks plain text;
+//! - an [`Exchange`] guards one request and its reply, whatever carries them;
+//! - a [`Session`] guards an HTTP/1 connection, whose bytes a driver moves.
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
@@ -11,14 +15,18 @@ mod cors;
 mod detect;
 mod dialect;
 mod error;
+pub mod exchange;
 mod flows;
 mod gate;
 mod host;
+mod memory;
 mod policy;
 mod quarantine;
 mod rehearsal;
+mod request;
 mod schema;
 mod session;
+mod task;
 pub mod text;
 mod wildcard;
 mod wire;
@@ -26,9 +34,11 @@ mod wire;
 pub use caller::Offender;
 pub use detect::{Action, Finding, Redactor, RedactorError};
 pub use dialect::unlisted_fields;
+pub use exchange::{Exchange, Origin, Record, ServerEnd};
 pub use gate::Hold;
 pub use host::Host;
 pub use policy::{AuditSettings, Place, Protected, Service, Syslog, TlsFiles};
 pub use policy::{Policy, PolicyError, Protocol, Remote, Scorer, Topic, VerdictSettings};
 pub use rehearsal::{Reaction, Rehearsal};
-pub use session::{Allowance, Command, Origin, Record, ServerEnd, Session};
+pub use session::{Allowance, Command, Session};
+pub use task::Executor;

@@ -16,7 +16,7 @@ pub(crate) enum Syntax {
     Json,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Decoder {
     pub(super) syntax: Syntax,
     pub(super) offsets: OffsetMap,

@@ -1,12 +1,14 @@
 //! Matches that can be judged only whole: an exception may excuse them, or their mask shows their
 //! last four digits. `al@example.org` is not whole while `.uk` may follow.
 
+use std::sync::Arc;
+
 use super::matcher::Match;
 use super::window::Window;
 use super::{Last4, Rule};
 
 /// Each is the union of one rule's overlapping matches.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Deferred(Vec<Match>);
 
 impl Deferred {
@@ -25,7 +27,7 @@ impl Deferred {
     /// Gives the matches that nothing from `open` on can overlap, unless they are excused.
     pub(super) fn judge(
         &mut self,
-        rules: &[Rule],
+        rules: &[Arc<Rule>],
         window: &mut Window,
         mut open: usize,
         whole: &mut impl FnMut(Match, Last4),

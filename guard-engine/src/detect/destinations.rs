@@ -3,8 +3,10 @@
 use url::Url;
 
 /// An allow list.
+#[derive(Hash)]
 pub(crate) struct Destinations(Vec<Entry>);
 
+#[derive(Hash)]
 struct Entry {
     /// `None` stands for HTTP and HTTPS.
     scheme: Option<String>,

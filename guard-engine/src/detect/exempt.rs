@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// Follows the members of a JSON object as it streams.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Exempt {
     /// The name of an argument, and a rule.
     wanted: Vec<(String, usize)>,

@@ -8,6 +8,7 @@ use super::dfa::Dfa;
 use super::trie::Trie;
 use super::validate::Validator;
 
+#[derive(Clone)]
 pub(super) struct Machine {
     pub(super) automaton: Automaton,
     /// By the automaton's pattern number.
@@ -17,9 +18,10 @@ pub(super) struct Machine {
     pub(super) destinations: Option<Arc<Destinations>>,
 }
 
+#[derive(Clone)]
 pub(super) enum Automaton {
-    Dfa(Box<Dfa>),
-    Trie(Trie),
+    Dfa(Arc<Dfa>),
+    Trie(Arc<Trie>),
 }
 
 /// What the match of one pattern leads to.
@@ -71,6 +73,11 @@ pub(super) enum Judge {
 pub(super) const DEAD: u32 = Dfa::DEAD;
 
 impl Machine {
+    /// Makes it match nothing, and lets go of its automaton.
+    pub(super) fn retire(&mut self) {
+        self.automaton = Automaton::Trie(Arc::new(Trie::new(Vec::new())));
+    }
+
     #[inline]
     pub(super) fn start(&self, before: Option<u8>) -> u32 {
         match &self.automaton {

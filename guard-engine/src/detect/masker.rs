@@ -5,7 +5,7 @@ use super::{Detector, Scanner};
 use crate::wire::escape;
 
 /// Takes the pieces of one text in order, and writes one mask for each hidden run.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Masker {
     in_mask: bool,
     position: JsonPosition,
@@ -15,8 +15,12 @@ pub(crate) struct Masker {
 enum JsonPosition {
     #[default]
     Outside,
+    /// In a number or another unquoted word.
+    InWord,
     InString,
     AfterBackslash,
+    /// So many digits of a `\u` escape are still to come.
+    InEscape(u8),
 }
 
 impl Masker {
@@ -77,36 +81,53 @@ impl Masker {
         for &byte in text {
             let bare = self.is_bare(byte);
             let is_content = match self.position {
-                JsonPosition::Outside => bare,
-                JsonPosition::InString => byte != b'"',
+                JsonPosition::Outside | JsonPosition::InWord => bare,
+                JsonPosition::InString | JsonPosition::InEscape(_) => byte != b'"',
                 JsonPosition::AfterBackslash => true,
             };
             if !is_content {
                 // Quotes and punctuation stay, or the document would not parse.
                 out.push(byte);
             } else if !self.in_mask {
-                let quote: &[u8] = if bare { b"\"" } else { b"" };
-                out.extend_from_slice(quote);
-                escape::escape(mask, out);
-                out.extend_from_slice(quote);
+                self.write_json_mask(mask, out);
             }
             self.in_mask = is_content;
             self.step(byte);
         }
     }
 
+    /// A reload can bring the first rule when half a number or escape has left. That half is
+    /// completed, so that the document still parses.
+    fn write_json_mask(&self, mask: &[u8], out: &mut Vec<u8>) {
+        match self.position {
+            JsonPosition::InWord => return out.push(b'0'),
+            JsonPosition::Outside => out.push(b'"'),
+            JsonPosition::InString => {}
+            JsonPosition::AfterBackslash => out.push(b'\\'),
+            JsonPosition::InEscape(digits) => out.extend(std::iter::repeat_n(b'0', digits.into())),
+        }
+        escape::escape(mask, out);
+        if self.position == JsonPosition::Outside {
+            out.push(b'"');
+        }
+    }
+
     fn is_bare(&self, byte: u8) -> bool {
-        self.position == JsonPosition::Outside && byte != b'"' && !is_punctuation(byte)
+        let is_outside = matches!(self.position, JsonPosition::Outside | JsonPosition::InWord);
+        is_outside && byte != b'"' && !is_punctuation(byte)
     }
 
     fn step(&mut self, byte: u8) {
+        use JsonPosition::*;
         self.position = match (self.position, byte) {
-            (JsonPosition::Outside, b'"') | (JsonPosition::AfterBackslash, _) => {
-                JsonPosition::InString
-            }
-            (JsonPosition::InString, b'"') => JsonPosition::Outside,
-            (JsonPosition::InString, b'\\') => JsonPosition::AfterBackslash,
-            (position, _) => position,
+            (Outside | InWord, b'"') => InString,
+            (Outside | InWord, _) if is_punctuation(byte) => Outside,
+            (Outside | InWord, _) => InWord,
+            (AfterBackslash, b'u') => InEscape(4),
+            (InEscape(digits @ 2..), _) if byte.is_ascii_hexdigit() => InEscape(digits - 1),
+            (InString | InEscape(_), b'"') => Outside,
+            (InString | InEscape(_), b'\\') => AfterBackslash,
+            (InString | InEscape(_) | AfterBackslash, _) => InString,
         };
     }
 }

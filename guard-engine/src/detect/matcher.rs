@@ -13,7 +13,7 @@ use super::sieve::{ESCAPES, Sieve};
 use super::window::Window;
 
 /// All offsets count the bytes that were pushed.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Matcher {
     attempts: Vec<Attempt>,
     forks: Vec<Attempt>,
@@ -64,7 +64,9 @@ impl Matcher {
     /// `text` ends with a whole character.
     pub(super) fn push(&mut self, program: &Program, sieve: &Sieve, text: &[u8]) {
         self.window.bytes.extend_from_slice(text);
-        let (end, mut unsure_until, mut listed) = (self.window.end(), self.read, None);
+        let end = self.window.end();
+        let mut unsure_until = self.read;
+        let mut listed = None;
         while self.read < end {
             let at = self.read;
             if !self.attempts.is_empty() || at < unsure_until || self.is_near_escape(at) {
@@ -72,9 +74,10 @@ impl Matcher {
                 continue;
             }
             let rest = self.window.raw(at..end);
-            let first_listed = || sieve.first_listed(program, rest).map_or(end, |own| at + own);
+            let first_listed =
+                || sieve.first_listed(program, rest).map_or(end, |offset| at + offset);
             let limit =
-                *listed.insert(listed.filter(|own| *own >= at).unwrap_or_else(first_listed));
+                *listed.insert(listed.filter(|known| *known >= at).unwrap_or_else(first_listed));
             let skip = sieve.skip(self.word == Word::Latin, &rest[..limit - at]);
             if skip.length > 0 {
                 self.word = Character::first(&rest[skip.length - 1..]).word;
@@ -83,8 +86,28 @@ impl Matcher {
             if skip.doubt.is_none() && limit == end && end - self.read <= MAX_UNREAD {
                 return;
             }
-            unsure_until = skip.doubt.map_or(limit, |own| at + own) + 1;
+            unsure_until = skip.doubt.map_or(limit, |offset| at + offset) + 1;
         }
+    }
+
+    /// Reads the window again, from `from` on, with the machines that `added` starts.
+    pub(super) fn catch_up(&mut self, added: &Program, from: usize) {
+        let before = self.window.before(from);
+        let last = before.iter().rposition(|byte| byte & 0xc0 != 0x80);
+        let word = last.map_or(Word::None, |at| Character::first(&before[at..]).word);
+        let window = std::mem::take(&mut self.window);
+        let mut late = Self { window, read: from, word, ..Self::default() };
+        while late.read < self.read {
+            late.read_character(added);
+        }
+        self.attempts.append(&mut late.attempts);
+        self.matches.append(&mut late.matches);
+        self.window = late.window;
+    }
+
+    /// The machine of each open attempt.
+    pub(super) fn machines_in_use(&self) -> impl Iterator<Item = u32> {
+        self.attempts.iter().map(|attempt| attempt.machine)
     }
 
     /// Reports what would match if the text ended here. The attempts stay open.
@@ -117,6 +140,10 @@ impl Matcher {
     #[inline]
     pub(super) fn oldest(&self) -> usize {
         self.attempts.iter().fold(self.read, |oldest, attempt| oldest.min(attempt.start))
+    }
+
+    pub(super) fn abandon(&mut self) {
+        self.attempts.clear();
     }
 
     pub(super) fn reset(&mut self) {
@@ -168,7 +195,8 @@ impl Matcher {
     fn step(&mut self, program: &Program, at: usize, character: &Character) {
         let is_ambiguous = character.folded.is_some() || character.role != Role::Text;
         // Context that ends here appends attempts, which the loop then reaches.
-        let (mut index, mut kept) = (0, 0);
+        let mut index = 0;
+        let mut kept = 0;
         while let Some(&(mut attempt)) = self.attempts.get(index) {
             index += 1;
             let machine = &program.machines[attempt.machine as usize];
@@ -329,7 +357,7 @@ impl Matcher {
             program.machines[attempt.machine as usize].destinations.is_some()
                 && attempt.note != Some(TOO_LONG)
         };
-        if self.attempts.iter().filter(|own| is_link(own)).count() <= MAX_LINKS {
+        if self.attempts.iter().filter(|attempt| is_link(attempt)).count() <= MAX_LINKS {
             return false;
         }
         for index in 0..self.attempts.len() {
@@ -370,9 +398,10 @@ impl Attempt {
     /// a value, so `a$` does not match `a*`; context may be followed by them.
     #[inline]
     fn may_end(&self, machine: &Machine, next: Word) -> bool {
-        match machine.traits.ends_word {
-            true => !self.word.joins(next),
-            false => self.marks == 0 || machine.is_context(),
+        if machine.traits.ends_word {
+            !self.word.joins(next)
+        } else {
+            self.marks == 0 || machine.is_context()
         }
     }
 

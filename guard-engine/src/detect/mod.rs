@@ -1,7 +1,7 @@
 //! Finds secrets in text that arrives in pieces.
 //!
 //! A [`Detector`] is the compiled, shared form of a set of rules. A [`Scanner`] follows one text
-//! through it and knows which bytes are masked and which are still in doubt. A [`Masker`] writes
+//! through it and knows which bytes are masked and which are still pending. A [`Masker`] writes
 //! the result.
 
 pub(crate) mod builtin;
@@ -12,6 +12,7 @@ mod deferred;
 mod destinations;
 mod dfa;
 mod exempt;
+mod extend;
 mod links;
 mod machine;
 mod masker;
@@ -22,15 +23,19 @@ mod program;
 mod redactor;
 mod rule;
 mod scanner;
+mod shared;
 mod sieve;
 mod trie;
 mod validate;
 mod window;
 
+use std::sync::Arc;
+
 pub(crate) use self::character::{folded, is_invisible};
 pub(crate) use self::decode::Syntax;
 pub(crate) use self::destinations::Destinations;
 pub(crate) use self::exempt::Exempt;
+use self::extend::Addition;
 pub(crate) use self::masker::Masker;
 pub(crate) use self::pattern::{Options, Pattern, PatternError};
 use self::program::Program;
@@ -38,30 +43,57 @@ pub use self::redactor::{Finding, Redactor, RedactorError};
 pub use self::rule::Action;
 pub(crate) use self::rule::{Exceptions, Last4, Replacement, Rule};
 pub(crate) use self::scanner::{Scanner, Span};
+use self::shared::{Fingerprint, Shared};
 use self::sieve::Sieve;
 
 /// A set of rules, compiled.
 pub(crate) struct Detector {
-    rules: Vec<Rule>,
+    rules: Vec<Arc<Rule>>,
+    /// Each covers a rule with its patterns. A retired rule has none.
+    rule_fingerprints: Vec<Option<Fingerprint>>,
+    fingerprint: Fingerprint,
     program: Program,
     sieve: Sieve,
     withholds: bool,
     reads_far_back: bool,
+    /// Present if this is a detector that a reload has extended.
+    addition: Option<Box<Addition>>,
 }
 
+static DETECTORS: Shared<Detector> = Shared::new();
+
 impl Detector {
-    /// On failure, also tells the index of the rule at fault.
-    pub(crate) fn new(rules: Vec<(Rule, Vec<Pattern>)>) -> Result<Self, (usize, PatternError)> {
-        let (rules, patterns): (Vec<_>, Vec<_>) = rules.into_iter().unzip();
-        let program = Program::compile(&rules, patterns)?;
-        let withholds = rules.iter().any(|rule| rule.action != Action::Log);
-        let reads_far_back = rules.iter().any(Rule::defers)
-            || program.machines.iter().any(|machine| machine.destinations.is_some());
-        Ok(Self { rules, sieve: Sieve::new(&program), program, withholds, reads_far_back })
+    /// Gives the detector that is in use for equal rules, if there is one. A failure also tells
+    /// the index of the rule at fault.
+    pub(crate) fn new(
+        rules: Vec<(Rule, Vec<Pattern>)>,
+    ) -> Result<Arc<Self>, (usize, PatternError)> {
+        let rule_fingerprints: Vec<_> =
+            rules.iter().map(|rule| Some(Fingerprint::of(rule))).collect();
+        let fingerprint = Fingerprint::of(&rule_fingerprints);
+        DETECTORS.get_or_build(fingerprint, || {
+            let (rules, patterns): (Vec<_>, Vec<_>) = rules.into_iter().unzip();
+            let program = Program::compile(&rules, patterns)?;
+            Ok(Self {
+                withholds: rules.iter().any(|rule| rule.action != Action::Log),
+                reads_far_back: rules.iter().any(Rule::defers)
+                    || program.machines.iter().any(|machine| machine.destinations.is_some()),
+                rules: rules.into_iter().map(Arc::new).collect(),
+                rule_fingerprints,
+                fingerprint,
+                sieve: Sieve::new(&program),
+                program,
+                addition: None,
+            })
+        })
     }
 
     pub(crate) fn rule(&self, index: usize) -> &Rule {
         &self.rules[index]
+    }
+
+    pub(crate) fn rule_count(&self) -> usize {
+        self.rules.len()
     }
 
     /// The numbers of the rules of this name.
@@ -71,7 +103,8 @@ impl Detector {
 
     /// Whether any rule matches in `text`, whatever its action.
     pub(crate) fn matches(&self, text: &[u8]) -> bool {
-        let (mut scanner, mut has_match) = (Scanner::default(), false);
+        let mut scanner = Scanner::default();
+        let mut has_match = false;
         scanner.push(self, text, &mut |_, _| has_match = true);
         scanner.settle(self, &mut |_, _| has_match = true);
         has_match

@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 /// Only the places where the two differ are stored, so plain text costs nothing.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct OffsetMap {
     changes: VecDeque<Change>,
     read: usize,
     written: usize,
 }
 
+#[derive(Clone)]
 struct Change {
     input: Range<usize>,
     output: Range<usize>,

@@ -1,5 +1,6 @@
 //! What a rule looks for, before it is compiled.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use regex_syntax::ParserBuilder;
@@ -23,7 +24,7 @@ pub(crate) enum Pattern {
     },
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub(crate) struct Options {
     pub(crate) ignore_case: bool,
     pub(crate) whole_word: bool,
@@ -58,6 +59,19 @@ impl Pattern {
             return Ok(Self::Regex(hir, options));
         }
         with_ascii_boundaries(&hir).map(|hir| Self::Regex(hir, options))
+    }
+}
+
+impl Hash for Pattern {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        std::mem::discriminant(self).hash(state);
+        match self {
+            Self::Literals(literals, options) => (literals, options).hash(state),
+            Self::Canary(canary) => canary.hash(state),
+            Self::Regex(hir, options) => (hir.to_string(), options).hash(state),
+            Self::Builtin(builtin) => builtin.name.hash(state),
+            Self::Links { allowed, images_only } => (allowed, images_only).hash(state),
+        }
     }
 }
 

@@ -13,6 +13,7 @@ use regex_syntax::hir::{Hir, Look};
 use super::builtin::Form;
 use super::dfa::Dfa;
 use super::machine::{Automaton, Judge, Machine, Target, Traits, Value};
+use super::shared::{Fingerprint, Shared};
 use super::trie::Trie;
 use super::{Action, Pattern, PatternError, Rule, canary, character, links};
 
@@ -23,6 +24,22 @@ pub(super) struct Program {
 }
 
 impl Program {
+    /// The machines before `first_started` never start.
+    pub(super) fn new(machines: Vec<Machine>, first_started: usize) -> Self {
+        let mut starters = vec![Vec::new(); 512];
+        for (index, machine) in machines.iter().enumerate().skip(first_started) {
+            let starts =
+                |&byte: &u8| !machine.traits.follows_context && machine.can_start_with(byte);
+            for byte in (0..=255).filter(starts).map(usize::from) {
+                starters[byte].push(index as u32);
+                if !machine.traits.starts_word {
+                    starters[256 + byte].push(index as u32);
+                }
+            }
+        }
+        Self { machines, starters }
+    }
+
     pub(super) fn compile(
         rules: &[Rule],
         patterns: Vec<Vec<Pattern>>,
@@ -42,6 +59,17 @@ impl Program {
         draft.finish()
     }
 
+    /// The rules whose values, or whose context, a machine matches.
+    pub(super) fn rules_of(&self, machine: usize) -> impl Iterator<Item = usize> {
+        self.machines[machine].targets.iter().filter_map(|target| {
+            let value = match *target {
+                Target::Context(value_machine) => self.machines[value_machine as usize].targets[0],
+                value => value,
+            };
+            if let Target::Value(value) = value { Some(value.rule) } else { None }
+        })
+    }
+
     #[inline]
     pub(super) fn starters(&self, in_word: bool, byte: u8) -> &[u32] {
         &self.starters[usize::from(in_word) << 8 | usize::from(byte)]
@@ -51,7 +79,8 @@ impl Program {
 #[derive(Default)]
 struct Draft {
     machines: Vec<Machine>,
-    literals: BTreeMap<Traits, Group<(Vec<u8>, u32)>>,
+    /// Long lists stay apart from short ones, so that a new literal does not rebuild them.
+    literals: BTreeMap<(Traits, bool), Group<(Vec<u8>, u32)>>,
     /// Canaries come in numbered batches, so that no automaton grows too large.
     regexes: BTreeMap<(Traits, usize), Group<Hir>>,
     canaries: usize,
@@ -83,13 +112,15 @@ impl Draft {
         match pattern {
             Pattern::Literals(mut literals, options) => {
                 // One that was pasted with a no-break space or a curly quote means the plain form too.
-                let others = literals.iter().filter(|own| !traits.is_exact && !own.is_ascii());
+                let others =
+                    literals.iter().filter(|literal| !traits.is_exact && !literal.is_ascii());
                 let plain: Vec<String> =
-                    others.map(|own| character::folded(own).collect()).collect();
-                literals.extend(plain.into_iter().filter(|own| !own.trim().is_empty()));
+                    others.map(|literal| character::folded(literal).collect()).collect();
+                literals.extend(plain.into_iter().filter(|literal| !literal.trim().is_empty()));
                 let traits =
                     Traits { lower_case: options.ignore_case, ..bounded(options.whole_word) };
-                let group = Group::join(&mut self.literals, traits, rule);
+                let group =
+                    Group::join(&mut self.literals, (traits, literals.len() >= LONG_LIST), rule);
                 let number = group.targets.len() as u32;
                 group.targets.push(target);
                 group.patterns.extend(literals.into_iter().map(|mut literal| {
@@ -121,9 +152,9 @@ impl Draft {
                 for form in links::forms(images_only) {
                     self.add_form(rule, traits, &form)?;
                 }
-                self.machines[first..]
-                    .iter_mut()
-                    .for_each(|own| own.destinations = Some(allowed.clone()));
+                for machine in &mut self.machines[first..] {
+                    machine.destinations = Some(allowed.clone());
+                }
             }
             Pattern::Builtin(builtin) => {
                 for form in &builtin.forms {
@@ -167,7 +198,10 @@ impl Draft {
         // A value starts with the byte after its context, so context waits for that byte too.
         let looks_ahead =
             traits.ends_word || targets.iter().any(|t| matches!(t, Target::Context(_)));
-        let automaton = Automaton::Dfa(Box::new(Dfa::new(hirs, kind, looks_ahead)?));
+        let sources: Vec<_> = hirs.iter().map(Hir::to_string).collect();
+        let source = Fingerprint::of(&(sources, kind == MatchKind::All, looks_ahead));
+        let automaton =
+            Automaton::Dfa(DFAS.get_or_build(source, || Dfa::new(hirs, kind, looks_ahead))?);
         self.machines.push(Machine { automaton, targets, traits, destinations: None });
         Ok(())
     }
@@ -177,8 +211,10 @@ impl Draft {
             self.push_dfa(&group.patterns, group.targets, MatchKind::All, traits)
                 .map_err(|error| (group.first_rule, error))?;
         }
-        for (traits, group) in self.literals {
-            let automaton = Automaton::Trie(Trie::new(group.patterns));
+        for ((traits, _), group) in self.literals {
+            let source = Fingerprint::of(&group.patterns);
+            let automaton =
+                Automaton::Trie(TRIES.get_or_build(source, || Ok(Trie::new(group.patterns)))?);
             self.machines.push(Machine {
                 automaton,
                 targets: group.targets,
@@ -187,20 +223,12 @@ impl Draft {
             });
         }
 
-        let mut starters = vec![Vec::new(); 512];
-        for (index, machine) in self.machines.iter().enumerate() {
-            let starts =
-                |&byte: &u8| !machine.traits.follows_context && machine.can_start_with(byte);
-            for byte in (0..=255).filter(starts).map(usize::from) {
-                starters[byte].push(index as u32);
-                if !machine.traits.starts_word {
-                    starters[256 + byte].push(index as u32);
-                }
-            }
-        }
-        Ok(Program { machines: self.machines, starters })
+        Ok(Program::new(self.machines, 0))
     }
 }
+
+static DFAS: Shared<Dfa> = Shared::new();
+static TRIES: Shared<Trie> = Shared::new();
 
 /// Our own patterns are about bytes: their classes are ASCII, and a negated one takes any byte.
 fn parse(source: &str) -> Result<Hir, PatternError> {
@@ -209,3 +237,4 @@ fn parse(source: &str) -> Result<Hir, PatternError> {
 }
 
 const CANARIES_IN_A_BATCH: usize = 32;
+const LONG_LIST: usize = 1000;

@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Action, Detector, Masker, Scanner, Syntax};
+use super::{Action, Detector, Masker, Rule, Scanner, Syntax};
 
 /// Text in, masked text out. Only the tail that could still become a match is kept.
+#[derive(Clone)]
 pub struct Redactor {
     detector: Arc<Detector>,
     scanner: Scanner,
@@ -13,6 +14,8 @@ pub struct Redactor {
     tail: Vec<u8>,
     hold_limit: usize,
     matches: Vec<(usize, Range<usize>)>,
+    /// How many of them have been looked at for an abort.
+    acted_on: usize,
 }
 
 /// One rule's match, with those of its other matches that overlap it.
@@ -34,24 +37,30 @@ pub enum RedactorError {
     /// A rule with `action = "abort"` matched.
     #[error("rule {0:?} aborts")]
     Aborted(String),
-    /// More than `unit_bytes` of text was in doubt at once.
+    /// More than `unit_bytes` of text was pending at once.
     #[error("more than limits.unit_bytes ({0} bytes) of text could still become one match")]
     HeldTooMuch(usize),
 }
 
 impl Redactor {
     pub(crate) fn new(detector: Arc<Detector>, syntax: Syntax, hold_limit: usize) -> Self {
-        let (scanner, masker) = (Scanner::new(syntax), Masker::default());
-        Self { detector, scanner, masker, tail: Vec::new(), hold_limit, matches: Vec::new() }
+        Self {
+            detector,
+            scanner: Scanner::new(syntax),
+            masker: Masker::default(),
+            tail: Vec::new(),
+            hold_limit,
+            matches: Vec::new(),
+            acted_on: 0,
+        }
     }
 
     /// Appends to `out` all that is settled. After an error, nothing more may be pushed.
     pub fn push(&mut self, text: &[u8], out: &mut Vec<u8>) -> Result<(), RedactorError> {
-        let known = self.matches.len();
         self.tail.extend_from_slice(text);
         self.scanner
             .push(&self.detector, text, &mut |rule, range| note(&mut self.matches, rule, range));
-        self.release(known, out)?;
+        self.release(out)?;
         if self.tail.len() > self.hold_limit {
             return Err(RedactorError::HeldTooMuch(self.hold_limit));
         }
@@ -60,10 +69,9 @@ impl Redactor {
 
     /// Ends the text and appends its tail.
     pub fn finish(&mut self, out: &mut Vec<u8>) -> Result<(), RedactorError> {
-        let known = self.matches.len();
         self.scanner
             .settle(&self.detector, &mut |rule, range| note(&mut self.matches, rule, range));
-        self.release(known, out)
+        self.release(out)
     }
 
     /// How many of the bytes that were pushed still wait.
@@ -87,17 +95,30 @@ impl Redactor {
         merged.into_iter().map(finding).collect()
     }
 
-    /// Removes the record of what has matched, and gives the rules' numbers.
-    pub(crate) fn drain_rules(&mut self) -> impl Iterator<Item = usize> {
-        self.matches.drain(..).map(|(rule, _)| rule)
+    /// Removes the record of what has matched, and gives each match's rule.
+    pub(crate) fn drain_rules(&mut self) -> impl Iterator<Item = &Rule> {
+        self.acted_on = 0;
+        self.matches.drain(..).map(|(rule, _)| self.detector.rule(rule))
+    }
+
+    /// Applies `newer`'s rules too, to all that has not been given out. The next push acts on them.
+    pub(crate) fn extend(&mut self, newer: &Detector, hold_limit: usize) {
+        self.hold_limit = self.hold_limit.min(hold_limit);
+        if let Some(extended) = self.detector.extend(newer, self.scanner.machines_in_use()) {
+            self.detector = extended;
+            self.scanner
+                .catch_up(&self.detector, &mut |rule, range| note(&mut self.matches, rule, range));
+        }
     }
 
     /// Forgets what has matched, for a text so long that the record would fill the memory.
     pub fn clear_findings(&mut self) {
+        self.acted_on = 0;
         self.matches.clear();
     }
 
-    fn release(&mut self, known: usize, out: &mut Vec<u8>) -> Result<(), RedactorError> {
+    fn release(&mut self, out: &mut Vec<u8>) -> Result<(), RedactorError> {
+        let known = std::mem::replace(&mut self.acted_on, self.matches.len());
         let offset = self.scanner.len() - self.tail.len();
         let aborts = |(rule, _): &&(usize, _)| self.detector.rule(*rule).action == Action::Abort;
         let abort =

@@ -1,12 +1,13 @@
 //! What is done about a match.
 
-use rustc_hash::FxHashSet;
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::character;
 use crate::wildcard::matches_wildcards;
 
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub(crate) struct Rule {
     pub(crate) name: String,
     pub(crate) action: Action,
@@ -19,7 +20,7 @@ pub(crate) struct Rule {
 }
 
 /// What a rule does with a match.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Action {
@@ -36,13 +37,13 @@ pub enum Action {
 pub(crate) type Last4 = Option<[u8; 4]>;
 
 /// A mask's text, cut at each `{last4}`.
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub(crate) struct Replacement(Vec<String>);
 
 /// Values that a rule lets pass.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Hash)]
 pub(crate) struct Exceptions {
-    exact: FxHashSet<Vec<u8>>,
+    exact: BTreeSet<Vec<u8>>,
     wildcards: Vec<Vec<u8>>,
 }
 

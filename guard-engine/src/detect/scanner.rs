@@ -9,7 +9,7 @@ use super::matcher::{MAX_CANDIDATE, Match, Matcher};
 use super::{Action, Detector, Exempt, Last4};
 
 /// All offsets count the bytes that were pushed, before any decoding.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Scanner {
     decoder: Decoder,
     matcher: Matcher,
@@ -19,6 +19,11 @@ pub(crate) struct Scanner {
     spans: VecDeque<Span>,
     length: usize,
     settled: usize,
+    /// How much of the text has left. The rest is kept, since a reload may add rules for it. It is
+    /// `None` for a text that is scanned in one go.
+    released: Option<usize>,
+    /// The length at which the text was last [settled](Self::settle).
+    ended_at: Option<usize>,
 }
 
 /// Text to be hidden.
@@ -40,8 +45,9 @@ impl Span {
 }
 
 impl Scanner {
+    /// Makes a scanner for a text that leaves piece by piece.
     pub(crate) fn new(syntax: Syntax) -> Self {
-        let mut scanner = Self::default();
+        let mut scanner = Self { released: Some(0), ..Self::default() };
         scanner.reset(syntax);
         scanner
     }
@@ -65,7 +71,7 @@ impl Scanner {
         }
     }
 
-    /// Ends all doubt, as if the text ended here. If it goes on after all, the rest of a match
+    /// Decides all that is pending, as if the text ended here. If it goes on after all, the rest of a match
     /// that began before is still found.
     pub(crate) fn settle(
         &mut self,
@@ -76,6 +82,43 @@ impl Scanner {
         self.matcher.settle(&detector.program);
         self.collect(detector, true, found);
         self.settled = self.length;
+        self.ended_at = Some(self.length);
+    }
+
+    /// Applies the rules that `detector` has just been [extended](Detector::extend) by to the text
+    /// that has not left. They see what precedes it too, so `4012…` after `x = 0.` is no card.
+    pub(crate) fn catch_up(
+        &mut self,
+        detector: &Detector,
+        found: &mut impl FnMut(usize, Range<usize>),
+    ) {
+        let Some(addition) = &detector.addition else { return };
+        let released = self.released.unwrap_or(0).min(self.length);
+        self.matcher
+            .catch_up(&addition.program, self.matcher.window.readable_from(self.context_start()));
+        self.matcher.push(&detector.program, &detector.sieve, &[]);
+        let offsets = &self.decoder.offsets;
+        let is_news =
+            |new: &Match| new.rule >= addition.first_rule && offsets.end(new.end) > released;
+        self.matcher.matches.retain(is_news);
+        self.settled = released;
+        if self.ended_at == Some(self.length) {
+            self.settle(detector, found);
+        } else {
+            self.collect(detector, false, found);
+        }
+    }
+
+    /// Gives up the matches that are under way, for a reading that has turned out to be wrong.
+    pub(crate) fn abandon(&mut self) {
+        self.matcher.abandon();
+        self.deferred.clear();
+        self.settled = self.length;
+    }
+
+    /// The machines that have a match under way.
+    pub(crate) fn machines_in_use(&self) -> impl Iterator<Item = u32> {
+        self.matcher.machines_in_use()
     }
 
     /// Starts on a new text and keeps the allocations.
@@ -85,7 +128,10 @@ impl Scanner {
         self.deferred.clear();
         self.exempt = None;
         self.spans.clear();
-        (self.length, self.settled) = (0, 0);
+        self.length = 0;
+        self.settled = 0;
+        self.released = self.released.and(Some(0));
+        self.ended_at = None;
     }
 
     /// Before any text has been pushed.
@@ -122,7 +168,9 @@ impl Scanner {
     }
 
     /// The text before `offset` has been written out.
+    #[inline]
     pub(crate) fn forget_before(&mut self, offset: usize) {
+        self.released = Some(offset);
         // The last span stays: a match that is still growing starts inside it.
         while self.spans.get(1).is_some_and(|next| next.end < offset) {
             self.spans.pop_front();
@@ -158,7 +206,8 @@ impl Scanner {
     ) {
         let Self { decoder, matcher, deferred, spans, exempt, .. } = self;
         let mut whole = |Match { rule, start, end, known_at }, last4| {
-            let (start, end) = (decoder.start(start), decoder.offsets.end(end));
+            let start = decoder.start(start);
+            let end = decoder.offsets.end(end);
             if exempt.as_ref().is_some_and(|exempt| exempt.covers(rule, &(start..end))) {
                 return;
             }
@@ -187,8 +236,17 @@ impl Scanner {
         let end = self.matcher.window.end();
         let oldest = self.matcher.oldest().min(self.deferred.earliest(|_| true).unwrap_or(end));
         let kept = if detector.reads_far_back { 2 * MAX_DEFERRED } else { MAX_CANDIDATE };
-        self.matcher.window.forget_before(oldest.max(end.saturating_sub(kept)));
-        self.decoder.forget_before(oldest);
+        let context = self.context_start();
+        self.matcher.window.forget_before(oldest.max(end.saturating_sub(kept)).min(context));
+        self.decoder.forget_before(oldest.min(context));
+    }
+
+    /// Where, in the decoded text, added rules would begin to read. Decoding never lengthens a
+    /// text, so this is early enough.
+    #[inline]
+    fn context_start(&self) -> usize {
+        let waiting = self.released.map_or(0, |released| self.length.saturating_sub(released));
+        self.matcher.window.end().saturating_sub(waiting + LEFT_CONTEXT)
     }
 }
 
@@ -198,7 +256,8 @@ fn cover(spans: &mut VecDeque<Span>, mut new: Span) {
     while let Some(&old) = spans.get(first).filter(|old| old.start <= new.end) {
         // The last digits of one match may be part of the other.
         let is_same = (old.start, old.end, old.rule) == (new.start, new.end, new.rule);
-        let (end, last4) = (old.end.max(new.end), old.last4.filter(|_| is_same));
+        let end = old.end.max(new.end);
+        let last4 = old.last4.filter(|_| is_same);
         if (old.start, old.known_at, old.rule) < (new.start, new.known_at, new.rule) {
             new = old;
         }
@@ -210,6 +269,8 @@ fn cover(spans: &mut VecDeque<Span>, mut new: Span) {
 
 /// Long text is scanned in blocks of this size, so that the matcher's copy stays small.
 const BLOCK: usize = 4096;
+/// How much of the text that has left a reload's new rules see. It has room for a secret's label.
+const LEFT_CONTEXT: usize = 64;
 
 #[cfg(test)]
 mod tests {
@@ -226,7 +287,7 @@ mod tests {
         for _ in 0..2000 {
             scanner.push(&policy.base.replies, b"a secret, ", &mut |_, _| {});
             scanner.forget_before(scanner.settled());
-            assert!(scanner.spans.len() <= 2 && scanner.matcher.window.bytes.len() < 200);
+            assert!(scanner.spans.len() <= 2 && scanner.matcher.window.bytes.len() < 250);
         }
         assert!(scanner.touches(19_992..19_993) && !scanner.touches(19_991..19_992));
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::character;
 use super::validate::Candidate;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Window {
     pub(super) bytes: Vec<u8>,
     pub(super) start: usize,
@@ -51,6 +51,14 @@ impl Window {
         character::plain(&self.bytes[start..end], &mut self.plain);
         let (before, text) = self.plain.split_at(length);
         Candidate { before, text }
+    }
+
+    /// The first character, from `offset` on, that still has all that a validator sees before it.
+    pub(super) fn readable_from(&self, offset: usize) -> usize {
+        let first = if self.start == 0 { 0 } else { self.start + LOOK_BEHIND };
+        let from = offset.max(first).min(self.end());
+        let is_continuation = |byte: &&u8| **byte & 0xc0 == 0x80;
+        from + self.raw(from..self.end()).iter().take_while(is_continuation).count()
     }
 
     pub(super) fn forget_before(&mut self, offset: usize) {

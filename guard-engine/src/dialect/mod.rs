@@ -22,7 +22,7 @@ use std::sync::{LazyLock, OnceLock};
 use serde_json::{Value, json};
 
 pub use self::conversation::Turn;
-pub(crate) use self::conversation::{Conversation, Message};
+pub(crate) use self::conversation::{ANY_JSON, Conversation, Message};
 pub(crate) use self::ending::{Event, Progress, ProgressMark};
 pub(crate) use self::field::{Encoding, Field, FieldKind, Source, hash, mix};
 use self::formats::ALL;

@@ -1,223 +1,264 @@
-//! Tells what kind of body a reply has, and masks it.
+//! Tells what format a reply's body has, and passes it to that format's reader.
 
 use super::document::{Document, DocumentError};
-use super::part::EventPart;
-use super::piece::Pieces;
+use super::outlet::{Contexts, Outlet};
+use super::plain::Plain;
+use super::release::BegunCalls;
 use super::stream::Stream;
-use super::{Media, ReplyContext};
-use crate::detect::{Redactor, RedactorError, Syntax};
-use crate::dialect::Effect;
+use super::{Finding, Media};
+use crate::detect::Syntax;
 use crate::error::{Interrupt, ServerFault};
 use crate::wire::frames::{Framer, Framing};
 use crate::wire::json::JsonError;
 use crate::wire::sse::BOM;
 
-pub(super) enum Body {
+#[derive(Default)]
+pub(super) struct Body {
+    format: Format,
+    /// Once the body has ended, this tells whether its framing said so. A closed connection alone
+    /// could also be a crash.
+    end: Option<bool>,
+}
+
+#[derive(Default)]
+enum Format {
     /// The reply's head has not come.
+    #[default]
     Awaited,
-    Opaque,
     /// Too little has come to tell. Servers mislabel bodies, so the first bytes decide.
     Undecided(Media, Vec<u8>),
     Events(Framer, Box<Stream>),
     Document(Box<Document>),
-    Text(Box<Text>),
+    Plain(Box<Plain>),
 }
-
-pub(super) struct Text {
-    redactor: Redactor,
-    matched: Vec<usize>,
-}
-
-/// Bytes that are masked.
-pub(super) enum Masked<'a> {
-    Opaque(&'a [u8]),
-    Event(Event<'a>),
-    /// One JSON value, or a part of it if nothing reads its pieces.
-    Document(&'a [u8], Option<&'a Pieces>),
-    Text(&'a [u8]),
-}
-
-pub(super) struct Event<'a> {
-    pub(super) bytes: &'a [u8],
-    pub(super) parts: &'a [EventPart],
-    pub(super) effect: Option<Effect>,
-    /// Present if a contract, unit or check reads them.
-    pub(super) pieces: Option<&'a Pieces>,
-}
-
-pub(super) type Emit<'a> = &'a mut dyn FnMut(Masked<'_>) -> Result<(), Interrupt>;
 
 impl Body {
-    pub(super) fn new(context: &ReplyContext, media: Media) -> Self {
-        match media {
-            Media::Opaque => Self::Opaque,
-            Media::Events(Framing::Message) => Self::events(context, Framing::Message),
-            _ => Self::Undecided(media, Vec::new()),
-        }
+    pub(super) fn new(media: Media, contexts: &Contexts) -> Self {
+        let format = match media {
+            Media::Opaque => Format::Plain(Box::default()),
+            Media::Events(Framing::Message) => Format::events(Framing::Message, contexts),
+            _ => Format::Undecided(media, Vec::new()),
+        };
+        Self { format, end: None }
     }
 
-    /// The body that reads on from here, in what this one emits.
-    pub(super) fn successor(&self, context: &ReplyContext, has_output: bool) -> Self {
-        match self {
-            Self::Awaited => Self::Awaited,
-            Self::Opaque => Self::Opaque,
-            Self::Undecided(media, _) => Self::new(context, *media),
-            Self::Events(framer, stream) => {
-                Self::Events(Framer::new(framer.framing()), Box::new(stream.successor(context)))
-            }
-            Self::Document(_) if has_output => Self::text(context, Syntax::Json),
-            Self::Document(_) => Self::new(context, Media::Other),
-            Self::Text(_) => Self::text(context, Syntax::Plain),
-        }
+    /// The body of a WebSocket's next reply, or of one that has not begun.
+    pub(super) fn successor(&self, contexts: &Contexts) -> Self {
+        let Format::Events(framer, stream) = &self.format else { return Self::default() };
+        let stream = Box::new(stream.successor(contexts));
+        Self { format: Format::Events(Framer::new(framer.framing()), stream), end: self.end }
     }
 
     /// Takes the next bytes of the body, or one message of a WebSocket.
     #[inline]
-    pub(super) fn push(
-        &mut self,
-        context: &ReplyContext,
-        bytes: &[u8],
-        emit: Emit<'_>,
-    ) -> Result<(), Interrupt> {
-        match self {
-            Self::Awaited | Self::Opaque => emit(Masked::Opaque(bytes)),
-            Self::Undecided(media, start) => {
-                start.extend_from_slice(bytes);
-                let Some(body) = Self::choose(context, *media, start) else { return Ok(()) };
-                let start = std::mem::take(start);
-                self.restart(context, body, &start, emit)
+    pub(super) fn push(&mut self, bytes: &[u8], outlet: &mut Outlet<'_>) -> Result<(), Interrupt> {
+        match &mut self.format {
+            Format::Events(framer, stream) if framer.framing() == Framing::Message => {
+                stream.push(bytes, outlet)
             }
-            Self::Events(framer, stream) if framer.framing() == Framing::Message => {
-                stream.push(bytes, emit)
-            }
-            Self::Events(framer, stream) => {
-                framer.push(bytes, |event| stream.push(event, emit))?;
+            Format::Events(framer, stream) => {
+                framer.push(bytes, |event| stream.push(event, outlet))?;
                 Ok(stream.check_size(framer.tail().len())?)
             }
-            Self::Document(document) => {
-                let result = document.push(bytes, false, emit);
-                result.or_else(|error| self.recover(context, error, emit))
+            Format::Awaited => Ok(()),
+            Format::Undecided(media, start) => {
+                start.extend_from_slice(bytes);
+                let Some(format) = Format::choose(*media, start, outlet.contexts) else {
+                    return Ok(());
+                };
+                let start = std::mem::take(start);
+                self.read_again(format, &start, outlet)
             }
-            Self::Text(text) => text.run(|redactor, out| redactor.push(bytes, out), emit),
+            Format::Document(document) => {
+                document.push(bytes);
+                self.poll(outlet)
+            }
+            Format::Plain(plain) => plain.push(bytes, outlet),
         }
     }
 
-    /// The body has ended. Unless `is_framed`, that is known only from a closed connection,
-    /// which a crash looks like too.
     pub(super) fn finish(
         &mut self,
-        context: &ReplyContext,
         is_framed: bool,
-        emit: Emit<'_>,
+        outlet: &mut Outlet<'_>,
     ) -> Result<(), Interrupt> {
-        match self {
-            Self::Awaited | Self::Opaque => Ok(()),
-            Self::Undecided(_, start) => {
+        self.end = Some(is_framed);
+        match &mut self.format {
+            Format::Awaited => outlet.end(),
+            Format::Undecided(_, start) => {
                 let start = std::mem::take(start);
-                self.restart(context, Self::text(context, Syntax::Plain), &start, emit)?;
-                self.finish(context, is_framed, emit)
+                self.read_again(Format::text(Syntax::Plain, outlet.contexts), &start, outlet)
             }
-            Self::Events(framer, stream) => {
+            Format::Events(framer, stream) => {
                 if !framer.tail().is_empty() {
-                    stream.push(framer.tail(), emit)?;
+                    stream.push(framer.tail(), outlet)?;
                 }
-                stream.finish(is_framed, emit)
+                stream.finish(is_framed, outlet)
             }
-            Self::Document(document) => match document.push(&[], true, emit) {
-                Ok(()) => Ok(()),
-                Err(DocumentError::NotJson(..)) if !is_framed => Err(ServerFault::Died.into()),
-                Err(error) => {
-                    self.recover(context, error, emit)?;
-                    self.finish(context, is_framed, emit)
-                }
-            },
-            Self::Text(text) => text.run(Redactor::finish, emit),
+            Format::Document(document) => {
+                document.finish();
+                self.poll(outlet)
+            }
+            Format::Plain(plain) => plain.finish(outlet),
         }
     }
 
+    /// Sends what checks, workers or a reload have let go since the last call.
+    pub(super) fn poll(&mut self, outlet: &mut Outlet<'_>) -> Result<(), Interrupt> {
+        match &mut self.format {
+            Format::Awaited | Format::Undecided(..) => outlet.barrier().map(drop),
+            Format::Events(_, stream) => stream.poll(outlet),
+            Format::Document(document) => match document.poll(outlet) {
+                Ok(()) => Ok(()),
+                Err(DocumentError::Interrupt(interrupt)) => Err(interrupt),
+                Err(DocumentError::NotJson(error, bytes)) => self.recover(error, &bytes, outlet),
+            },
+            Format::Plain(plain) => plain.poll(outlet),
+        }
+    }
+
+    /// Applies the latest policy to all that has not left.
+    pub(super) fn revise(&mut self, contexts: &Contexts) -> Result<(), Interrupt> {
+        match &mut self.format {
+            Format::Awaited | Format::Undecided(..) => {}
+            Format::Events(_, stream) => stream.revise(contexts)?,
+            Format::Document(document) => document.revise(),
+            Format::Plain(plain) => plain.revise(contexts),
+        }
+        Ok(())
+    }
+
+    #[inline]
     pub(super) fn stream(&self) -> Option<&Stream> {
-        match self {
-            Self::Events(_, stream) => Some(stream),
+        match &self.format {
+            Format::Events(_, stream) => Some(stream),
             _ => None,
         }
     }
 
-    /// How much of what has left is binary tensors.
-    pub(super) fn binary_length(&self) -> usize {
-        if let Self::Document(document) = self { document.binary_length } else { 0 }
+    #[inline]
+    pub(super) fn framing(&self) -> Option<Framing> {
+        match &self.format {
+            Format::Events(framer, _) => Some(framer.framing()),
+            Format::Undecided(Media::Events(framing), _) => Some(*framing),
+            _ => None,
+        }
     }
 
-    /// Whether text waits because it could still become a match.
+    pub(super) fn is_awaited(&self) -> bool {
+        matches!(self.format, Format::Awaited)
+    }
+
+    /// Whether this is a WebSocket on which nothing of a reply has come.
+    pub(super) fn is_between_messages(&self) -> bool {
+        self.framing() == Some(Framing::Message) && self.stream().is_some_and(Stream::is_untouched)
+    }
+
     #[inline]
-    pub(super) fn has_pending_text(&self) -> bool {
-        match self {
-            Self::Events(_, stream) => stream.is_holding(),
-            Self::Text(text) => text.redactor.held() > 0,
+    pub(super) fn has_ended(&self) -> bool {
+        self.end.is_some()
+    }
+
+    /// How much of what has left is binary tensors.
+    pub(super) fn binary_length(&self) -> usize {
+        if let Format::Document(document) = &self.format { document.binary_length } else { 0 }
+    }
+
+    /// Whether something waits that a client could already have used.
+    #[inline]
+    pub(super) fn is_holding(&self) -> bool {
+        match &self.format {
+            Format::Events(_, stream) => stream.is_holding(),
+            Format::Document(document) => document.is_holding(),
+            Format::Plain(plain) => plain.is_holding(),
+            Format::Awaited | Format::Undecided(..) => false,
+        }
+    }
+
+    #[inline]
+    pub(super) fn awaits_worker(&self) -> bool {
+        match &self.format {
+            Format::Events(_, stream) => stream.awaits_worker(),
+            Format::Document(document) => document.awaits_worker(),
             _ => false,
+        }
+    }
+
+    /// The bytes that only the release stage keeps back.
+    pub(super) fn backlog(&self) -> usize {
+        match &self.format {
+            Format::Events(_, stream) => stream.backlog(),
+            Format::Plain(plain) => plain.backlog(),
+            _ => 0,
         }
     }
 
     #[inline]
     pub(super) fn memory(&self) -> usize {
-        match self {
-            Self::Events(framer, stream) => framer.tail().len() + stream.memory(),
-            Self::Document(document) => document.memory(),
-            Self::Text(text) => text.redactor.held(),
-            Self::Awaited | Self::Opaque | Self::Undecided(..) => 0,
+        match &self.format {
+            Format::Events(framer, stream) => framer.tail().len() + stream.memory(),
+            Format::Document(document) => document.memory(),
+            Format::Plain(plain) => plain.memory(),
+            Format::Awaited | Format::Undecided(..) => 0,
         }
     }
 
-    /// The rules that have matched.
-    pub(super) fn matched(&self) -> &[usize] {
-        match self {
-            Self::Events(_, stream) => stream.matched(),
-            Self::Document(document) => document.matched(),
-            Self::Text(text) => &text.matched,
-            Self::Awaited | Self::Opaque | Self::Undecided(..) => &[],
+    pub(super) fn findings(&self) -> Vec<Finding> {
+        match &self.format {
+            Format::Events(_, stream) => stream.findings().collect(),
+            Format::Document(document) => document.findings.clone(),
+            Format::Plain(plain) => plain.findings.clone(),
+            Format::Awaited | Format::Undecided(..) => Vec::new(),
         }
     }
 
-    fn restart(
+    /// A document's calls begin when it is previewed, which the release stage knows by itself.
+    pub(super) fn begun_calls(&self) -> BegunCalls {
+        self.stream().map(Stream::begun_calls).unwrap_or_default()
+    }
+
+    /// Gives all bytes so far to the reader of another format.
+    fn read_again(
         &mut self,
-        context: &ReplyContext,
-        body: Self,
+        format: Format,
         bytes: &[u8],
-        emit: Emit<'_>,
+        outlet: &mut Outlet<'_>,
     ) -> Result<(), Interrupt> {
-        *self = body;
-        self.push(context, bytes, emit)
+        self.format = format;
+        let end = self.end.take();
+        self.push(bytes, outlet)?;
+        end.map_or(Ok(()), |is_framed| self.finish(is_framed, outlet))
     }
 
     /// Reads a body that is no JSON document as what it is instead.
     fn recover(
         &mut self,
-        context: &ReplyContext,
-        error: DocumentError,
-        emit: Emit<'_>,
+        error: JsonError,
+        bytes: &[u8],
+        outlet: &mut Outlet<'_>,
     ) -> Result<(), Interrupt> {
-        match error {
-            DocumentError::Interrupt(interrupt) => Err(interrupt),
-            DocumentError::NotJson(JsonError::Trailing, bytes)
-                if starts_with_json_lines(&bytes) =>
-            {
-                self.restart(context, Self::events(context, Framing::Lines), &bytes, emit)
+        let contexts = outlet.contexts;
+        let judges_calls = [&contexts.first, contexts.latest()]
+            .iter()
+            .any(|context| context.profile.tools.is_some());
+        let format = match error {
+            _ if self.end == Some(false) => return Err(ServerFault::Died.into()),
+            JsonError::Trailing if starts_with_json_lines(bytes) => {
+                Format::events(Framing::Lines, contexts)
             }
-            DocumentError::NotJson(JsonError::TooDeep, _) => Err(JsonError::TooDeep.into()),
-            // A lenient client might find a tool call in it, which no unit has seen.
-            DocumentError::NotJson(error, bytes)
-                if context.profile.tools.is_some() && starts_with_json_lines(&bytes) =>
-            {
-                Err(error.into())
-            }
-            // Read as JSON all the same, so that an escape hides nothing from a lenient client.
-            DocumentError::NotJson(_, bytes) => {
-                let syntax = if bytes.contains(&b'"') { Syntax::Json } else { Syntax::Plain };
-                self.restart(context, Self::text(context, syntax), &bytes, emit)
-            }
-        }
+            JsonError::TooDeep => return Err(error.into()),
+            // A lenient client might find a tool call in it, which nothing has judged.
+            _ if judges_calls && starts_with_json_lines(bytes) => return Err(error.into()),
+            // It is read as JSON all the same, so that an escape hides nothing from a lenient client.
+            _ if bytes.contains(&b'"') => Format::text(Syntax::Json, contexts),
+            _ => Format::text(Syntax::Plain, contexts),
+        };
+        self.read_again(format, bytes, outlet)
     }
+}
 
-    fn choose(context: &ReplyContext, media: Media, start: &[u8]) -> Option<Self> {
+impl Format {
+    fn choose(media: Media, start: &[u8], contexts: &Contexts) -> Option<Self> {
         const SSE_STARTS: [&[u8]; 6] = [b"data:", b"event:", b"id:", b"retry:", b": ", b":\n"];
         let first = start.strip_prefix(BOM).unwrap_or(start).trim_ascii_start();
         let is_short = start.len() < 1024;
@@ -225,51 +266,27 @@ impl Body {
             return None;
         }
         Some(match (media, first.first()) {
-            (Media::Events(Framing::Lines), _) => Self::events(context, Framing::Lines),
+            (Media::Events(Framing::Lines), _) => Self::events(Framing::Lines, contexts),
             (_, Some(b'{' | b'[' | b'"')) => {
-                Self::Document(Box::new(Document::new(context, start.len() - first.len())))
+                Self::Document(Box::new(Document::new(contexts, start.len() - first.len())))
             }
-            (Media::Events(Framing::Sse), _) => Self::events(context, Framing::Sse),
+            (Media::Events(Framing::Sse), _) => Self::events(Framing::Sse, contexts),
             _ if SSE_STARTS.iter().any(|field| first.starts_with(field)) => {
-                Self::events(context, Framing::Sse)
+                Self::events(Framing::Sse, contexts)
             }
             _ if is_short && SSE_STARTS.iter().any(|field| field.starts_with(first)) => {
                 return None;
             }
-            _ => Self::text(context, Syntax::Plain),
+            _ => Self::text(Syntax::Plain, contexts),
         })
     }
 
-    fn events(context: &ReplyContext, framing: Framing) -> Self {
-        Self::Events(Framer::new(framing), Box::new(Stream::new(context, framing)))
+    fn events(framing: Framing, contexts: &Contexts) -> Self {
+        Self::Events(Framer::new(framing), Box::new(Stream::new(framing, contexts)))
     }
 
-    fn text(ReplyContext { policy, profile, .. }: &ReplyContext, syntax: Syntax) -> Self {
-        let redactor = Redactor::new(profile.replies.clone(), syntax, policy.limits.held_text);
-        Self::Text(Box::new(Text { redactor, matched: Vec::new() }))
-    }
-}
-
-impl Text {
-    fn run(
-        &mut self,
-        step: impl FnOnce(&mut Redactor, &mut Vec<u8>) -> Result<(), RedactorError>,
-        emit: Emit<'_>,
-    ) -> Result<(), Interrupt> {
-        let mut masked = Vec::new();
-        let result = step(&mut self.redactor, &mut masked);
-        for rule in self.redactor.drain_rules() {
-            if !self.matched.contains(&rule) {
-                self.matched.push(rule);
-            }
-        }
-        if !masked.is_empty() {
-            emit(Masked::Text(&masked))?;
-        }
-        result.map_err(|error| match error {
-            RedactorError::Aborted(_) => Interrupt::Rule,
-            RedactorError::HeldTooMuch(limit) => ServerFault::HeldTooMuch(limit).into(),
-        })
+    fn text(syntax: Syntax, contexts: &Contexts) -> Self {
+        Self::Plain(Box::new(Plain::text(syntax, contexts)))
     }
 }
 

@@ -15,6 +15,8 @@ pub(super) struct Channels {
     pub(super) findings: Findings,
     pub(super) channels: Vec<Channel>,
     pub(super) choices: Vec<Choice>,
+    /// The bytes of cumulative texts, which are kept whole.
+    pub(super) copied: usize,
     latest: Option<usize>,
     channel_numbers: Numbers,
     choice_numbers: Numbers,
@@ -23,7 +25,9 @@ pub(super) struct Channels {
 /// One logical text: a choice's content, its reasoning, one call's arguments.
 pub(super) struct Channel {
     pub(super) scanner: Scanner,
+    /// One writes the text as it leaves, and the other runs ahead for the release stage.
     pub(super) masker: Masker,
+    pub(super) preview_masker: Masker,
     pub(super) kind: Kind,
     /// The number of the last event that fed it.
     pub(super) fed_by: u64,
@@ -73,10 +77,27 @@ impl Channels {
             findings: Findings::default(),
             channels: Vec::new(),
             choices: Vec::new(),
+            copied: 0,
             latest: None,
             channel_numbers: Numbers::default(),
             choice_numbers: Numbers::default(),
         }
+    }
+
+    /// Adds the rules of `newer` to every text. Returns false if it has no new one.
+    pub(super) fn extend(&mut self, newer: &Detector) -> bool {
+        let in_use = self.channels.iter().flat_map(|channel| channel.scanner.machines_in_use());
+        let Some(extended) = self.detector.extend(newer, in_use) else { return false };
+        self.detector = extended;
+        for channel in &mut self.channels {
+            channel.scanner.catch_up(&self.detector, &mut self.findings.recorder(&self.detector));
+        }
+        true
+    }
+
+    #[inline]
+    pub(super) fn memory(&self) -> usize {
+        self.copied + self.channels.len() * CHANNEL_BYTES
     }
 
     pub(super) fn choice(&mut self, key: u64) -> Result<usize, ServerFault> {
@@ -96,8 +117,14 @@ impl Channels {
     ) -> Result<usize, ServerFault> {
         let number = self.channel_numbers.of(key)?;
         if number == self.channels.len() {
-            let (scanner, masker) = (Scanner::new(syntax), Masker::default());
-            let channel = Channel { scanner, masker, kind, fed_by: 0 };
+            let masker = Masker::default();
+            let channel = Channel {
+                scanner: Scanner::new(syntax),
+                masker,
+                preview_masker: masker,
+                kind,
+                fed_by: 0,
+            };
             push_sparingly(&mut self.channels, channel);
             self.choices[choice].channels.push(number);
         }
@@ -261,6 +288,8 @@ fn push_sparingly<T>(list: &mut Vec<T>, item: T) {
 
 /// Room for 128 choices with 20 alternatives each, as text and as bytes.
 const MAX_CHANNELS: usize = 16_384;
+/// A channel takes about this much with its buffers.
+const CHANNEL_BYTES: usize = 1024;
 /// How many events may pass before an unlisted text counts as ended.
 const MAX_UNLISTED_PAUSE: u64 = 32;
 /// Four times the usual length of a token.

@@ -1,8 +1,8 @@
 //! Decides which bytes of a reply may leave. Nothing else writes reply content to a client.
 //!
-//! A [`Layer`] applies one policy: its [`Body`] masks, and its [`Release`] holds what the contract,
-//! a unit or a check still needs. A reload lays another layer behind it. So whatever has not left
-//! passes both policies, and a match that is under way is still finished by the first.
+//! The [`Body`] reads each event once, finds what must be masked, and keeps the event as it came.
+//! If a contract or a check applies, the [`Release`] stage gets a masked preview of its texts and
+//! says when it may leave. Only then is it rendered, so a reload's rules still reach it.
 
 mod body;
 mod channels;
@@ -13,25 +13,27 @@ mod ending;
 mod envelope;
 mod exemptions;
 mod inspector;
-mod layer;
+mod outlet;
 mod part;
 mod piece;
-mod prompt;
+mod plain;
 mod queue;
 mod release;
+mod report;
 mod sent_prompt;
 mod stream;
 
-use std::iter;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::body::Body;
-pub(crate) use self::context::{Finding, GateReport, ReplyContext};
-use self::layer::Layer;
-pub(crate) use self::prompt::Prompt;
+pub(crate) use self::context::ReplyContext;
+pub(crate) use self::inspector::{may_be_json, scan_request};
+use self::outlet::{Contexts, Outlet};
 pub use self::release::Hold;
 use self::release::Release;
 pub(crate) use self::release::{CheckResult, FlowState};
+pub(crate) use self::report::{Finding, GateReport};
 pub(crate) use self::sent_prompt::SentPrompt;
 use self::stream::Stream;
 use crate::dialect::Progress;
@@ -39,10 +41,12 @@ use crate::error::{Interrupt, ServerFault};
 use crate::wire::frames::Framing;
 
 pub(crate) struct Gate {
-    first: Layer,
-    later: Vec<Layer>,
-    /// Once the body has ended: whether its framing said so.
-    end: Option<bool>,
+    contexts: Contexts,
+    body: Body,
+    /// Absent while no policy has more than masking.
+    release: Option<Box<Release>>,
+    /// What the client has been given.
+    progress: Progress,
     /// Since when something has waited and nothing has left.
     stuck_since: Option<Instant>,
     /// The sum of those times that are over.
@@ -52,26 +56,34 @@ pub(crate) struct Gate {
 /// What a reply's head says of its body.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(crate) enum Media {
-    /// Not text, or not generated: it passes as it is.
+    /// It is not text, or not generated, and passes as it is.
     Opaque,
     Events(Framing),
     Other,
 }
 
 /// Takes what may leave: bytes of the body, or one message of a WebSocket.
-type Out<'a> = &'a mut dyn FnMut(&[u8]);
+pub(crate) type Out<'a> = &'a mut dyn FnMut(&[u8]);
 
 impl Gate {
     /// Starts the checks of the prompt. Fails if a required one cannot be had.
     pub(crate) fn new(context: ReplyContext, now: Instant) -> Result<Self, Interrupt> {
-        let first = Layer::new(context, Body::Awaited, Progress::default(), now)?;
-        Ok(Self { first, later: Vec::new(), end: None, stuck_since: None, held: Duration::ZERO })
+        let mut gate = Self {
+            contexts: Contexts::new(context),
+            body: Body::default(),
+            release: None,
+            progress: Progress::default(),
+            stuck_since: None,
+            held: Duration::ZERO,
+        };
+        gate.add_release_stage(now)?;
+        Ok(gate)
     }
 
     /// The reply's head has come.
     pub(crate) fn begin(&mut self, media: Media, is_error: bool) {
-        self.first.context.is_error = is_error;
-        self.first.body = Body::new(&self.first.context, media);
+        self.contexts.first.is_error = is_error;
+        self.body = Body::new(media, &self.contexts);
     }
 
     /// Takes the next bytes of the body, or one message of a WebSocket.
@@ -82,15 +94,7 @@ impl Gate {
         now: Instant,
         out: Out<'_>,
     ) -> Result<(), Interrupt> {
-        if !self.later.is_empty() {
-            return self.advance(vec![bytes.to_vec()], now, out);
-        }
-        let events = self.first.outlet.progress.events;
-        self.first.push(bytes, now, out)?;
-        let is_stuck =
-            self.first.outlet.progress.events == events && self.first.body.stream().is_some();
-        self.clock(is_stuck, self.first.is_holding(), now);
-        Ok(())
+        self.step(now, out, |body, outlet| body.push(bytes, outlet))
     }
 
     /// The body has ended. Unless `is_framed`, that is known only from a closed connection.
@@ -100,23 +104,13 @@ impl Gate {
         now: Instant,
         out: Out<'_>,
     ) -> Result<(), Interrupt> {
-        self.end = Some(is_framed);
+        self.step(now, out, |body, outlet| body.finish(is_framed, outlet))?;
         self.poll(now, out)
     }
 
-    /// Takes the checks' answers, and keeps the deadlines.
+    /// Takes the answers of checks and workers, and keeps the deadlines.
     pub(crate) fn poll(&mut self, now: Instant, out: Out<'_>) -> Result<(), Interrupt> {
-        if self.later.is_empty() && self.end.is_none() {
-            // Checks wake a stream about once a token, so this case copies nothing.
-            let mut is_stuck = true;
-            self.first.outlet.poll(now, &mut |bytes| {
-                is_stuck = false;
-                out(bytes)
-            })?;
-            self.clock(is_stuck, self.first.is_holding(), now);
-        } else {
-            self.advance(Vec::new(), now, out)?;
-        }
+        self.step(now, out, Body::poll)?;
         let limit = self.context().policy.timeouts.hold;
         match self.stuck_since {
             Some(since) if since + limit <= now => Err(ServerFault::HeldTooLong(limit).into()),
@@ -124,101 +118,105 @@ impl Gate {
         }
     }
 
-    /// From now on `terms` apply too; alone, if no reply is under way.
+    /// From now on `context` applies too, or alone if no reply is under way. Poll afterwards.
     pub(crate) fn revise(
         &mut self,
         mut context: ReplyContext,
         now: Instant,
     ) -> Result<(), Interrupt> {
-        // Flows run once, in the first layer.
-        context.flow_state.take_if(|_| !self.is_idle());
-        let last = self.later.last_mut().unwrap_or(&mut self.first);
-        context.joins_late = last.outlet.progress.has_text();
-        context.is_error = last.context.is_error;
-        let body = last.body.successor(&context, context.joins_late);
-        let layer = Layer::new(context, body, last.outlet.progress.clone(), now)?;
         if self.is_idle() {
-            (self.first, self.later) = (layer, Vec::new());
-        } else if self.later.len() < MAX_REVISIONS {
-            self.later.push(layer);
-        } else {
-            return Err(ServerFault::TooManyRevisions(MAX_REVISIONS).into());
+            return self.restart(context, self.progress.clone(), now);
         }
-        Ok(())
+        // A reply keeps the flows that it began with.
+        context.flow_state = None;
+        context.defers_prompt = false;
+        context.joins_late = self.progress.has_text();
+        context.is_error = self.contexts.first.is_error;
+        self.contexts.revise(context)?;
+        self.add_release_stage(now)?;
+        self.body.revise(&self.contexts)
     }
 
     /// Makes ready for a WebSocket's next reply.
     pub(crate) fn renew(&mut self, context: ReplyContext, now: Instant) -> Result<(), Interrupt> {
-        let body = self.first.body.successor(&context, false);
-        (self.first, self.later) =
-            (Layer::new(context, body, Progress::default(), now)?, Vec::new());
-        Ok(())
+        self.restart(context, Progress::default(), now)
+    }
+
+    /// Lets go of the conversation if no reply is under way, so that its owner can add to it
+    /// without a copy. A revision must follow.
+    pub(crate) fn forget_conversation(&mut self) {
+        if self.is_idle() {
+            let conversation = Arc::default();
+            self.contexts = Contexts::new(ReplyContext { conversation, ..self.context().clone() });
+            self.release = None;
+            self.body = self.body.successor(&self.contexts);
+        }
     }
 
     #[inline]
     pub(crate) fn holds_call(&self) -> bool {
-        self.layers().filter_map(Layer::release).any(Release::holds_call)
+        self.release.as_ref().is_some_and(|release| release.holds_call())
     }
 
     /// How much of a document that has left is binary tensors.
     pub(crate) fn binary_length(&self) -> usize {
-        self.last().body.binary_length()
+        self.body.binary_length()
     }
 
     pub(crate) fn holds(&self) -> impl Iterator<Item = &Hold> {
-        self.layers().filter_map(Layer::release).flat_map(Release::holds)
+        self.release.iter().flat_map(|release| release.holds())
     }
 
-    /// Returns whether it has that hold open. It takes effect at the next poll.
+    /// Returns whether it has that hold open. The decision takes effect at the next poll.
     pub(crate) fn decide(&mut self, hold: &str, approves: bool, now: Instant) -> bool {
-        let layers = iter::once(&mut self.first).chain(&mut self.later);
-        layers
-            .filter_map(|layer| layer.outlet.release.as_mut())
-            .any(|own| own.decide(hold, approves, now))
+        self.release.as_mut().is_some_and(|release| release.decide(hold, approves, now))
     }
 
     /// Whether flows have read the caller's token.
     pub(crate) fn relies_on_session(&self) -> bool {
-        self.first.release().is_some_and(Release::relies_on_session)
+        self.release.as_ref().is_some_and(|release| release.relies_on_session())
     }
 
-    /// Of the latest policy.
+    /// The context of the latest policy.
+    #[inline]
     pub(crate) fn context(&self) -> &ReplyContext {
-        &self.last().context
+        self.contexts.latest()
     }
 
     /// How a client that reads the body as it comes will cut it.
     #[inline]
     pub(crate) fn framing(&self) -> Option<Framing> {
-        match &self.first.body {
-            Body::Events(framer, _) => Some(framer.framing()),
-            Body::Undecided(Media::Events(framing), _) => Some(*framing),
-            _ => None,
-        }
+        self.body.framing()
     }
 
     /// Whether the status line may leave.
     pub(crate) fn may_begin(&self) -> bool {
-        self.layers().filter_map(Layer::release).all(Release::may_begin)
+        self.release.as_ref().is_none_or(|release| release.may_begin())
     }
 
     /// Whether the body has ended, and all of it has left.
     pub(crate) fn is_done(&self) -> bool {
-        self.layers().all(|layer| layer.has_finished && layer.is_drained())
+        self.body.has_ended() && self.is_drained()
     }
 
-    /// Whether a reply on a WebSocket has ended, and all of it has left.
+    /// Whether a stream's last event has come, and all of the stream has left.
     pub(crate) fn is_between_replies(&self) -> bool {
-        self.first.body.stream().is_some_and(Stream::has_ended)
-            && self.layers().all(Layer::is_drained)
+        self.body.stream().is_some_and(Stream::has_ended) && self.is_drained()
     }
 
-    /// Whether the server should be paused.
+    /// Whether the server runs so far ahead of checks or workers that it should be paused.
     #[inline]
     pub(crate) fn is_backed_up(&self) -> bool {
-        self.layers().filter_map(Layer::release).any(Release::is_backed_up)
+        let is_slow = |release: &Release| release.is_slow() && self.body.backlog() > MAX_BACKLOG;
+        self.body.awaits_worker() || self.release.as_deref().is_some_and(is_slow)
     }
 
+    pub(crate) fn awaits_worker(&self) -> bool {
+        self.body.awaits_worker()
+            || self.release.as_ref().is_some_and(|release| release.awaits_worker())
+    }
+
+    #[inline]
     pub(crate) fn stuck_since(&self) -> Option<Instant> {
         self.stuck_since
     }
@@ -226,113 +224,98 @@ impl Gate {
     #[inline]
     pub(crate) fn deadline(&self) -> Option<Instant> {
         let hold = self.stuck_since.map(|since| since + self.context().policy.timeouts.hold);
-        self.layers().filter_map(|layer| layer.release()?.deadline()).chain(hold).min()
+        let Some(release) = &self.release else { return hold };
+        release.deadline().into_iter().chain(hold).min()
     }
 
+    /// The memory that the reply takes while it waits.
     #[inline]
     pub(crate) fn memory(&self) -> usize {
-        self.first.memory() + self.later.iter().map(Layer::memory).sum::<usize>()
+        self.body.memory() + self.release.as_ref().map_or(0, |release| release.memory())
     }
 
-    /// Its memory, with what it keeps of the request.
+    /// The memory that is kept of the request.
     #[inline]
-    pub(crate) fn memory_with_request(&self) -> usize {
-        self.memory() + self.context().conversation.size + self.context().sent_prompt.memory()
+    pub(crate) fn request_memory(&self) -> usize {
+        self.context().conversation.size + self.context().sent_prompt.memory()
     }
 
     /// Bytes that only repeated earlier ones, and do not count towards the reply's limit.
     #[inline]
     pub(crate) fn repeated(&self) -> u64 {
-        self.first.body.stream().map_or(0, Stream::repeated)
+        self.body.stream().map_or(0, Stream::repeated)
     }
 
     pub(crate) fn report(&self) -> GateReport {
         let mut report = GateReport {
-            is_unknown_stream: self.first.body.stream().is_some_and(Stream::is_unknown),
-            has_released_text: self.last().outlet.progress.has_text(),
-            has_server_failed: self.last().outlet.progress.has_failed,
-            awaits_checks: self.layers().filter_map(Layer::release).any(Release::awaits_checks),
-            events: self.last().outlet.progress.events,
+            is_unknown_stream: self.body.stream().is_some_and(Stream::is_unknown),
+            has_released_text: self.progress.has_text(),
+            has_server_failed: self.progress.has_failed,
+            events: self.progress.events,
             held: self.held,
             ..GateReport::default()
         };
-        for layer in self.layers() {
-            for &rule in layer.body.matched() {
-                let finding = Finding::of(layer.context.profile.replies.rule(rule), "response");
-                if !report.findings.contains(&finding) {
-                    report.findings.push(finding);
-                }
-            }
-            layer.release().inspect(|release| release.describe(&mut report));
+        report.add_findings(self.body.findings());
+        if let Some(release) = &self.release {
+            release.describe(&mut report);
         }
         report
     }
 
-    /// Takes `input` through every layer. What a layer gave before it failed still goes on.
-    fn advance(
+    /// Lets `work` move the body on, and keeps the time for which nothing has left.
+    #[inline]
+    fn step(
         &mut self,
-        mut input: Vec<Vec<u8>>,
         now: Instant,
         out: Out<'_>,
+        work: impl FnOnce(&mut Body, &mut Outlet<'_>) -> Result<(), Interrupt>,
     ) -> Result<(), Interrupt> {
-        let (mut end, mut result, mut has_masks) = (self.end, Ok(()), false);
-        for layer in iter::once(&mut self.first).chain(&mut self.later) {
-            // Or it would wait for the rest of tokens that an earlier layer now strips.
-            if has_masks && let Body::Events(_, stream) = &mut layer.body {
-                stream.strip_token_echoes();
-            }
-            let mut output = Vec::new();
-            let mut collect = |bytes: &[u8]| output.push(bytes.to_vec());
-            let mut run = || {
-                input.iter().try_for_each(|bytes| layer.push(bytes, now, &mut collect))?;
-                if let Some(is_framed) = end.filter(|_| !layer.has_finished) {
-                    layer.finish(is_framed, now, &mut collect)?;
-                }
-                layer.outlet.poll(now, &mut collect)
-            };
-            result = result.and(run());
-            end = end.filter(|_| result.is_ok() && layer.is_drained());
-            has_masks |= layer.body.stream().is_some_and(Stream::strips_token_echoes);
-            input = output;
-        }
-        input.iter().for_each(|bytes| out(bytes));
-        let is_waiting =
-            self.layers().any(Layer::is_holding) || (self.end.is_some() && !self.is_done());
-        self.clock(input.is_empty(), is_waiting, now);
-        result
-    }
-
-    /// `is_stuck` if nothing has left since the last call.
-    #[inline]
-    fn clock(&mut self, is_stuck: bool, is_waiting: bool, now: Instant) {
-        if let Some(since) = self.stuck_since.take_if(|_| !(is_stuck && is_waiting)) {
+        let release = self.release.as_deref_mut();
+        let mut outlet = Outlet::new(&self.contexts, release, &mut self.progress, now, out);
+        work(&mut self.body, &mut outlet)?;
+        let has_moved = outlet.has_moved;
+        let is_waiting = self.body.is_holding() || (self.body.has_ended() && !self.is_drained());
+        if let Some(since) = self.stuck_since.take_if(|_| has_moved || !is_waiting) {
             self.held += now.saturating_duration_since(since);
         }
-        self.stuck_since = self.stuck_since.or(is_waiting.then_some(now));
+        if is_waiting {
+            self.stuck_since.get_or_insert(now);
+        }
+        Ok(())
+    }
+
+    fn restart(
+        &mut self,
+        context: ReplyContext,
+        progress: Progress,
+        now: Instant,
+    ) -> Result<(), Interrupt> {
+        self.contexts = Contexts::new(context);
+        self.progress = progress;
+        self.release = None;
+        self.body = self.body.successor(&self.contexts);
+        self.add_release_stage(now)
+    }
+
+    fn add_release_stage(&mut self, now: Instant) -> Result<(), Interrupt> {
+        let context = self.contexts.latest();
+        if !context.needs_release_stage() {
+            return Ok(());
+        }
+        self.release.get_or_insert_default().add_stage(context, self.body.begun_calls(), now)
+    }
+
+    /// Whether nothing more will come out unless more goes in.
+    fn is_drained(&self) -> bool {
+        !self.body.is_holding()
+            && !self.release.as_ref().is_some_and(|release| release.is_awaited())
     }
 
     fn is_idle(&self) -> bool {
-        let is_quiet =
-            |layer: &Layer| !layer.is_holding() && !layer.release().is_some_and(Release::has_text);
-        match &self.first.body {
-            Body::Awaited => true,
-            Body::Events(framer, stream) if framer.framing() == Framing::Message => {
-                stream.is_untouched() && self.layers().all(is_quiet)
-            }
-            _ => false,
-        }
-    }
-
-    #[inline]
-    fn layers(&self) -> impl Iterator<Item = &Layer> {
-        iter::once(&self.first).chain(&self.later)
-    }
-
-    #[inline]
-    fn last(&self) -> &Layer {
-        self.later.last().unwrap_or(&self.first)
+        let has_text = self.release.as_ref().is_some_and(|release| release.has_text());
+        self.body.is_awaited() || (self.body.is_between_messages() && !has_text)
     }
 }
 
-/// Each costs one more pass over the rest of the reply.
-const MAX_REVISIONS: usize = 64;
+/// This is about a thousand tokens.
+const MAX_BACKLOG: usize = 256 * 1024;

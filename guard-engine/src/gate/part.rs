@@ -28,10 +28,10 @@ pub(super) enum EventPart {
     },
     TokenEcho {
         place: FieldSpan,
-        /// If it waits: a choice, and how much of its text must be settled.
+        /// If it waits, this has a choice and how much of its text must be settled.
         reach: Option<(usize, usize)>,
-        /// It may spell a prompt that holds something masked.
-        shows_prompt: bool,
+        /// It is also emptied if the prompt holds something that the rules mask.
+        may_spell_prompt: bool,
     },
     /// Text inside a token echo, up to this offset of its channel.
     Token {
@@ -52,7 +52,7 @@ pub(super) enum EventPart {
         key: u64,
         ends: bool,
     },
-    /// A field that contracts, units and checks will read once it is masked.
+    /// A field that the release stage will read once it is masked.
     Read(Field),
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::dialect::{Form, Kind};
+use crate::dialect::{Field, Form, Kind};
 
 /// The pieces of one event, with their texts in one buffer.
 #[derive(Default)]
@@ -46,6 +46,16 @@ pub(super) struct Call<T> {
     pub(super) form: Form,
     /// It has two names or two sets of arguments, and clients differ in which they take.
     pub(super) is_ambiguous: bool,
+}
+
+impl Key {
+    /// The key of a call that goes on from event to event. With `has_items`, all choices are parts
+    /// of one answer.
+    pub(super) fn of_call(field: &Field, has_items: bool) -> Self {
+        let (choice, item) =
+            if has_items { (0, field.choice) } else { (field.choice, field.channel) };
+        Self { choice, item, kind: Kind::ToolInput, is_whole: false }
+    }
 }
 
 impl Pieces {

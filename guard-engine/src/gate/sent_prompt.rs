@@ -51,7 +51,7 @@ fn is_masked(body: &[u8], detector: &Arc<Detector>) -> bool {
     if Tensors::of_request(body, &mut walker, walked).is_err() {
         walker.fields = vec![Field::raw(0..body.len(), FieldKind::Whole(Syntax::Json, Kind::Echo))];
     }
-    let mut inspector = Inspector::for_requests(detector.clone());
+    let mut inspector = Inspector::with_rules(detector.clone());
     let verdict = inspector.inspect_document(body, &walker.fields, &mut Vec::new());
     verdict.is_err() || inspector.strips_token_echoes()
 }

@@ -32,7 +32,7 @@ use self::limits::{Routes, Timeouts};
 pub(crate) use self::profile::{CheckConfig, Profile};
 use self::scope::Selector;
 pub use self::service::{AuditSettings, Place, Protected, Service, Syslog, TlsFiles};
-pub(crate) use self::tools::Tools;
+pub(crate) use self::tools::{Exemption, Tools};
 pub use self::verdict::{Protocol, Remote, Scorer, Topic, Verdict, VerdictSettings};
 use crate::caller::Caller;
 use crate::detect::{Redactor, Syntax};
@@ -151,6 +151,14 @@ impl Policy {
     pub(crate) fn token_headers(&self) -> impl Iterator<Item = &str> {
         self.profiles()
             .filter_map(|own| Some(own.flows.as_ref()?.verifier.as_ref()?.header.as_str()))
+    }
+
+    /// Whether any scope reads more of a request than its switches.
+    pub(crate) fn reads_requests(&self) -> bool {
+        let reads = |profile: &Arc<Profile>| {
+            !profile.requests.is_empty() || profile.needs_release_stage() || profile.flows.is_some()
+        };
+        self.profiles().any(reads)
     }
 
     pub(crate) fn has_model_scopes(&self) -> bool {

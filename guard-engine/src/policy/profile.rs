@@ -62,8 +62,8 @@ impl Profile {
         let (requests, replies) = match base.filter(|_| !changes_rules) {
             Some(base) => (base.requests.clone(), base.replies.clone()),
             None => (
-                Arc::new(rules::compile(&sources, Side::Request, read)?),
-                Arc::new(rules::compile(&sources, Side::Response, read)?),
+                rules::compile(&sources, Side::Request, read)?,
+                rules::compile(&sources, Side::Response, read)?,
             ),
         };
         let verdict = file.verdict.as_ref().map(toml::Spanned::get_ref);

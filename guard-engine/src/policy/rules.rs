@@ -44,7 +44,7 @@ pub(super) fn compile(
     sources: &Sources<'_>,
     side: Side,
     read: ReadFile<'_>,
-) -> Result<Detector, SpannedError> {
+) -> Result<Arc<Detector>, SpannedError> {
     let (mut rules, mut spans) = (Vec::new(), Vec::new());
     // A rule that names a default detector takes its place.
     let mut replaced = Vec::new();

@@ -1,5 +1,6 @@
 //! Which tool calls may leave.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::file::{ToolsTable, WhenMasked};
@@ -10,7 +11,7 @@ use crate::schema::Schema;
 use crate::wildcard::matches_wildcards;
 
 pub(crate) struct Tools {
-    /// Against the request's own list of tools and their schemas.
+    /// Calls must fit the tools and schemas that their request declares.
     pub(crate) validates: bool,
     pub(crate) refuses_masked: bool,
     allow: Option<Vec<String>>,
@@ -18,9 +19,16 @@ pub(crate) struct Tools {
     approve: Vec<String>,
     /// How long a call waits for an operator.
     pub(crate) timeout: Duration,
-    schemas: Vec<(String, Schema)>,
-    /// A tool, its argument, and a rule's number.
-    exemptions: Vec<(String, String, usize)>,
+    schemas: Vec<(String, Arc<Schema>)>,
+    pub(crate) exemptions: Vec<Exemption>,
+}
+
+/// An argument of a tool to which a rule does not apply.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Exemption {
+    pub(crate) tool: String,
+    pub(crate) argument: String,
+    pub(crate) rule: usize,
 }
 
 impl Tools {
@@ -36,14 +44,17 @@ impl Tools {
             };
             let schema =
                 serde_json::from_str(&read_text(path, read)?).map_err(|e| fail(e.to_string()))?;
-            schemas.push((folded(tool), Schema::new(&schema).map_err(fail)?));
+            schemas.push((folded(tool), Arc::new(Schema::new(&schema).map_err(fail)?)));
         }
         let mut exemptions = Vec::new();
         for exempt in &table.exempt {
-            let (name, before) = (exempt.rule.get_ref(), exemptions.len());
-            exemptions.extend(
-                rules.named(name).map(|rule| (exempt.tool.clone(), exempt.argument.clone(), rule)),
-            );
+            let name = exempt.rule.get_ref();
+            let before = exemptions.len();
+            exemptions.extend(rules.named(name).map(|rule| Exemption {
+                tool: exempt.tool.clone(),
+                argument: exempt.argument.clone(),
+                rule,
+            }));
             if exemptions.len() == before {
                 return Err(SpannedError::new(
                     exempt.rule.span(),
@@ -60,7 +71,7 @@ impl Tools {
             allow: table
                 .allow
                 .as_ref()
-                .map(|list| list.0.iter().map(|own| own.trim().into()).collect()),
+                .map(|list| list.0.iter().map(|name| name.trim().into()).collect()),
             deny: lowered(&table.deny),
             approve: lowered(&table.approve),
             timeout: Duration::from_millis(table.approve_ms.map_or(300_000, |time| time.0)),
@@ -78,19 +89,9 @@ impl Tools {
         lists(&self.approve, &folded(tool))
     }
 
-    pub(crate) fn schema(&self, tool: &str) -> Option<&Schema> {
+    pub(crate) fn schema(&self, tool: &str) -> Option<&Arc<Schema>> {
         let tool = folded(tool);
         self.schemas.iter().find(|(name, _)| *name == tool).map(|(_, schema)| schema)
-    }
-
-    pub(crate) fn has_exemptions(&self) -> bool {
-        !self.exemptions.is_empty()
-    }
-
-    /// Each exempt argument of a tool, with a rule.
-    pub(crate) fn exemptions(&self, tool: &[u8]) -> Vec<(String, usize)> {
-        let own = self.exemptions.iter().filter(|(name, ..)| name.as_bytes() == tool);
-        own.map(|(_, argument, rule)| (argument.clone(), *rule)).collect()
     }
 }
 

@@ -1,18 +1,6 @@
 //! What a session and its driver tell each other, besides bytes.
 
-use std::io;
-use std::net::IpAddr;
-
 use crate::policy::Policy;
-
-/// Where a connection comes from, and what it dialled.
-#[derive(Clone, Copy, Debug)]
-pub struct Origin {
-    /// The client's address.
-    pub client: IpAddr,
-    /// The port that it connected to.
-    pub port: u16,
-}
 
 /// What a driver must do with its sockets.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -37,14 +25,14 @@ pub enum Command {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub struct Allowance {
-    /// From the client.
+    /// The bytes from the client.
     pub request: u64,
-    /// To the client.
+    /// The bytes to the client.
     pub reply: u64,
 }
 
 impl Allowance {
-    /// For a connection whose bytes are wrapped, as in TLS records.
+    /// Widens it for a connection whose bytes are wrapped, as in TLS records.
     #[must_use]
     pub fn with_overhead(self) -> Self {
         let widen = |bytes: u64| bytes.saturating_mul(2).saturating_add(4 * SLACK);
@@ -61,18 +49,6 @@ impl Allowance {
             reply: policy.limits.reply.saturating_add(SLACK),
         }
     }
-}
-
-/// How the server's connection ended.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-#[non_exhaustive]
-pub enum ServerEnd {
-    /// It could not be opened. `QuotaExceeded` says that the driver has no descriptor to spare.
-    Unreachable(io::ErrorKind),
-    /// The server closed it.
-    Closed,
-    /// It was reset, or failed.
-    Broken,
 }
 
 /// How far the kernel's ceiling lies above the limit.

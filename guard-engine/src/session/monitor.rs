@@ -1,191 +1,187 @@
 //! Finds out what would happen on a connection whose bytes pass untouched.
 //!
-//! Each request and its reply are copied to a session of their own, whose output goes nowhere.
-//! So a would-be refusal does not end the watch on the requests after it.
+//! Each request and its reply are also read as usual, by an exchange whose output is dropped. So a
+//! would-be refusal does not end the watch on the requests after it.
 
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use super::context::Context;
-use super::{Record, ServerEnd, Session};
-use crate::wire::body::{BodyLength, BodyReader};
-use crate::wire::http::{HeadBuffer, Headers, MAX_HEADERS};
+use super::Command;
+use super::http1::{self, Transaction};
+use super::outbox::Outbox;
+use crate::error::ClientFault;
+use crate::exchange::{Context, Record, ServerEnd};
+use crate::wire::http::HeadBuffer;
 
 #[derive(Default)]
 pub(super) struct Monitor {
-    requests: Cutter,
-    replies: Cutter,
-    /// Whose replies have not ended, each with whether it asked for a head alone.
-    asking: VecDeque<(Session, bool)>,
-    /// Whose replies have ended, and whose checks have not.
-    finishing: Vec<Session>,
-    in_request: bool,
-    /// Messages can no longer be told apart, so all goes to the last session.
-    is_raw: bool,
-}
-
-/// Finds where one message ends.
-#[derive(Default)]
-struct Cutter {
     head: HeadBuffer,
-    body: Option<BodyReader>,
-}
-
-enum Cut {
-    Partial,
-    Whole,
-    Lost,
+    /// The oldest comes first. Each stays until both messages are read and its checks have ended.
+    transactions: VecDeque<Box<Transaction>>,
+    /// The server does not wait for a dry run. What it sends while its request is still being
+    /// judged waits here, and so does the end of its connection.
+    early_reply: Vec<u8>,
+    server_end: Option<ServerEnd>,
+    /// Requests can no longer be told apart.
+    is_lost: bool,
+    /// How the client's connection is to end.
+    closing: Option<Command>,
+    /// All of this but the records is thrown away.
+    outbox: Outbox,
 }
 
 impl Monitor {
-    pub(super) fn push_client(&mut self, context: &Context, mut input: &[u8], now: Instant) {
-        while !input.is_empty() {
-            if !self.is_raw && !std::mem::replace(&mut self.in_request, true) {
-                let mut context = context.clone();
-                context.is_dry_run = true;
-                self.asking.push_back((Session::of(context, now), false));
-                self.is_raw = self.asking.len() > MAX_PIPELINED;
-            }
-            let (all, mut is_head) = (input, false);
-            match self
-                .requests
-                .cut(&mut input, self.is_raw, |head| request_length(head, &mut is_head))
-            {
-                Cut::Partial => {}
-                Cut::Whole => self.in_request = false,
-                Cut::Lost => self.is_raw = true,
-            }
-            if let Some((shadow, asks_for_head)) = self.asking.back_mut() {
-                *asks_for_head |= is_head;
-                shadow.handle_client(&all[..all.len() - input.len()], now);
-            }
+    /// Takes bytes off `input`, at most up to the end of one request.
+    pub(super) fn read_client(&mut self, context: &Context, input: &mut &[u8], now: Instant) {
+        let has_open_request = self.has_open_request();
+        if self.is_lost && !has_open_request {
+            *input = &[];
+            return;
+        }
+        if !has_open_request {
+            let mut context = context.clone();
+            context.is_dry_run = true;
+            let Some(transaction) = http1::read_head(&mut self.head, input, &context, now) else {
+                return;
+            };
+            self.transactions.push_back(transaction);
+        }
+        if let Some(transaction) = self.transactions.back_mut() {
+            transaction.read_client(input, &mut self.outbox, now);
+            self.is_lost |= transaction.is_lost();
+        }
+        self.is_lost |= self.transactions.len() > MAX_PIPELINED;
+    }
+
+    pub(super) fn read_server(&mut self, mut input: &[u8], now: Instant) {
+        if self.early_reply.is_empty() {
+            self.read_replies(&mut input, now);
+        }
+        self.early_reply.extend_from_slice(input);
+    }
+
+    pub(super) fn server_ended(&mut self, end: ServerEnd) {
+        self.server_end = Some(end);
+    }
+
+    /// A client that has left outranks a server that has.
+    pub(super) fn close(&mut self, how: Command) {
+        if self.closing != Some(Command::CloseClient) {
+            self.closing = Some(how);
         }
     }
 
-    pub(super) fn push_server(&mut self, mut input: &[u8], now: Instant) {
-        while let Some((shadow, is_head)) = self.asking.front_mut().filter(|_| !input.is_empty()) {
-            let (all, mut status) = (input, 200);
-            let cut = self
-                .replies
-                .cut(&mut input, self.is_raw, |head| reply_length(head, *is_head, &mut status));
-            shadow.handle_server(&all[..all.len() - input.len()], now);
-            match cut {
-                Cut::Whole if status >= 200 => {
-                    self.finishing.extend(self.asking.pop_front().map(|(shadow, _)| shadow))
-                }
-                Cut::Whole => self.is_raw = status == 101,
-                Cut::Lost => self.is_raw = true,
-                Cut::Partial => {}
+    pub(super) fn wake(&mut self, now: Instant) {
+        for transaction in &mut self.transactions {
+            transaction.wake(&mut self.outbox, now);
+        }
+    }
+
+    /// Reads what has waited, keeps the records, and throws the rest of the output away.
+    pub(super) fn advance(&mut self, records: &mut VecDeque<Box<Record>>, now: Instant) {
+        let mut early_reply = std::mem::take(&mut self.early_reply);
+        let mut rest = &early_reply[..];
+        self.read_replies(&mut rest, now);
+        early_reply.drain(..early_reply.len() - rest.len());
+        if !early_reply.is_empty() {
+            self.early_reply = early_reply;
+        }
+        for transaction in &mut self.transactions {
+            if let Some(end) = self.server_end.filter(|_| self.early_reply.is_empty()) {
+                transaction.server_ended(end, false, now);
             }
+            // The server has answered before the request was whole, so no reply will be judged.
+            if transaction.is_response_read() && transaction.exchange.awaits_server() {
+                transaction.exchange.handle_client_end(now);
+            }
+            self.outbox.connect();
+            transaction.write(&mut self.outbox, now);
         }
+        self.transactions.retain(|transaction| {
+            !(transaction.is_request_read()
+                && transaction.is_response_read()
+                && transaction.exchange.has_ended())
+        });
+        records.append(&mut std::mem::take(&mut self.outbox).records);
     }
 
-    pub(super) fn server_ended(&mut self, end: ServerEnd, now: Instant) {
-        self.shadows().for_each(|shadow| shadow.handle_server_end(end, now));
-    }
-
-    pub(super) fn client_ended(&mut self, now: Instant) {
-        self.shadows().for_each(|shadow| shadow.handle_client_end(now));
-    }
-
-    pub(super) fn poll(&mut self, now: Instant) {
-        self.shadows().for_each(|shadow| shadow.handle_wake(now));
-    }
-
-    /// Keeps the sessions' records, and throws the rest of their output away.
-    pub(super) fn drain(&mut self, records: &mut VecDeque<Record>, now: Instant) {
-        for shadow in self.shadows() {
-            shadow.poll_client(&mut Vec::new(), now);
-            shadow.poll_server(&mut Vec::new());
-            shadow.commands.clear();
-            records.append(&mut shadow.records);
+    /// Ends every exchange. Gives the command that is to end the connection, if there is one.
+    pub(super) fn end(
+        &mut self,
+        records: &mut VecDeque<Box<Record>>,
+        now: Instant,
+    ) -> Option<Command> {
+        for transaction in &mut self.transactions {
+            transaction.exchange.handle_client_end(now);
         }
-        self.finishing.retain(Session::is_exchanging);
+        self.advance(records, now);
+        self.closing
+    }
+
+    /// There is no memory for what waits, so the exchanges that it waits for are refused.
+    pub(super) fn give_up(&mut self, now: Instant) {
+        for transaction in &mut self.transactions {
+            transaction.exchange.refuse(ClientFault::OutOfMemory, now);
+        }
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.asking
-            .iter()
-            .map(|(shadow, _)| shadow)
-            .chain(&self.finishing)
-            .filter_map(Session::deadline)
-            .min()
+        self.transactions.iter().filter_map(|transaction| transaction.exchange.deadline()).min()
     }
 
-    /// Whether the client's next byte begins a request, and the server owes no reply.
+    pub(super) fn snapshot(&self, now: Instant) -> Option<Record> {
+        self.transactions.iter().find_map(|transaction| transaction.exchange.snapshot(now))
+    }
+
+    /// Whether the client's next byte begins a request.
+    pub(super) fn is_between_requests(&self) -> bool {
+        self.head.bytes().is_empty() && !self.has_open_request() && !self.is_lost
+    }
+
+    /// Whether the server owes no reply either.
     pub(super) fn is_between_exchanges(&self) -> bool {
-        self.asking.is_empty() && !self.in_request && !self.is_raw
+        self.is_between_requests()
+            && self.transactions.iter().all(|transaction| transaction.is_response_read())
     }
 
-    pub(super) fn is_raw(&self) -> bool {
-        self.is_raw
+    pub(super) fn has_no_next_request(&self) -> bool {
+        self.is_lost
+            || self.transactions.back().is_some_and(|transaction| transaction.is_websocket())
     }
 
-    pub(super) fn oldest(&self) -> Option<&Session> {
-        self.asking.front().map(|(shadow, _)| shadow)
+    pub(super) fn is_closing(&self) -> bool {
+        self.closing.is_some()
     }
 
-    fn shadows(&mut self) -> impl Iterator<Item = &mut Session> {
-        self.asking.iter_mut().map(|(shadow, _)| shadow).chain(&mut self.finishing)
-    }
-}
-
-impl Cutter {
-    /// Takes what belongs to the current message off `input`.
-    fn cut(
-        &mut self,
-        input: &mut &[u8],
-        is_raw: bool,
-        length: impl FnOnce(&[u8]) -> Option<BodyLength>,
-    ) -> Cut {
-        let cut = if is_raw { None } else { self.read(input, length) };
-        cut.unwrap_or_else(|| {
-            *input = &[];
-            Cut::Lost
-        })
+    pub(super) fn awaits_worker(&self) -> bool {
+        self.transactions.iter().any(|transaction| transaction.exchange.awaits_worker())
     }
 
-    fn read(
-        &mut self,
-        input: &mut &[u8],
-        length: impl FnOnce(&[u8]) -> Option<BodyLength>,
-    ) -> Option<Cut> {
-        if self.body.is_none() && self.head.fill(input).ok()? {
-            self.body = Some(BodyReader::new(length(&self.head.take())?));
+    pub(super) fn memory(&self) -> usize {
+        let unfinished = self.transactions.iter().map(|transaction| transaction.memory());
+        self.head.bytes().len() + self.early_reply.len() + unfinished.sum::<usize>()
+    }
+
+    fn has_open_request(&self) -> bool {
+        self.transactions.back().is_some_and(|transaction| transaction.takes_client_bytes())
+    }
+
+    /// Leaves in `input` what must wait for a request to be judged.
+    fn read_replies(&mut self, input: &mut &[u8], now: Instant) {
+        while !input.is_empty() {
+            let next =
+                self.transactions.iter_mut().find(|transaction| !transaction.is_response_read());
+            let Some(transaction) = next.filter(|transaction| !transaction.is_lost()) else {
+                *input = &[];
+                return;
+            };
+            if transaction.exchange.is_screening() && !transaction.is_websocket() {
+                return;
+            }
+            transaction.read_server(input, &mut self.outbox, now);
+            self.is_lost |= transaction.is_lost();
         }
-        let Some(body) = &mut self.body else { return Some(Cut::Partial) };
-        while body.next(input).ok()?.is_some() {}
-        Some(self.body.take_if(|body| body.is_done()).map_or(Cut::Partial, |_| Cut::Whole))
     }
-}
-
-fn request_length(head: &[u8], is_head: &mut bool) -> Option<BodyLength> {
-    let mut slots = [httparse::EMPTY_HEADER; MAX_HEADERS];
-    let mut parsed = httparse::Request::new(&mut slots);
-    parsed.parse(head).ok()?;
-    *is_head = parsed.method? == "HEAD";
-    Some(
-        Headers(parsed.headers)
-            .body_length(parsed.version? == 1)
-            .ok()?
-            .unwrap_or(BodyLength::Exactly(0)),
-    )
-}
-
-fn reply_length(head: &[u8], is_head: bool, status: &mut u16) -> Option<BodyLength> {
-    let mut slots = [httparse::EMPTY_HEADER; MAX_HEADERS];
-    let mut parsed = httparse::Response::new(&mut slots);
-    parsed.parse(head).ok()?;
-    *status = parsed.code?;
-    if is_head || matches!(status, ..200 | 204 | 304) {
-        return Some(BodyLength::Exactly(0));
-    }
-    Some(
-        Headers(parsed.headers)
-            .body_length(parsed.version? == 1)
-            .ok()?
-            .unwrap_or(BodyLength::UntilClose),
-    )
 }
 
 const MAX_PIPELINED: usize = 64;

@@ -3,69 +3,59 @@
 
 use std::time::Instant;
 
-use super::record::End;
-use super::{Command, Record, Session, State};
-use crate::error::{ClientFault, Interrupt};
+use super::{Command, Session, State};
+use crate::exchange::{Exchange, Record};
 use crate::gate::Hold;
 
 impl Session {
     /// The record of the exchange in hand, as far as it has come.
     pub fn snapshot(&self, now: Instant) -> Option<Record> {
-        let (request, account) = match &self.state {
-            State::Body(request) => (&request.summary, Default::default()),
-            State::Exchange(reply) => (&reply.request, reply.account()),
-            State::Socket(socket) => (&socket.request, socket.account()),
-            State::Monitor(monitor) => return monitor.oldest()?.snapshot(now),
-            _ => return None,
-        };
-        Some(Record::new(&self.context, request, account, End::Open, now))
+        match &self.state {
+            State::Transaction(transaction) => transaction.exchange.snapshot(now),
+            State::Monitor(monitor) => monitor.snapshot(now),
+            _ => None,
+        }
     }
 
-    /// Whether closing its connection now would cut nothing short.
+    /// Whether closing its connection would cut nothing short, once the driver has sent what it has.
     pub fn is_idle(&self) -> bool {
         let is_between = match &self.state {
             State::Head(head) => head.bytes().is_empty(),
-            State::Monitor(monitor) => monitor.is_between_exchanges(),
+            State::Monitor(monitor) => monitor.is_between_exchanges() && self.pipelined.is_empty(),
             State::Closing(_) | State::Closed => true,
-            _ => false,
+            State::Transaction(_) => false,
         };
         is_between && !self.awaits_send()
     }
 
     /// Ends the exchange in hand, as an abort does.
     pub fn kill(&mut self, now: Instant) {
-        match self.state {
-            State::Exchange(_) | State::Socket(_) => self.interrupt(&Interrupt::Killed, now),
-            _ => self.close(Command::ResetClient, now),
+        if self.operate(now, |exchange| exchange.kill(now)).is_none() {
+            self.close(Command::ResetClient, now);
         }
-        self.update_accounting(now);
     }
 
     /// Ends the exchange in hand if its caller is in quarantine.
     pub fn enforce_bans(&mut self, now: Instant) {
-        let caller = match &self.state {
-            State::Exchange(reply) => &reply.request.caller,
-            State::Socket(socket) => &socket.request.caller,
-            _ => return,
-        };
-        if matches!(self.context.admit(caller, now), Err(ClientFault::Quarantined)) {
-            self.interrupt(&Interrupt::Revoked, now);
-            self.update_accounting(now);
-        }
+        self.operate(now, |exchange| exchange.enforce_bans(now));
     }
 
     /// The tool calls that wait for approval.
     pub fn holds(&self) -> impl Iterator<Item = &Hold> {
-        self.gate().into_iter().flat_map(|gate| gate.holds())
+        self.transaction().into_iter().flat_map(|transaction| transaction.exchange.holds())
     }
 
-    /// Returns whether it had that hold open.
+    /// Approves or denies a tool call. Returns whether it had that hold open.
     pub fn decide(&mut self, hold: &str, approves: bool, now: Instant) -> bool {
-        let gate = match &mut self.state {
-            State::Exchange(reply) => &mut reply.gate,
-            State::Socket(socket) => &mut socket.gate,
-            _ => return false,
-        };
-        gate.decide(hold, approves, now).then(|| self.handle_wake(now)).is_some()
+        self.operate(now, |exchange| exchange.decide(hold, approves, now)).unwrap_or(false)
+    }
+
+    /// Gives `None` if no exchange is being guarded.
+    fn operate<T>(&mut self, now: Instant, action: impl FnOnce(&mut Exchange) -> T) -> Option<T> {
+        let State::Transaction(transaction) = &mut self.state else { return None };
+        let result = action(&mut transaction.exchange);
+        self.follow_up(now);
+        self.update_accounting(now);
+        Some(result)
     }
 }

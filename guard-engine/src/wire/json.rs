@@ -76,6 +76,11 @@ impl Tokenizer {
         std::mem::take(&mut self.position)
     }
 
+    /// All before this offset has been given as tokens.
+    pub(crate) fn position(&self) -> usize {
+        self.position
+    }
+
     /// The next token, or `None` at the end of `json`. Unless `is_whole`, a later call may pass
     /// the same bytes with more after them.
     #[inline]

@@ -13,6 +13,11 @@ pub(crate) struct Parsed {
     pub(crate) repeats_a_key: bool,
 }
 
+/// The most memory that [`parse`] takes for a text with so many bytes, and keys and values.
+pub(crate) fn max_size(bytes: usize, tokens: usize) -> usize {
+    bytes + 176 * tokens
+}
+
 /// A lone surrogate becomes U+FFFD, and `NaN` null.
 pub(crate) fn parse(json: &[u8]) -> Result<Parsed, JsonError> {
     let mut tokenizer = Tokenizer::default();
@@ -31,7 +36,14 @@ pub(crate) fn parse(json: &[u8]) -> Result<Parsed, JsonError> {
                 open.last_mut().ok_or(JsonError::Malformed)?.1 = string(json, key);
                 continue;
             }
-            Token::Close(_) => open.pop().ok_or(JsonError::Malformed)?.0,
+            Token::Close(_) => {
+                let mut container = open.pop().ok_or(JsonError::Malformed)?.0;
+                // A list of one would otherwise keep room for four.
+                if let Value::Array(elements) = &mut container {
+                    elements.shrink_to_fit();
+                }
+                container
+            }
             Token::String(text) => string(json, text).into(),
             Token::Scalar(span) => serde_json::from_slice(&json[span]).unwrap_or_default(),
         };

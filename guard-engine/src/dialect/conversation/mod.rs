@@ -24,9 +24,9 @@ use super::request::Section;
 pub(crate) struct Conversation {
     /// False if there was no JSON, as when a stored reply is fetched.
     pub(crate) is_known: bool,
-    /// For checks.
+    /// Checks read these.
     pub(crate) turns: Vec<Turn>,
-    /// For flows. It is empty unless they apply.
+    /// Flows hear these. The list is empty unless flows apply.
     pub(crate) messages: Vec<Message>,
     /// Where each of `messages` stands in the request, unless it stands alone.
     places: Vec<Option<MessageIndex>>,
@@ -34,10 +34,10 @@ pub(crate) struct Conversation {
     pub(crate) is_partial: bool,
     /// How many lists it has. With more than one, servers differ on which is the conversation.
     lists: usize,
-    /// By namespace and name, each with the schema of its arguments; `true` if there is none.
-    tools: HashMap<(String, String), Arc<Value>>,
+    /// The schema of each tool's arguments, as JSON, by the tool's namespace and name.
+    tools: HashMap<(String, String), Arc<str>>,
     /// The schema, if the reply is to be JSON.
-    pub(crate) json: Option<Arc<Value>>,
+    pub(crate) json: Option<Arc<str>>,
     /// The hashes of the request's sentences, by which a server's echo of one is known.
     sent: FxHashSet<u64>,
     /// About the memory that all this takes.
@@ -45,31 +45,48 @@ pub(crate) struct Conversation {
 }
 
 impl Conversation {
-    /// Adds a request to what earlier messages of a WebSocket have asked. Returns whether it had
-    /// anything to add.
-    pub(crate) fn read(&mut self, request: &Value, has_flows: bool) -> bool {
-        self.is_known = true;
-        let (turns, mut has_schemas) = (self.turns.len(), false);
+    pub(crate) fn of(request: &Value, has_flows: bool) -> Self {
+        let mut conversation = Self { is_known: true, ..Self::default() };
         let nested = Section::Nested.keys().flat_map(|key| members(request, key));
         for part in [request].into_iter().chain(nested.flat_map(elements)) {
-            self.read_messages(part, std::ptr::eq(part, request), has_flows);
-            has_schemas |= self.read_tools(part);
-            has_schemas |= self.read_format(part);
+            conversation.read_messages(part, std::ptr::eq(part, request), has_flows);
+            conversation.read_tools(part);
+            conversation.read_format(part);
             let mut links = Section::Stored.keys().flat_map(|key| members(part, key));
-            self.is_partial |= links.any(|link| !elements(link).is_empty());
+            conversation.is_partial |= links.any(|link| !elements(link).is_empty());
         }
-        if has_flows && self.messages.is_empty() && self.lists > 0 {
-            self.hear("system", [], None);
+        if has_flows && conversation.messages.is_empty() && conversation.lists > 0 {
+            conversation.hear("system", [], None);
         }
-        let is_new = has_schemas || self.turns.len() > turns;
-        if is_new {
+        if conversation.adds_to(&Self::default()) {
             let mut texts = Vec::new();
             strings(request, &mut texts);
             let sentences = texts.iter().map(|text| text.trim().as_bytes());
-            self.sent.extend(sentences.filter(|text| !is_label(text)).map(hash));
-            self.weigh();
+            conversation.sent.extend(sentences.filter(|text| !is_label(text)).map(hash));
         }
-        is_new
+        conversation.weigh();
+        conversation
+    }
+
+    /// Whether it has a message, a tool or a format that `earlier` lacks.
+    pub(crate) fn adds_to(&self, earlier: &Self) -> bool {
+        !self.turns.is_empty()
+            || (self.json.is_some() && self.json != earlier.json)
+            || self.tools.iter().any(|(name, schema)| earlier.tools.get(name) != Some(schema))
+    }
+
+    /// Adds a WebSocket's next message, in a time that depends on that message alone.
+    pub(crate) fn extend(&mut self, more: Self) {
+        self.is_known |= more.is_known;
+        self.size += more.size;
+        self.turns.extend(more.turns);
+        self.sent.extend(more.sent);
+        for (name, schema) in more.tools {
+            self.size -= self.tools.insert(name, schema).map_or(0, |replaced| replaced.len());
+        }
+        if let Some(schema) = more.json {
+            self.size -= self.json.replace(schema).map_or(0, |replaced| replaced.len());
+        }
     }
 
     pub(crate) fn system_prompt(&self) -> impl Iterator<Item = &str> {
@@ -83,8 +100,12 @@ impl Conversation {
 
     /// A WebSocket's next reply has the same instructions and tools, and a prompt of its own.
     pub(crate) fn forget_prompt(&mut self) {
-        self.turns.retain(is_system);
-        self.turns.dedup();
+        let mut seen = FxHashSet::default();
+        self.turns.retain(|turn| is_system(turn) && seen.insert(hash(turn.text.as_bytes())));
+        // Each turn may bring instructions of its own, and every later turn would pay for them.
+        if self.turns.len() > 2 * KEPT_INSTRUCTIONS {
+            self.turns.drain(KEPT_INSTRUCTIONS..self.turns.len() - KEPT_INSTRUCTIONS);
+        }
         self.json = None;
         self.sent = self.turns.iter().map(|turn| hash(turn.text.trim().as_bytes())).collect();
         self.weigh();
@@ -94,29 +115,27 @@ impl Conversation {
     pub(crate) fn forget_messages(&mut self) {
         self.messages = Vec::new();
         self.places = Vec::new();
+        self.weigh();
     }
 
     fn weigh(&mut self) {
-        let texts = self.turns.iter().map(|turn| size_of::<Turn>() + turn.text.len());
-        let schemas = self.tools.values().chain(&self.json).map(|schema| size(schema));
-        let names = self.tools.keys().map(|(namespace, name)| namespace.len() + name.len());
-        self.size = texts.chain(schemas).chain(names).sum::<usize>() + 16 * self.sent.len();
+        let turns = self.turns.iter().map(|turn| ITEM_OVERHEAD + turn.text.len());
+        let messages = self.messages.iter().map(|message| ITEM_OVERHEAD + message.text.len());
+        let schemas = self.tools.values().chain(&self.json).map(|schema| schema.len());
+        let names =
+            self.tools.keys().map(|(namespace, name)| ITEM_OVERHEAD + namespace.len() + name.len());
+        self.size =
+            turns.chain(messages).chain(schemas).chain(names).sum::<usize>() + 16 * self.sent.len();
     }
-}
-
-/// About the memory that it takes.
-fn size(value: &Value) -> usize {
-    let inner = match value {
-        Value::String(text) => text.len(),
-        Value::Array(elements) => elements.iter().map(size).sum(),
-        Value::Object(members) => {
-            members.iter().map(|(key, member)| 32 + key.len() + size(member)).sum()
-        }
-        _ => 0,
-    };
-    size_of::<Value>() + inner
 }
 
 fn is_system(turn: &Turn) -> bool {
     matches!(turn.role.as_str(), "system" | "developer")
 }
+
+/// The schema that any JSON value fits.
+pub(crate) const ANY_JSON: &str = "true";
+/// A WebSocket keeps this many of its first system messages, and as many of its latest.
+const KEPT_INSTRUCTIONS: usize = 16;
+/// What a message or a tool takes besides its text.
+const ITEM_OVERHEAD: usize = 112;

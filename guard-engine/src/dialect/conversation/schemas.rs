@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::Conversation;
 use super::keys::{at_path, elements, members};
+use super::{ANY_JSON, Conversation};
 use crate::dialect::request::Section;
-use crate::wire::value;
+use crate::wire::json::Tokenizer;
 
 impl Conversation {
     /// The schema of a declared tool. Some servers leave a call's namespace out.
-    pub(crate) fn tool(&self, namespace: &str, name: &str) -> Option<&Value> {
+    pub(crate) fn tool(&self, namespace: &str, name: &str) -> Option<&Arc<str>> {
         if let Some(schema) = self.tools.get(&(namespace.to_owned(), name.to_owned())) {
             return Some(schema);
         }
@@ -22,41 +22,34 @@ impl Conversation {
         fitting.all(|(_, other)| other == schema).then_some(schema)
     }
 
-    /// Returns whether any was new or changed.
-    pub(super) fn read_tools(&mut self, request: &Value) -> bool {
-        let mut is_new = false;
+    pub(super) fn read_tools(&mut self, request: &Value) {
         for tool in Section::Tools.keys().flat_map(|key| members(request, key)).flat_map(elements) {
             match tool["name"].as_str().filter(|_| tool["type"] == "namespace") {
                 Some(namespace) => {
                     for member in elements(&tool["tools"]) {
-                        is_new |= self.declare(namespace, member);
+                        self.declare(namespace, member);
                     }
                 }
-                None => is_new |= self.declare("", tool),
+                None => self.declare("", tool),
             }
         }
-        is_new
     }
 
-    /// Returns whether it asks for other JSON than before.
-    pub(super) fn read_format(&mut self, request: &Value) -> bool {
-        let schema = json_schema(request).filter(|schema| self.json.as_deref() != Some(schema));
-        let is_new = schema.is_some();
-        self.json = schema.map(Arc::new).or(self.json.take());
-        is_new
+    pub(super) fn read_format(&mut self, request: &Value) {
+        self.json = json_schema(request).or(self.json.take());
     }
 
-    fn declare(&mut self, namespace: &str, tool: &Value) -> bool {
+    fn declare(&mut self, namespace: &str, tool: &Value) {
         let tool = tool.get("function").or(tool.get("custom")).unwrap_or(tool);
-        let Some(name) = tool["name"].as_str() else { return false };
-        let schema = tool.get("parameters").or(tool.get("input_schema"));
+        let Some(name) = tool["name"].as_str() else { return };
         let schema =
-            Arc::new(schema.filter(|schema| !schema.is_null()).cloned().unwrap_or(true.into()));
-        self.tools.insert((namespace.to_owned(), name.to_owned()), schema.clone()) != Some(schema)
+            tool.get("parameters").or(tool.get("input_schema")).filter(|schema| !schema.is_null());
+        let schema = schema.map_or(ANY_JSON.into(), |schema| schema.to_string().into());
+        self.tools.insert((namespace.to_owned(), name.to_owned()), schema);
     }
 }
 
-fn json_schema(request: &Value) -> Option<Value> {
+fn json_schema(request: &Value) -> Option<Arc<str>> {
     let is_json =
         |format: &&Value| format["type"].as_str().is_some_and(|kind| kind.starts_with("json"));
     let schema =
@@ -68,8 +61,14 @@ fn json_schema(request: &Value) -> Option<Value> {
             None => Section::Schema.keys().find_map(|path| at_path(request, path))?,
         };
     match schema {
-        Value::String(text) if text == "json" => Some(true.into()),
-        Value::String(text) => value::parse(text.as_bytes()).ok().map(|parsed| parsed.value),
-        schema => Some(schema.clone()),
+        Value::String(text) if text == "json" => Some(ANY_JSON.into()),
+        Value::String(text) => is_json_text(text).then(|| text.trim().into()),
+        schema => Some(schema.to_string().into()),
     }
+}
+
+fn is_json_text(text: &str) -> bool {
+    let mut tokenizer = Tokenizer::default();
+    std::iter::from_fn(|| tokenizer.next(text.as_bytes(), true).transpose())
+        .all(|token| token.is_ok())
 }

@@ -38,6 +38,7 @@ pub(crate) struct Walker {
     scratch: Vec<u8>,
     /// Only for a request. Each token takes many times its size in memory.
     most_tokens: Option<usize>,
+    tokens: usize,
 }
 
 /// An open object or array.
@@ -79,7 +80,7 @@ struct OpenTokenEcho {
 }
 
 impl Walker {
-    /// A request is walked in one call, and its texts have no channels.
+    /// A request's texts have no channels.
     pub(crate) fn for_request(most_tokens: usize) -> Self {
         Self { most_tokens: Some(most_tokens), ..Self::default() }
     }
@@ -101,10 +102,10 @@ impl Walker {
         json: &[u8],
         is_whole: bool,
     ) -> Result<(), JsonError> {
-        let (most, mut count) = (self.most_tokens.unwrap_or(usize::MAX), 0);
+        let most = self.most_tokens.unwrap_or(usize::MAX);
         while let Some(token) = self.tokenizer.next(json, is_whole)? {
-            count += usize::from(!matches!(token, Token::Close(_)));
-            if count > most {
+            self.tokens += usize::from(!matches!(token, Token::Close(_)));
+            if self.tokens > most {
                 return Err(JsonError::TooMany(most));
             }
             match token {
@@ -116,6 +117,16 @@ impl Walker {
             }
         }
         Ok(())
+    }
+
+    /// All before this offset has been walked. An unfinished string begins here, with its quote.
+    pub(crate) fn position(&self) -> usize {
+        self.tokenizer.position()
+    }
+
+    /// How many keys and values a request has had so far.
+    pub(crate) fn tokens(&self) -> usize {
+        self.tokens
     }
 
     /// Forgets the fields so far, and returns how many bytes the caller must drop from the front

@@ -52,11 +52,20 @@ impl Inspector {
 
         let new =
             if cumulative.has_grown() { text.len().saturating_sub(known) } else { text.len() };
+        let had_ended = self.channels.choices[choice].has_ended;
         self.channels.grow(choice, new, self.event);
+        self.channels.copied += if cumulative.is_repeating() { 2 * new } else { 0 };
         if !cumulative.is_repeating() {
+            // Events that wait for the release stage need the masks that a reset would drop.
+            if had_ended
+                && self.reader.is_some()
+                && self.channels.channels[whole].scanner.touches(0..known)
+            {
+                return Err(ServerFault::Rewritten);
+            }
             self.channels.channels[whole].scanner.reset(syntax);
         } else if cumulative.is_certain() {
-            self.channels.channels[deltas].scanner.reset(syntax);
+            self.channels.channels[deltas].scanner.abandon();
         }
         if let Some(repeats) = reading.repeats {
             self.channels.feed(whole, &text[repeats..], self.event);

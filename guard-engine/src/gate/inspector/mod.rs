@@ -2,8 +2,10 @@
 
 mod deltas;
 mod lists;
+mod prompt_scan;
 mod reader;
 mod render;
+mod revise;
 mod token_echoes;
 mod unlisted;
 mod whole;
@@ -12,17 +14,24 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use self::prompt_scan::PromptScan;
 use self::reader::Reader;
+pub(super) use self::render::Pass;
+pub(super) use self::revise::Revision;
 use self::token_echoes::TokenEchoes;
 use self::unlisted::History;
-use super::ReplyContext;
+pub(crate) use self::whole::may_be_json;
+use super::Finding;
 use super::channels::Channels;
 use super::cumulative::CumulativeDetector;
 use super::exemptions::ToolExemptions;
+use super::outlet::Contexts;
 use super::part::{EventPart, Stretch};
+use super::release::BegunCalls;
 use crate::detect::{Detector, Scanner};
 use crate::dialect::{Dialect, Effect, Field, FieldKind, Kind, Member};
 use crate::error::{Breach, Interrupt};
+use crate::wire::buffer::recycle;
 use crate::wire::edits::Edits;
 
 pub(super) struct Inspector {
@@ -31,8 +40,11 @@ pub(super) struct Inspector {
     /// What each unlisted path has brought so far.
     histories: FxHashMap<u64, History>,
     token_echoes: TokenEchoes,
+    prompt_scan: PromptScan,
     exemptions: ToolExemptions,
-    /// Present if a contract, unit or check needs the masked texts.
+    /// Absent until a tool call has begun.
+    begun_calls: Option<Box<BegunCalls>>,
+    /// Present if the release stage needs the masked texts.
     reader: Option<Box<Reader>>,
     /// The answer is to be JSON, and must still be after masking.
     answers_json: bool,
@@ -40,33 +52,56 @@ pub(super) struct Inspector {
     has_broken_off: bool,
     /// No more events will come, though the last one may be missing.
     pub(super) has_no_more: bool,
-    /// For texts that are complete within one field.
+    /// It scans the texts that are complete within one field.
     whole: Scanner,
     decoded: Vec<u8>,
     masked: Vec<u8>,
-    /// Of the event that is about to leave.
+    /// The edits of the event that is about to leave.
     pub(super) edits: Edits,
     rendered: Vec<u8>,
 }
 
+/// Applies `detector` to a request's fields. Gives what has matched and, unless a rule aborts,
+/// the masks.
+pub(crate) fn scan_request(
+    detector: &Arc<Detector>,
+    body: &[u8],
+    fields: &[Field],
+) -> (Vec<Finding>, Option<Edits>) {
+    let mut inspector = Inspector::with_rules(detector.clone());
+    let mut parts = Vec::new();
+    let verdict = inspector.inspect_document(body, fields, &mut parts);
+    let verdict = verdict.and_then(|()| inspector.edit(body, &parts, Pass::Render));
+    (inspector.findings("request").collect(), verdict.is_ok().then_some(inspector.edits))
+}
+
 impl Inspector {
-    pub(super) fn new(context: &ReplyContext) -> Self {
-        Self {
+    /// Scanning takes about this long for text that is full of near misses.
+    pub(in crate::gate) const NANOSECONDS_PER_BYTE: u64 = 150;
+
+    pub(super) fn new(contexts: &Contexts) -> Self {
+        let context = &contexts.first;
+        let mut inspector = Self {
             exemptions: ToolExemptions::new(&context.profile),
             answers_json: context.answers_json(),
             token_echoes: TokenEchoes::new(context),
-            reader: context.has_release().then(|| Box::new(Reader::new(context))),
-            ..Self::for_requests(context.profile.replies.clone())
-        }
+            prompt_scan: PromptScan::new(&context.sent_prompt),
+            reader: contexts.reads_pieces.then(|| Box::new(Reader::new(context))),
+            ..Self::with_rules(context.profile.replies.clone())
+        };
+        inspector.revise(contexts);
+        inspector
     }
 
-    pub(super) fn for_requests(detector: Arc<Detector>) -> Self {
+    pub(super) fn with_rules(detector: Arc<Detector>) -> Self {
         Self {
             channels: Channels::new(detector),
             cumulative_texts: FxHashMap::default(),
             histories: FxHashMap::default(),
             token_echoes: TokenEchoes::default(),
             exemptions: ToolExemptions::default(),
+            prompt_scan: PromptScan::default(),
+            begun_calls: None,
             reader: None,
             answers_json: false,
             event: 0,
@@ -92,7 +127,8 @@ impl Inspector {
     ) -> Result<(), Interrupt> {
         self.event += 1;
         self.exemptions.read_names(event, fields);
-        let (has_items, mut is_simple) = (dialect.has_items(), true);
+        let has_items = dialect.has_items();
+        let mut is_simple = true;
         for field in fields.iter_mut() {
             match field.meaning {
                 FieldKind::Delta(syntax, kind) => {
@@ -118,7 +154,9 @@ impl Inspector {
                 let choice = self.channels.choice(field.choice)?;
                 let choices =
                     if has_items { 0..self.channels.choices.len() } else { choice..choice + 1 };
-                choices.for_each(|choice| self.channels.move_on(choice, phase, self.event));
+                for choice in choices {
+                    self.channels.move_on(choice, phase, self.event);
+                }
             }
         }
         self.keep_for_reader(fields, has_items, parts);
@@ -129,6 +167,7 @@ impl Inspector {
             let owner = self.owner_of_token_echoes(fields, has_items, may_begin)?;
             self.stream_token_echoes(event, fields, owner, parts)?;
             self.ends(fields, parts)?;
+            self.note_calls(event, fields, has_items);
         }
         self.verdict()
     }
@@ -156,23 +195,31 @@ impl Inspector {
         Ok(self.token_echoes.require_text(self.channels.has_text())?)
     }
 
-    /// Generation has failed with text in doubt. Later events may not repeat that text either.
-    pub(super) fn break_off(&mut self) {
-        self.has_broken_off = true;
-        self.strip_token_echoes();
+    /// Ends a document. A reload may have it inspected again, and its ids must not count twice.
+    pub(super) fn end_document(&mut self) -> Result<(), Interrupt> {
+        self.settle()?;
+        self.token_echoes.stop_counting();
+        Ok(())
     }
 
-    /// Something is hidden, as by an earlier layer, so no more token echoes leave.
-    pub(super) fn strip_token_echoes(&mut self) {
+    /// Generation has failed with text pending. Later events may not repeat that text either.
+    pub(super) fn break_off(&mut self) {
+        self.has_broken_off = true;
         self.channels.findings.has_masks = true;
     }
 
+    /// Whether something is hidden, so that no more token echoes leave.
     pub(super) fn strips_token_echoes(&self) -> bool {
         self.channels.findings.has_masks
     }
 
     #[inline]
-    pub(super) fn is_settled(&self, part: &EventPart) -> bool {
+    pub(super) fn are_settled(&self, parts: &[EventPart]) -> bool {
+        parts.iter().all(|part| self.is_settled(part))
+    }
+
+    #[inline]
+    fn is_settled(&self, part: &EventPart) -> bool {
         match part {
             EventPart::Delta { stretch, .. } => self.is_past(stretch),
             EventPart::Replace { .. }
@@ -198,11 +245,30 @@ impl Inspector {
         }
     }
 
-    pub(super) fn matched(&self) -> &[usize] {
-        &self.channels.findings.rules
+    pub(super) fn findings(&self, side: &'static str) -> impl Iterator<Item = Finding> {
+        let Channels { detector, findings, .. } = &self.channels;
+        findings.rules.iter().map(move |&rule| Finding::of(detector.rule(rule), side))
     }
 
-    /// The most text that this part keeps in doubt.
+    /// `next_event` is the number of the first event that has not been scanned.
+    pub(super) fn begun_calls(&self, next_event: u64) -> BegunCalls {
+        self.begun_calls.as_deref().cloned().unwrap_or_default().before(next_event)
+    }
+
+    /// The memory that its texts take.
+    #[inline]
+    pub(super) fn memory(&self) -> usize {
+        self.channels.memory()
+    }
+
+    /// One large document must not cost its size several times while it waits.
+    pub(super) fn free_scratch(&mut self) {
+        self.edits.clear();
+        recycle(&mut self.decoded);
+        recycle(&mut self.masked);
+    }
+
+    /// The most text that this part keeps pending.
     pub(super) fn pending(&self, part: &EventPart) -> usize {
         match *part {
             EventPart::Delta { stretch: Stretch { channel, .. }, .. }
@@ -228,12 +294,11 @@ impl Inspector {
     }
 
     #[inline]
-    fn verdict(&self) -> Result<(), Interrupt> {
-        match self.channels.findings.aborts {
-            true => Err(Interrupt::Rule),
-            false if self.exemptions.must_refuse() => Err(Breach::CallMasked.into()),
-            false => Ok(()),
+    pub(super) fn verdict(&self) -> Result<(), Interrupt> {
+        if self.channels.findings.aborts {
+            return Err(Interrupt::Rule);
         }
+        if self.exemptions.must_refuse() { Err(Breach::CallMasked.into()) } else { Ok(()) }
     }
 
     #[inline]
@@ -298,6 +363,8 @@ impl Inspector {
     }
 
     fn end_all(&mut self) {
-        (0..self.channels.choices.len()).for_each(|choice| self.channels.end(choice));
+        for choice in 0..self.channels.choices.len() {
+            self.channels.end(choice);
+        }
     }
 }

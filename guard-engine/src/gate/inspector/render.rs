@@ -9,35 +9,50 @@ use crate::dialect::{Encoding, Kind};
 use crate::error::Interrupt;
 use crate::gate::cumulative::CumulativeDetector;
 use crate::gate::part::{EventPart, FieldSpan, Stretch};
-use crate::gate::piece::Pieces;
 use crate::wire::buffer::recycle;
 use crate::wire::edits::Edits;
 
+/// Each event takes each pass once, in order. Only a reload repeats a preview.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(in crate::gate) enum Pass {
+    /// The release stage is to read its texts.
+    Preview,
+    /// It leaves, so the scanners may forget its texts.
+    Render,
+}
+
 impl Inspector {
-    /// Finds the [edits](Self::edits) of a settled event. Each event takes its turn once.
+    /// Finds the [edits](Self::edits) of a settled event.
     #[inline]
     pub(in crate::gate) fn edit(
         &mut self,
         event: &[u8],
         parts: &[EventPart],
+        pass: Pass,
     ) -> Result<(), Interrupt> {
         self.edits.clear();
-        let (mut hidden_whole, mut has_token_echo) = (Vec::new(), false);
+        let mut hidden_whole = Vec::new();
+        let mut has_token_echo = false;
         for part in parts {
             match part {
-                EventPart::Delta { place, stretch } if self.mask_delta(event, place, stretch) => {
+                EventPart::Delta { place, stretch }
+                    if self.mask_delta(event, place, stretch, pass) =>
+                {
                     self.put_masked(place)
                 }
-                EventPart::Growing { place, .. } if self.mask_growing(event, part) => {
+                EventPart::Growing { place, .. } if self.mask_growing(event, part, pass) => {
                     self.put_masked(place)
                 }
                 EventPart::Unlisted { .. } => {
-                    if let Some(replacement) = self.mask_unlisted(event, part) {
+                    if let Some(replacement) = self.mask_unlisted(event, part, pass) {
                         self.put(&replacement, &mut hidden_whole);
                     }
                 }
                 EventPart::Replace { .. } => self.put(part, &mut hidden_whole),
                 EventPart::TokenEcho { .. } => has_token_echo = true,
+                EventPart::Token { channel, end } if pass == Pass::Render => {
+                    self.channels.channels[*channel].scanner.forget_before(*end)
+                }
                 _ => {}
             }
         }
@@ -52,19 +67,15 @@ impl Inspector {
         self.verdict()
     }
 
-    /// The bytes that leave for the event that was last edited, and its pieces if any were read.
+    /// The bytes that leave for the event that was last edited.
     #[inline]
-    pub(in crate::gate) fn render<'a>(
-        &'a mut self,
-        event: &'a [u8],
-    ) -> (&'a [u8], Option<&'a Pieces>) {
-        let pieces = self.reader.as_ref().map(|reader| &reader.pieces);
+    pub(in crate::gate) fn render<'a>(&'a mut self, event: &'a [u8]) -> &'a [u8] {
         if self.edits.is_empty() {
-            return (event, pieces);
+            return event;
         }
         recycle(&mut self.rendered);
         self.edits.apply(event, 0..event.len(), &mut self.rendered);
-        (&self.rendered, pieces)
+        &self.rendered
     }
 
     /// The JSON at `span` of an event with its complete texts masked and its token echoes empty, which
@@ -74,7 +85,8 @@ impl Inspector {
         span: Range<usize>,
         parts: &[EventPart],
     ) -> Vec<u8> {
-        let (mut edits, mut copy) = (Edits::default(), Vec::new());
+        let mut edits = Edits::default();
+        let mut copy = Vec::new();
         for part in parts {
             match part {
                 EventPart::Replace { span, with, .. } => edits.push(span.clone(), with.clone()),
@@ -111,8 +123,9 @@ impl Inspector {
     ) {
         hidden_whole.sort_unstable();
         for part in parts {
-            if let EventPart::TokenEcho { place, shows_prompt, .. } = part
-                && (self.channels.findings.has_masks || *shows_prompt)
+            if let EventPart::TokenEcho { place, may_spell_prompt, .. } = part
+                && (self.channels.findings.has_masks
+                    || (*may_spell_prompt && self.prompt_scan.may_have_finding()))
             {
                 let is_quoted = place.encoding == Encoding::Raw && event[place.span.start] == b'"';
                 let content = place.span.start + usize::from(is_quoted);
@@ -125,34 +138,53 @@ impl Inspector {
 
     /// Returns whether masking changes the delta, and if so leaves the result in `masked`.
     #[inline]
-    fn mask_delta(&mut self, event: &[u8], place: &FieldSpan, stretch: &Stretch) -> bool {
-        let (channel, range) = (&mut self.channels.channels[stretch.channel], &stretch.range);
+    fn mask_delta(
+        &mut self,
+        event: &[u8],
+        place: &FieldSpan,
+        stretch: &Stretch,
+        pass: Pass,
+    ) -> bool {
+        let channel = &mut self.channels.channels[stretch.channel];
+        let range = &stretch.range;
+        let masker =
+            if pass == Pass::Render { &mut channel.masker } else { &mut channel.preview_masker };
         if channel.scanner.syntax() == Syntax::Plain && !channel.scanner.touches(range.clone()) {
-            channel.masker.skip_plain();
+            masker.skip_plain();
+            if pass == Pass::Render {
+                channel.scanner.forget_before(range.end);
+            }
             return false;
         }
         let text = place.encoding.decode(&event[place.span.clone()], &mut self.decoded);
         self.masked.clear();
-        let detector = &self.channels.detector;
-        channel.masker.write(detector, &channel.scanner, range.start, text, &mut self.masked);
-        channel.scanner.forget_before(range.end);
+        masker.write(
+            &self.channels.detector,
+            &channel.scanner,
+            range.start,
+            text,
+            &mut self.masked,
+        );
+        if pass == Pass::Render {
+            channel.scanner.forget_before(range.end);
+        }
         let is_changed = self.masked != text;
         self.exemptions.has_masked |= is_changed && channel.kind == Kind::ToolInput;
         is_changed
     }
 
-    /// The same for a text that may be cumulative.
-    fn mask_growing(&mut self, event: &[u8], part: &EventPart) -> bool {
+    /// Does the same for a text that may be cumulative.
+    fn mask_growing(&mut self, event: &[u8], part: &EventPart, pass: Pass) -> bool {
         let EventPart::Growing { place, key, epoch, whole: (whole, length), delta, .. } = part
         else {
             return false;
         };
         let cumulative = self.cumulative(*key, *epoch);
-        let (is_cumulative, has_grown) =
-            (cumulative.is_some(), cumulative.is_some_and(CumulativeDetector::has_grown));
+        let is_cumulative = cumulative.is_some();
+        let has_grown = cumulative.is_some_and(CumulativeDetector::has_grown);
         let as_delta =
             delta.as_ref().filter(|_| !cumulative.is_some_and(CumulativeDetector::is_certain));
-        let masked_delta = as_delta.is_some_and(|delta| self.mask_delta(event, place, delta));
+        let masked_delta = as_delta.is_some_and(|delta| self.mask_delta(event, place, delta, pass));
         let scanner = &self.channels.channels[*whole].scanner;
         if (masked_delta && !has_grown) || !is_cumulative || !scanner.touches(0..*length) {
             return masked_delta;
@@ -164,7 +196,7 @@ impl Inspector {
     }
 
     /// Hides what any of its readings has matched.
-    fn mask_unlisted(&mut self, event: &[u8], part: &EventPart) -> Option<EventPart> {
+    fn mask_unlisted(&mut self, event: &[u8], part: &EventPart, pass: Pass) -> Option<EventPart> {
         let EventPart::Unlisted { place, delta, in_list, matches_alone } = part else {
             return None;
         };
@@ -172,7 +204,9 @@ impl Inspector {
         for Stretch { channel, range } in in_list.iter().chain([delta]) {
             let scanner = &mut self.channels.channels[*channel].scanner;
             hidden.extend(scanner.spans(range.clone()).map(|span| Hidden::new(0, span, range)));
-            scanner.forget_before(range.end);
+            if pass == Pass::Render {
+                scanner.forget_before(range.end);
+            }
         }
         if hidden.is_empty() && !matches_alone {
             return None;

@@ -1,27 +1,23 @@
 //! Token echoes spell a text in another form, such as token ids. They wait for the text, and are
 //! emptied once any of it is masked.
 
-use std::sync::Arc;
-
 use rustc_hash::FxHashMap;
 
 use super::Inspector;
 use crate::detect::Syntax;
 use crate::dialect::{Encoding, Field, FieldKind, Kind, Source};
 use crate::error::{Interrupt, ServerFault};
+use crate::gate::ReplyContext;
 use crate::gate::part::{EventPart, FieldSpan};
-use crate::gate::{ReplyContext, SentPrompt};
 
 #[derive(Default)]
 pub(super) struct TokenEchoes {
     stop_length: usize,
     must_wait: bool,
-    /// Of cumulative token echoes, how many tokens have been seen.
+    /// How many tokens each cumulative token echo has had.
     seen: FxHashMap<u64, usize>,
-    /// Until it has been scanned.
-    prompt: Option<Arc<SentPrompt>>,
-    prompt_has_finding: bool,
-    /// Until the reply has shown a text, if ids alone are refused.
+    refuses_ids_alone: bool,
+    /// It is kept until the reply has shown a text, if ids alone are refused.
     tally: Option<Box<Tally>>,
 }
 
@@ -38,14 +34,24 @@ struct Tally {
 
 impl TokenEchoes {
     pub(super) fn new(context: &ReplyContext) -> Self {
-        let must_wait = context.profile.withholds_replies();
-        Self {
-            stop_length: context.stop_length,
-            must_wait,
-            prompt: Some(context.sent_prompt.clone()),
-            tally: (must_wait && context.refuses_ids_alone()).then(Box::default),
-            ..Self::default()
+        let mut echoes = Self::default();
+        echoes.revise(context);
+        echoes
+    }
+
+    /// What either policy asks for applies.
+    pub(super) fn revise(&mut self, context: &ReplyContext) {
+        let withholds = context.profile.withholds_replies();
+        self.stop_length = self.stop_length.max(context.stop_length);
+        self.must_wait |= withholds;
+        if withholds && context.refuses_ids_alone() && !self.refuses_ids_alone {
+            self.refuses_ids_alone = true;
+            self.tally = Some(Box::default());
         }
+    }
+
+    pub(super) fn stop_counting(&mut self) {
+        self.tally = None;
     }
 
     pub(super) fn note_text(&mut self, kind: Kind, length: usize) {
@@ -140,11 +146,11 @@ impl Inspector {
                         },
                     );
                     self.token_echoes.count(event, field, tokens, source);
-                    let shows_prompt = self.shows_prompt(field);
+                    let may_spell_prompt = self.may_spell_prompt(field);
                     parts.push(EventPart::TokenEcho {
                         place: FieldSpan::of(field),
                         reach,
-                        shows_prompt,
+                        may_spell_prompt,
                     });
                 }
                 FieldKind::Token { place, .. } if place >= known_tokens => {
@@ -171,10 +177,15 @@ impl Inspector {
                         self.channels.clear();
                     }
                     self.token_echoes.count(json, field, tokens, source);
-                    let (place, shows_prompt) = (FieldSpan::of(field), self.shows_prompt(field));
-                    parts.push(EventPart::TokenEcho { place, reach: None, shows_prompt });
+                    let place = FieldSpan::of(field);
+                    let may_spell_prompt = self.may_spell_prompt(field);
+                    parts.push(EventPart::TokenEcho { place, reach: None, may_spell_prompt });
                 }
-                FieldKind::Token { .. } => drop(self.token(json, field, parts)?),
+                FieldKind::Token { .. } => {
+                    if let EventPart::Token { channel, end } = self.token(json, field, parts)? {
+                        self.channels.channels[channel].scanner.forget_before(end);
+                    }
+                }
                 _ => {}
             }
         }
@@ -186,17 +197,17 @@ impl Inspector {
     }
 
     /// The prompt is scanned only if a reply has something that could spell it.
-    fn shows_prompt(&mut self, field: &Field) -> bool {
+    fn may_spell_prompt(&mut self, field: &Field) -> bool {
         let could_spell_it = match field.meaning {
             FieldKind::TokenEcho { source: Source::Reply, .. } => false,
             FieldKind::TokenEcho { source: Source::Prompt, .. } => field.span.len() > "[]".len(),
             FieldKind::TokenEcho { tokens, .. } => tokens > 1 || field.span.len() > MAX_ID,
             _ => false,
         };
-        if could_spell_it && let Some(prompt) = self.token_echoes.prompt.take() {
-            self.token_echoes.prompt_has_finding = prompt.has_finding(&self.channels.detector);
+        if could_spell_it {
+            self.prompt_scan.require();
         }
-        could_spell_it && self.token_echoes.prompt_has_finding
+        could_spell_it
     }
 
     /// How many of a token echo's tokens earlier events have had.
@@ -219,7 +230,6 @@ impl Inspector {
         let choice = self.channels.choice(field.choice)?;
         let channel = self.channels.channel(choice, field.channel, Syntax::Plain, Kind::Tokens)?;
         let end = self.channels.feed(channel, text, self.event).range.end;
-        self.channels.channels[channel].scanner.forget_before(end);
         Ok(EventPart::Token { channel, end })
     }
 }

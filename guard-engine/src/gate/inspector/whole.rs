@@ -85,8 +85,9 @@ impl Inspector {
 
     /// Masks the JSON that strings of `json` hold in their turn. Gives `None` if nothing changes.
     fn mask_nested(&mut self, json: &[u8], depth: usize) -> Option<Vec<u8>> {
-        let (mut tokenizer, mut edits, mut inner) =
-            (Tokenizer::default(), Edits::default(), Vec::new());
+        let mut tokenizer = Tokenizer::default();
+        let mut edits = Edits::default();
+        let mut inner = Vec::new();
         while let Some(token) = tokenizer.next_of_many(json).ok().flatten().filter(|_| depth > 0) {
             let Token::String(string) = token else { continue };
             let text = Encoding::Escaped.decode(&json[string.span.clone()], &mut inner);
@@ -155,7 +156,7 @@ impl Inspector {
 }
 
 /// Goes by a string that is still escaped: by its start, or by a brace and an escaped escape.
-fn may_be_json(escaped: &[u8]) -> bool {
+pub(crate) fn may_be_json(escaped: &[u8]) -> bool {
     let mut start = Vec::new();
     escape::unescape(&escaped[..escaped.len().min(PIECE)], &mut start);
     matches!(start.trim_ascii_start().first(), Some(b'{' | b'[') | None)

@@ -1,37 +1,31 @@
-//! Holds each tool call until it is whole, and judges it.
+//! Puts each tool call together, and holds it until it has been judged.
 
-use std::collections::HashSet;
+use std::collections::VecDeque;
 
-use serde_json::Value;
+use rustc_hash::FxHashSet;
 
+use super::BegunCalls;
+use super::judge::{self, Judgement, Passed};
 use crate::dialect::Form;
 use crate::error::{Breach, Interrupt, ServerFault};
 use crate::gate::ReplyContext;
 use crate::gate::piece::{Call, Key};
-use crate::policy::Tools;
-use crate::schema::Schema;
 use crate::wire::strict::JsonPrefix;
-use crate::wire::value;
 
 #[derive(Default)]
 pub(super) struct Calls {
+    /// An earlier policy judges these.
+    inherited: BegunCalls,
     open: Vec<Open>,
-    /// With their ids. Nothing may be added to these.
+    /// Nothing may be added to the calls with these keys and ids.
     closed: Vec<(Key, String)>,
+    /// Each has the number of its call's first event.
+    judging: VecDeque<(u64, Judgement<Passed>)>,
     judged: usize,
-    /// For flows and operators to see.
+    /// Flows and operators have yet to see these.
     passed: Vec<Passed>,
-    /// The id, name and arguments of those that they have seen.
-    seen: HashSet<(String, String, Value)>,
-}
-
-/// A whole call that the policy's lists and schemas allow.
-pub(super) struct Passed {
-    pub(super) id: String,
-    pub(super) name: String,
-    pub(super) arguments: Value,
-    /// The number of its first event.
-    pub(super) since: u64,
+    /// The fingerprints of the calls that they have seen.
+    seen: FxHashSet<u64>,
 }
 
 struct Open {
@@ -47,6 +41,10 @@ struct Open {
 }
 
 impl Calls {
+    pub(super) fn new(inherited: BegunCalls) -> Self {
+        Self { inherited, ..Self::default() }
+    }
+
     pub(super) fn append(
         &mut self,
         context: &ReplyContext,
@@ -54,15 +52,15 @@ impl Calls {
         more: &Call<&str>,
         event: u64,
     ) -> Result<(), Interrupt> {
-        if context.profile.tools.is_none() {
+        if context.profile.tools.is_none() || self.inherited.is_continued_by(key, more, event) {
             return Ok(());
         }
         if more.is_ambiguous {
             return Err(Breach::CallSyntax.into());
         }
         // Some servers give every call the same index, and tell them apart by id.
-        let continues = |own: Key, id: &str| {
-            own == key && (more.id.is_empty() || more.id == id || more.name.is_empty())
+        let continues = |known: Key, id: &str| {
+            known == key && (more.id.is_empty() || more.id == id || more.name.is_empty())
         };
         let place = match self.open.iter().rposition(|call| continues(call.key, &call.id)) {
             Some(place) => place,
@@ -72,7 +70,7 @@ impl Calls {
             {
                 return Ok(());
             }
-            None if self.closed.iter().any(|(own, id)| continues(*own, id)) => {
+            None if self.closed.iter().any(|(known, id)| continues(*known, id)) => {
                 return Err(Breach::CallSyntax.into());
             }
             None => self.begin(context, key, more, event)?,
@@ -101,21 +99,18 @@ impl Calls {
         event: u64,
     ) -> Result<(), Interrupt> {
         let Some(tools) = &context.profile.tools else { return Ok(()) };
+        if self.inherited.is_repeated_by(call, event) {
+            return Ok(());
+        }
         let announced = self.open.iter().find(|open| open.name == call.name && open.id == call.id);
         let since = announced.map_or(event, |open| open.since);
         // A server may announce a call, and give its arguments only at the end.
         self.open.retain(|open| {
             !(open.arguments.is_empty() && open.name == call.name && open.id == call.id)
         });
+        self.judging.push_back((since, judge::call(context, tools, call, since)?));
         self.judged += 1;
-        let arguments = judge(context, tools, call)?;
-        self.passed.push(Passed {
-            id: call.id.to_owned(),
-            name: call.name.to_owned(),
-            arguments,
-            since,
-        });
-        Ok(())
+        self.poll(context)
     }
 
     /// Judges the open calls that have ended.
@@ -127,20 +122,38 @@ impl Calls {
         self.close_where(context, |call| has_ended(call.key))
     }
 
+    /// Takes the judgements that have come, in the order of their calls.
+    #[inline]
+    pub(super) fn poll(&mut self, context: &ReplyContext) -> Result<(), Interrupt> {
+        while let Some((_, judgement)) = self.judging.front_mut()
+            && let Some(result) = judgement.poll()?
+        {
+            let call = result?;
+            self.judging.pop_front();
+            // The Responses API sends each call three times.
+            if call.id.is_empty()
+                || self.seen.insert(context.host.fingerprint((&call.id, &call.name, &call.json)))
+            {
+                self.passed.push(call);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
     pub(super) fn barrier(&self) -> Option<u64> {
-        self.open.first().map(|call| call.since)
+        let judging = self.judging.iter().map(|(since, _)| *since);
+        judging.chain(self.open.first().map(|call| call.since)).min()
     }
 
-    /// Each once, though the Responses API sends it three times.
+    #[inline]
+    pub(super) fn awaits_worker(&self) -> bool {
+        !self.judging.is_empty()
+    }
+
+    #[inline]
     pub(super) fn take_passed(&mut self) -> Vec<Passed> {
-        let is_new = |Passed { id, name, arguments, .. }: &Passed| {
-            id.is_empty() || self.seen.insert((id.clone(), name.clone(), arguments.clone()))
-        };
-        self.passed.drain(..).filter(is_new).collect()
-    }
-
-    pub(super) fn has_passed(&self) -> bool {
-        !self.passed.is_empty()
+        std::mem::take(&mut self.passed)
     }
 
     pub(super) fn judged(&self) -> usize {
@@ -161,15 +174,14 @@ impl Calls {
         if self.open.len() + self.closed.len() == MAX_CALLS {
             return Err(ServerFault::TooManyChannels(MAX_CALLS).into());
         }
-        let (name, arguments, syntax) = Default::default();
         self.open.push(Open {
             key,
             id: call.id.to_owned(),
             namespace: call.namespace.to_owned(),
-            name,
-            arguments,
+            name: String::new(),
+            arguments: String::new(),
             form: call.form,
-            syntax,
+            syntax: JsonPrefix::default(),
             since,
         });
         Ok(self.open.len() - 1)
@@ -182,58 +194,18 @@ impl Calls {
     ) -> Result<(), Interrupt> {
         let Some(tools) = &context.profile.tools else { return Ok(()) };
         while let Some(place) = self.open.iter().position(&has_ended) {
-            let Open { id, namespace, name, arguments, form, .. } = &self.open[place];
-            self.judged += 1;
+            let Open { id, namespace, name, arguments, form, since, .. } = &self.open[place];
+            let call =
+                Call { id: &**id, namespace, name, arguments, form: *form, is_ambiguous: false };
             // It stays open if it fails, so that its events still cannot leave.
-            let arguments = judge(
-                context,
-                tools,
-                &Call { id, namespace, name, arguments, form: *form, is_ambiguous: false },
-            )?;
-            let Open { key, id, name, since, .. } = self.open.remove(place);
-            self.passed.push(Passed { id: id.clone(), name, arguments, since });
+            self.judging.push_back((*since, judge::call(context, tools, &call, *since)?));
+            self.judged += 1;
+            let Open { key, id, .. } = self.open.remove(place);
             self.closed.push((key, id));
+            self.poll(context)?;
         }
         Ok(())
     }
 }
 
-/// Gives the arguments of one that passes.
-fn judge(context: &ReplyContext, tools: &Tools, call: &Call<&str>) -> Result<Value, Interrupt> {
-    let limit = context.policy.limits.held_text;
-    if call.arguments.len() > limit {
-        return Err(ServerFault::HeldTooMuch(limit).into());
-    }
-    if call.is_ambiguous {
-        return Err(Breach::CallSyntax.into());
-    }
-    if call.name.is_empty() || !tools.allows(call.name) {
-        return Err(Breach::CallForbidden.into());
-    }
-    let arguments = match call.form {
-        Form::Function => parse(call.arguments)?,
-        Form::Custom => call.arguments.into(),
-        Form::Builtin => parse(call.arguments).unwrap_or_default(),
-    };
-    if tools.validates && call.form != Form::Builtin && context.conversation.is_known {
-        let schema =
-            context.conversation.tool(call.namespace, call.name).ok_or(Breach::CallUndeclared)?;
-        if !Schema::new(schema).map_err(|_| Breach::BadSchema)?.allows(&arguments) {
-            return Err(Breach::CallSchema.into());
-        }
-    }
-    match tools.schema(call.name) {
-        Some(schema) if !schema.allows(&arguments) => Err(Breach::CallSchema.into()),
-        _ => Ok(arguments),
-    }
-}
-
-/// A repeated key is refused, since the agent may take the value that was not validated.
-fn parse(arguments: &str) -> Result<Value, Interrupt> {
-    let json = if arguments.trim().is_empty() { b"{}" } else { arguments.as_bytes() };
-    JsonPrefix::default().push(json).map_err(|error| Breach::CallSyntax.unless_deep(error))?;
-    let parsed = value::parse(json).ok().filter(|parsed| !parsed.repeats_a_key);
-    Ok(parsed.ok_or(Breach::CallSyntax)?.value)
-}
-
-const MAX_CALLS: usize = 4096;
+pub(super) const MAX_CALLS: usize = 4096;

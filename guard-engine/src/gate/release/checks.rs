@@ -14,16 +14,16 @@ use crate::error::Interrupt;
 use crate::gate::ReplyContext;
 use crate::policy::CheckConfig;
 
+#[derive(Default)]
 pub(super) struct Checks {
-    /// Until they are opened.
-    context: Option<ReplyContext>,
+    is_open: bool,
     all: Vec<Running>,
     answered_at: Option<Instant>,
 }
 
 struct Running {
     config: CheckConfig,
-    /// `None` once it has failed to answer.
+    /// It is `None` once it has failed to answer.
     inquiry: Option<Box<dyn Inquiry>>,
     was_late: bool,
     open: VecDeque<(Subject, Instant)>,
@@ -45,28 +45,29 @@ pub(crate) struct CheckResult {
 
 impl Checks {
     /// A request with no prompt, such as for the list of models, takes no capacity.
-    pub(super) fn new(context: &ReplyContext, now: Instant) -> Result<Self, Interrupt> {
-        let mut checks =
-            Self { context: Some(context.clone()), all: Vec::new(), answered_at: None };
+    pub(super) fn judge_prompt(
+        &mut self,
+        context: &ReplyContext,
+        now: Instant,
+    ) -> Result<(), Interrupt> {
         if context.has_new_prompt && !context.conversation.turns.is_empty() {
-            checks.open()?;
-            for check in checks.all.iter_mut().filter(|check| check.config.reads_prompt) {
+            self.open(context)?;
+            for check in self.all.iter_mut().filter(|check| check.config.reads_prompt) {
                 check.awaits_prompt = true;
                 check.ask(Subject::Prompt, now, |inquiry| inquiry.judge_prompt());
             }
         }
-        Ok(checks)
+        Ok(())
     }
 
     pub(super) fn submit(
         &mut self,
+        context: &ReplyContext,
         text: usize,
         content: &str,
         now: Instant,
     ) -> Result<(), Interrupt> {
-        if self.context.is_some() {
-            self.open()?;
-        }
+        self.open(context)?;
         for check in self.all.iter_mut().filter(|check| check.config.reads_reply) {
             let subject = Subject::Reply { text, length: content.len() };
             check.ask(subject, now, |inquiry| inquiry.judge_reply(text, content));
@@ -76,12 +77,14 @@ impl Checks {
 
     pub(super) fn poll(&mut self, now: Instant) -> Result<(), Interrupt> {
         for check in &mut self.all {
-            // Before its answers: one that comes late does not count, however the timer falls.
+            // This precedes its answers, since one that comes late does not count, however the timer falls.
             if check.deadline().is_some_and(|deadline| deadline <= now) {
                 check.was_late = true;
                 check.give_up();
             }
-            while let Some((subject, verdict)) = check.inquiry.as_mut().and_then(|own| own.poll()) {
+            while let Some((subject, verdict)) =
+                check.inquiry.as_mut().and_then(|inquiry| inquiry.poll())
+            {
                 self.answered_at = Some(now);
                 check.take(subject, verdict);
             }
@@ -91,7 +94,7 @@ impl Checks {
         }
         match self.broken() {
             Some(Running { config, was_late, .. })
-                if self.required().all(|c| c.open.is_empty()) =>
+                if self.required().all(|check| check.open.is_empty()) =>
             {
                 Err(Interrupt::Unanswered {
                     check: config.name.clone(),
@@ -102,7 +105,7 @@ impl Checks {
         }
     }
 
-    /// Also false once a required check has broken down, so that nothing more leaves.
+    /// It is also false once a required check has broken down, so that nothing more leaves.
     pub(super) fn has_passed_prompt(&self) -> bool {
         self.required().all(|check| !check.awaits_prompt && check.inquiry.is_some())
     }
@@ -128,7 +131,8 @@ impl Checks {
     }
 
     pub(super) fn complete_at(&self) -> Option<Instant> {
-        self.answered_at.filter(|_| !self.is_awaited() || self.all.iter().any(|c| c.has_failed))
+        self.answered_at
+            .filter(|_| !self.is_awaited() || self.all.iter().any(|check| check.has_failed))
     }
 
     pub(super) fn results(&self) -> impl Iterator<Item = CheckResult> {
@@ -143,16 +147,16 @@ impl Checks {
         })
     }
 
-    fn open(&mut self) -> Result<(), Interrupt> {
-        let Some(ReplyContext { host, policy, profile, conversation, waker, .. }) =
-            self.context.take()
-        else {
+    #[inline]
+    fn open(&mut self, context: &ReplyContext) -> Result<(), Interrupt> {
+        if std::mem::replace(&mut self.is_open, true) {
             return Ok(());
-        };
+        }
+        let ReplyContext { host, policy, profile, conversation, waker, .. } = context;
         for config in &profile.checks {
             let inquiry = host
                 .check(&config.name)
-                .and_then(|check| check.open(&policy, &conversation.turns, &waker));
+                .and_then(|check| check.open(policy, &conversation.turns, waker));
             if inquiry.is_none() && config.is_required {
                 return Err(Interrupt::Unanswered { check: config.name.clone(), refuses: false });
             }

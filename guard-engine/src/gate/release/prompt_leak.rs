@@ -35,8 +35,10 @@ struct Attempt {
 
 impl PromptIndex {
     pub(super) fn new(prompt: &str, words: usize) -> Self {
-        let (mut letters, mut starts) = (Vec::new(), Vec::new());
-        let (mut in_word, mut after_backslash) = (false, false);
+        let mut letters = Vec::new();
+        let mut starts = Vec::new();
+        let mut in_word = false;
+        let mut after_backslash = false;
         for character in prompt.chars() {
             let letter = letter(character, &mut after_backslash);
             // Chinese and Japanese have about two characters to a word, and Thai four.
@@ -63,11 +65,15 @@ impl PromptIndex {
         Self { letters, runs }
     }
 
+    pub(super) fn memory(&self) -> usize {
+        size_of_val(&self.letters[..]) + size_of_val(&self.runs[..])
+    }
+
     fn narrow(&self, range: Range<usize>, place: usize, letter: char) -> Range<usize> {
-        let own = |run: &Run| self.letters[run.letters.clone()].get(place).copied();
+        let letter_of = |run: &Run| self.letters[run.letters.clone()].get(place).copied();
         let runs = &self.runs[range.clone()];
-        let start = runs.partition_point(|run| own(run) < Some(letter));
-        let length = runs[start..].partition_point(|run| own(run) == Some(letter));
+        let start = runs.partition_point(|run| letter_of(run) < Some(letter));
+        let length = runs[start..].partition_point(|run| letter_of(run) == Some(letter));
         range.start + start..range.start + start + length
     }
 }

@@ -12,7 +12,7 @@ use crate::policy::{FlowConfig, VerdictSettings};
 #[derive(Clone)]
 pub(crate) struct FlowState {
     pub(crate) dialogue: Dialogue,
-    /// When the caller's token does.
+    /// When the caller's token expires.
     pub(crate) expires: Option<Instant>,
     pub(crate) config: FlowConfig,
 }
@@ -28,7 +28,7 @@ pub(super) struct ReplyFlows {
 impl ReplyFlows {
     pub(super) fn new(context: &ReplyContext, now: Instant) -> Result<Option<Self>, Interrupt> {
         let Some(flow_state) =
-            context.flow_state.as_deref().filter(|own| own.config.follow_replies())
+            context.flow_state.as_deref().filter(|state| state.config.follow_replies())
         else {
             return Ok(None);
         };

@@ -1,35 +1,41 @@
 //! A stream of events. Each leaves whole, in order, once all of its text is settled.
 
+mod drain;
 mod read;
+mod revise;
 
 use std::ops::Range;
 
-use super::ReplyContext;
-use super::body::{Emit, Event, Masked};
+use super::Finding;
 use super::envelope::Envelope;
 use super::inspector::Inspector;
+use super::outlet::{Contexts, Outlet};
 use super::part::EventPart;
 use super::queue::Queue;
+use super::release::BegunCalls;
 use crate::dialect::{
     Compiled, Dialect, Effect, End, FieldKind, ProgressMark, UNDECIDED, UNKNOWN, Walker,
 };
 use crate::error::{Interrupt, ServerFault};
-use crate::policy::Limits;
 use crate::wire::frames::Framing;
 
 pub(super) struct Stream {
     framing: Framing,
-    limits: Limits,
+    /// These are the tightest limits of any policy that the reply has met.
+    max_event: usize,
+    max_held_text: usize,
     refuses_unknown: bool,
     dialect: Option<&'static Compiled>,
     inspector: Inspector,
     walker: Walker,
     envelope: Envelope,
-    /// Of the event that the envelope came from.
+    /// The effect of the event that the envelope came from.
     last_effect: Option<Effect>,
-    /// Of the event in hand.
+    /// The parts of the event in hand.
     parts: Vec<EventPart>,
     queue: Queue<EventPart>,
+    /// The number that the next event will have.
+    next_number: u64,
     /// The event that opens the reply, masked. Endings repeat its id and model.
     first: Option<Vec<u8>>,
     /// Where the JSON lies, if the event in hand is to become `first`.
@@ -40,24 +46,28 @@ pub(super) struct Stream {
     open_replies: u32,
     /// A last event or an error has come.
     has_ended: bool,
+    /// The body has ended.
+    is_finished: bool,
     last_length: usize,
     repeated: u64,
 }
 
 impl Stream {
-    pub(super) fn new(context: &ReplyContext, framing: Framing) -> Self {
-        Self {
+    pub(super) fn new(framing: Framing, contexts: &Contexts) -> Self {
+        let mut stream = Self {
             framing,
-            limits: context.policy.limits,
-            refuses_unknown: context.policy.refuses_unknown_streams()
-                && context.profile.withholds_replies(),
-            inspector: Inspector::new(context),
+            max_event: usize::MAX,
+            max_held_text: usize::MAX,
+            refuses_unknown: false,
+            inspector: Inspector::new(contexts),
             dialect: None,
             walker: Walker::default(),
             envelope: Envelope::default(),
             last_effect: None,
             parts: Vec::new(),
-            queue: Queue::new(),
+            queue: Queue::default(),
+            next_number: 0,
+            is_finished: false,
             first: None,
             next_first: None,
             has_text: false,
@@ -66,19 +76,22 @@ impl Stream {
             has_ended: false,
             last_length: 0,
             repeated: 0,
-        }
+        };
+        stream.tighten(&contexts.first);
+        stream.tighten(contexts.latest());
+        stream
     }
 
-    /// A stream that goes on where this one stands.
-    pub(super) fn successor(&self, context: &ReplyContext) -> Self {
-        Self { dialect: self.dialect, ..Self::new(context, self.framing) }
+    /// A fresh stream in the same dialect.
+    pub(super) fn successor(&self, contexts: &Contexts) -> Self {
+        Self { dialect: self.dialect, ..Self::new(self.framing, contexts) }
     }
 
-    pub(super) fn push(&mut self, event: &[u8], emit: Emit<'_>) -> Result<(), Interrupt> {
+    pub(super) fn push(&mut self, event: &[u8], outlet: &mut Outlet<'_>) -> Result<(), Interrupt> {
         self.check_size(event.len())?;
         if self.envelope.fits(event, &mut self.walker.fields) {
             self.inspect(event, self.last_effect)?;
-            return self.admit(event, self.last_effect, emit);
+            return self.admit(event, self.last_effect, outlet);
         }
         self.envelope.forget();
         self.walker.fields.clear();
@@ -94,7 +107,7 @@ impl Stream {
         }
         inspected?;
         let is_rewritten = self.parts.iter().any(|part| matches!(part, EventPart::Replace { .. }));
-        self.admit(event, effect, emit)?;
+        self.admit(event, effect, outlet)?;
         // A BOM is dropped only from the first event, so that one is no model for the others.
         if !is_rewritten && !is_first && matches!(effect, Some(Effect::None | Effect::Feeds(..))) {
             self.envelope.keep(event, &mut self.walker.fields);
@@ -104,7 +117,11 @@ impl Stream {
     }
 
     /// The body has ended.
-    pub(super) fn finish(&mut self, is_framed: bool, emit: Emit<'_>) -> Result<(), Interrupt> {
+    pub(super) fn finish(
+        &mut self,
+        is_framed: bool,
+        outlet: &mut Outlet<'_>,
+    ) -> Result<(), Interrupt> {
         let has_last_event = match self.dialect.map_or(End::Body, |compiled| compiled.dialect.end) {
             End::Body => true,
             End::LastEventOrNoFinish if !self.walker.has_finish_member && !self.has_ended => true,
@@ -112,24 +129,18 @@ impl Stream {
         };
         if has_last_event {
             self.inspector.settle()?;
-            return self.drain(0, emit);
+        } else {
+            self.inspector.has_no_more = true;
+            self.poll(outlet)?;
+            if !is_framed && !self.has_ended {
+                return Err(ServerFault::Died.into());
+            }
         }
-        self.inspector.has_no_more = true;
-        self.drain(0, emit)?;
-        // Without its last event a stream may have been cut in the middle of a secret.
-        let is_complete = is_framed || self.has_ended;
-        if is_complete && self.queue.is_empty() { Ok(()) } else { Err(ServerFault::Died.into()) }
+        self.is_finished = true;
+        self.poll(outlet)
     }
 
-    pub(super) fn strip_token_echoes(&mut self) {
-        self.inspector.strip_token_echoes();
-    }
-
-    pub(super) fn strips_token_echoes(&self) -> bool {
-        self.inspector.strips_token_echoes()
-    }
-
-    /// Of the events that have not been emitted.
+    /// What the events that have not left would have told the client.
     pub(super) fn marks(&self) -> impl Iterator<Item = ProgressMark> {
         self.queue.parts().iter().chain(&self.parts).filter_map(EventPart::mark)
     }
@@ -148,7 +159,10 @@ impl Stream {
     }
 
     pub(super) fn is_untouched(&self) -> bool {
-        self.open_replies == 0 && !self.has_text && self.matched().is_empty()
+        self.open_replies == 0
+            && !self.has_text
+            && self.queue.is_empty()
+            && self.findings().next().is_none()
     }
 
     #[inline]
@@ -158,16 +172,29 @@ impl Stream {
 
     #[inline]
     pub(super) fn memory(&self) -> usize {
-        self.queue.size()
+        self.queue.memory() + self.inspector.memory()
     }
 
     pub(super) fn check_size(&self, event: usize) -> Result<(), ServerFault> {
-        let limit = self.limits.event;
+        let limit = self.max_event;
         if event > limit { Err(ServerFault::EventTooLarge(limit)) } else { Ok(()) }
     }
 
-    pub(super) fn matched(&self) -> &[usize] {
-        self.inspector.matched()
+    pub(super) fn findings(&self) -> impl Iterator<Item = Finding> {
+        self.inspector.findings("response")
+    }
+
+    pub(super) fn begun_calls(&self) -> BegunCalls {
+        self.inspector.begun_calls(self.next_number)
+    }
+
+    #[inline]
+    pub(super) fn awaits_worker(&self) -> bool {
+        self.inspector.awaits_prompt_scan()
+    }
+
+    pub(super) fn backlog(&self) -> usize {
+        self.queue.previewed_size()
     }
 
     /// Whether no dialect recognises it, and it is scanned all the same.
@@ -190,8 +217,8 @@ impl Stream {
             return effect;
         }
         // Generation broke off, perhaps in the middle of a secret.
-        if !self.queue.is_empty() {
-            self.queue.clear();
+        if self.queue.unpreviewed() > 0 {
+            self.queue.discard_unpreviewed();
             self.inspector.break_off();
         }
         self.has_ended = true;
@@ -210,88 +237,8 @@ impl Stream {
             effect,
             &mut self.parts,
         );
-        self.has_text =
-            self.has_text || self.marks().any(|mark| matches!(mark, ProgressMark::Text));
+        self.has_text = self.has_text
+            || self.parts.iter().any(|part| matches!(part.mark(), Some(ProgressMark::Text)));
         inspected
-    }
-
-    /// Emits what the scanned event has settled, and the event itself unless it has to wait.
-    fn admit(
-        &mut self,
-        event: &[u8],
-        effect: Option<Effect>,
-        emit: Emit<'_>,
-    ) -> Result<(), Interrupt> {
-        if self.inspector.is_cumulative() {
-            self.repeated += self.last_length.min(event.len()) as u64;
-        }
-        self.last_length = event.len();
-
-        match effect {
-            Some(Effect::BeginsReply) => self.open_replies = self.open_replies.saturating_add(1),
-            Some(Effect::EndsReply) => self.open_replies = self.open_replies.saturating_sub(1),
-            _ => {}
-        }
-        let ends = effect == Some(Effect::EndsReply) && self.open_replies == 0;
-        if ends {
-            self.inspector.settle()?;
-            self.has_ended = true;
-        }
-
-        if !self.queue.is_empty() {
-            self.drain(1, emit)?;
-        }
-        if self.queue.is_empty() && self.parts.iter().all(|part| self.inspector.is_settled(part)) {
-            let settled = Settled { event, parts: &self.parts, effect, lookahead: 0 };
-            let dialect = self.dialect();
-            settled.emit(&mut self.inspector, dialect, emit)?;
-            self.parts.clear();
-            return Ok(());
-        }
-        let limits = self.limits;
-        if self.parts.iter().any(|part| self.inspector.pending(part) > limits.held_text) {
-            return Err(ServerFault::HeldTooMuch(limits.held_text).into());
-        }
-        self.check_size(self.queue.size())?;
-        self.queue.push(event, self.parts.drain(..), effect);
-        Ok(())
-    }
-
-    /// `in_hand` counts the event that has been scanned and not queued, if there is one.
-    fn drain(&mut self, in_hand: usize, emit: Emit<'_>) -> Result<(), Interrupt> {
-        let dialect = self.dialect();
-        while let Some((event, parts, effect)) = self.queue.front()
-            && parts.iter().all(|part| self.inspector.is_settled(part))
-        {
-            let lookahead = (self.queue.len() - 1 + in_hand) as u64;
-            Settled { event, parts, effect, lookahead }.emit(&mut self.inspector, dialect, emit)?;
-            self.queue.pop();
-        }
-        Ok(())
-    }
-}
-
-/// An event whose turn it is to leave.
-struct Settled<'a> {
-    event: &'a [u8],
-    parts: &'a [EventPart],
-    effect: Option<Effect>,
-    /// How many later events have been scanned.
-    lookahead: u64,
-}
-
-impl Settled<'_> {
-    #[inline]
-    fn emit(
-        self,
-        inspector: &mut Inspector,
-        dialect: &Dialect,
-        emit: Emit<'_>,
-    ) -> Result<(), Interrupt> {
-        let Self { event, parts, effect, lookahead } = self;
-        inspector.edit(event, parts)?;
-        inspector.read(event, parts, dialect.has_items(), lookahead);
-        let (bytes, pieces) = inspector.render(event);
-        emit(Masked::Event(Event { bytes, parts, effect, pieces }))
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Masked, Reader};
-use crate::dialect::{Encoding, Field, FieldKind, Form, Kind, Member};
+use crate::dialect::{Encoding, Field, FieldKind, Form, Member};
 use crate::gate::piece::{Call, Key, Piece};
 
 impl Reader {
@@ -81,7 +81,8 @@ impl Reader {
     }
 
     fn push_call(&mut self, field: &Field, call: Call<Range<usize>>, is_whole: bool) {
-        let (key, arguments) = (self.call_key(field, is_whole), call.arguments.clone());
+        let key = self.call_key(field, is_whole);
+        let arguments = call.arguments.clone();
         self.pieces.all.push(if is_whole {
             Piece::WholeCall(call)
         } else {
@@ -91,9 +92,7 @@ impl Reader {
     }
 
     fn call_key(&self, field: &Field, is_whole: bool) -> Key {
-        let (choice, item) =
-            if self.has_items { (0, field.choice) } else { (field.choice, field.channel) };
-        let item = if is_whole { field.span.start as u64 } else { item };
-        Key { choice, item, kind: Kind::ToolInput, is_whole }
+        let key = Key::of_call(field, self.has_items);
+        if is_whole { Key { item: field.span.start as u64, is_whole, ..key } } else { key }
     }
 }

@@ -1,4 +1,4 @@
-//! Turns the fields of a masked event into the pieces that contracts, units and checks read.
+//! Turns the fields of a masked event into the pieces that the release stage reads.
 //!
 //! Every field that masking has read becomes a piece, so no text leaves that a check has not had.
 
@@ -33,7 +33,7 @@ pub(super) struct Reader {
     /// Texts inside token echoes that have not always repeated another.
     diverged: FxHashSet<Key>,
     ends: Vec<Piece>,
-    /// Of each text that may be cumulative: its epoch, and how much of it has been given.
+    /// Each text that may be cumulative has its epoch here, and how much of it has been given.
     given: FxHashMap<u64, (u32, usize)>,
     edited: Vec<u8>,
     decoded: Vec<u8>,
@@ -63,10 +63,17 @@ impl Inspector {
         }
     }
 
+    /// The pieces of the event that was last read.
+    #[inline]
+    pub(in crate::gate) fn pieces(&self) -> Option<&Pieces> {
+        self.reader.as_ref().map(|reader| &reader.pieces)
+    }
+
     /// A text that has ended before it could be told from deltas is cumulative, unless only the
     /// deltas can be the JSON that was asked for.
     fn cumulative_epoch(&self, key: u64, epoch: u32) -> Option<u32> {
-        let (cumulative, mut json) = (self.cumulative_texts.get(&key)?, JsonPrefix::default());
+        let cumulative = self.cumulative_texts.get(&key)?;
+        let mut json = JsonPrefix::default();
         let is_plausible = cumulative.is_certain()
             || !self.answers_json
             || (json.push(cumulative.text()).is_ok() && json.is_complete());
@@ -89,6 +96,20 @@ impl Reader {
             given: FxHashMap::default(),
             edited: Vec::new(),
             decoded: Vec::new(),
+        }
+    }
+
+    pub(super) fn revise(&mut self, context: &ReplyContext) {
+        self.conversation = context.conversation.clone();
+        self.answers_json |= context.answers_json();
+    }
+
+    /// A cumulative text among these parts is given whole again, for a stage that has not seen it.
+    pub(super) fn rewind(&mut self, parts: &[EventPart]) {
+        for part in parts {
+            if let EventPart::Growing { key, .. } = part {
+                self.given.remove(key);
+            }
         }
     }
 
@@ -125,7 +146,8 @@ impl Reader {
 
     #[inline]
     fn field(&mut self, masked: Masked<'_>, field: &Field) {
-        let (choice, item) = (if self.has_items { 0 } else { field.choice }, field.channel);
+        let choice = if self.has_items { 0 } else { field.choice };
+        let item = field.channel;
         let delta = |kind| Key { choice, item, kind, is_whole: false };
         match field.meaning {
             FieldKind::Delta(_, Kind::ToolInput) => self.member(masked, Member::Arguments, field),
@@ -234,7 +256,8 @@ impl Reader {
         });
         // Segments and words may have lost their spaces and punctuation.
         let gist = |text: &[u8]| hash(&Vec::from_iter(letters(text).map(|(_, byte)| byte)));
-        let (mut known, mut is_repeat) = (FxHashSet::default(), false);
+        let mut known = FxHashSet::default();
+        let mut is_repeat = false;
         for piece in &self.pieces.all {
             if let Piece::Text(key, range) = piece {
                 let text = self.pieces.get(range).as_bytes();
@@ -252,7 +275,8 @@ impl Reader {
             }
             self.diverged.extend((!key.is_whole && !is_repeat).then_some(key));
             let kind = if key.kind == Kind::Segment { Kind::Unlisted } else { key.kind };
-            let (mut key, start) = (Key { kind, ..key }, self.pieces.text.len());
+            let mut key = Key { kind, ..key };
+            let start = self.pieces.text.len();
             // All that is complete shares one text, so that it costs a check one question.
             if key.is_whole || is_repeat {
                 (key.item, key.is_whole) = (0, true);

@@ -1,26 +1,27 @@
 //! The reply's texts as the client will read them, and how much of each may leave.
 
+mod leaks;
 mod news;
 mod rollback;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Instant;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::leaks::SystemPrompt;
 pub(crate) use self::rollback::Withdrawal;
 use super::checks::Checks;
-use super::prompt_leak::{LeakMatcher, PromptIndex};
+use super::judge::{self, Judgement};
+use super::prompt_leak::LeakMatcher;
 use super::sentence::Sentences;
-use crate::detect::Action;
 use crate::dialect::{Kind, hash, mix};
 use crate::error::{Breach, Interrupt, ServerFault};
+use crate::gate::ReplyContext;
 use crate::gate::piece::Key;
-use crate::gate::{Finding, ReplyContext};
 use crate::policy::Contract;
-use crate::schema::Schema;
 use crate::wire::strict::JsonPrefix;
-use crate::wire::value;
 
 pub(super) struct Texts {
     context: ReplyContext,
@@ -38,10 +39,13 @@ pub(super) struct Texts {
     size: usize,
     /// The choices whose answers flows have yet to hear.
     ended_choices: BTreeSet<u64>,
-    schema: Option<Schema>,
-    system_prompt: Option<PromptIndex>,
-    /// The text and place of a prompt leak.
-    leaked: Option<(usize, usize)>,
+    /// Present if the answer must be JSON.
+    schema: Option<Arc<str>>,
+    /// The answers that are being validated, each with the event that has ended it.
+    validations: Vec<(u64, Judgement<()>)>,
+    system_prompt: SystemPrompt,
+    /// The text in which the system prompt has leaked, and where.
+    leak: Option<(usize, usize)>,
 }
 
 struct Text {
@@ -64,23 +68,9 @@ struct Text {
 }
 
 impl Texts {
-    pub(super) fn new(context: &ReplyContext) -> Result<Self, Interrupt> {
-        let schema = context
-            .conversation
-            .json
-            .as_deref()
-            .filter(|_| context.answers_json() && context.profile.enforces_json);
-        let system_prompt = context.profile.prompt_leak.as_ref().map(|prompt_leak| {
-            // The reply is masked by the time that it is compared, unless it spaces a secret oddly.
-            let mut prompt = context.conversation.system_prompt().collect::<Vec<_>>().join("\n");
-            if let Some(masked) =
-                context.profile.mask(prompt.as_bytes()).filter(|own| own != prompt.as_bytes())
-            {
-                prompt = format!("{prompt}\n{}", String::from_utf8_lossy(&masked));
-            }
-            PromptIndex::new(&prompt, prompt_leak.words)
-        });
-        Ok(Self {
+    pub(super) fn new(context: &ReplyContext) -> Self {
+        let enforces_json = context.answers_json() && context.profile.enforces_json;
+        Self {
             context: context.clone(),
             all: Vec::new(),
             numbers: FxHashMap::default(),
@@ -91,10 +81,11 @@ impl Texts {
             active: Vec::new(),
             size: 0,
             ended_choices: BTreeSet::new(),
-            schema: schema.map(Schema::new).transpose().map_err(|_| Breach::BadSchema)?,
-            system_prompt,
-            leaked: None,
-        })
+            schema: context.conversation.json.clone().filter(|_| enforces_json),
+            validations: Vec::new(),
+            system_prompt: SystemPrompt::Unwatched,
+            leak: None,
+        }
     }
 
     pub(super) fn append(&mut self, key: Key, more: &str, event: u64) -> Result<(), Interrupt> {
@@ -105,7 +96,8 @@ impl Texts {
         if !self.active.contains(&number) {
             self.active.push(number);
         }
-        let (text, limit) = (&mut self.all[number], self.context.policy.limits.held_text);
+        let text = &mut self.all[number];
+        let limit = self.context.policy.limits.held_text;
         let offset = text.content.len();
         text.content += more;
         self.size += more.len();
@@ -124,14 +116,7 @@ impl Texts {
         {
             return Err(ServerFault::HeldTooMuch(limit).into());
         }
-        let system_prompt = self.system_prompt.as_ref().filter(|_| key.kind != Kind::Echo);
-        let leaked = system_prompt.and_then(|runs| text.leak_matcher.push(runs, more, offset));
-        self.leaked = self.leaked.or(leaked.map(|start| (number, start)));
-        if leaked.is_some() && self.stops_prompt_leaks() {
-            Err(Breach::PromptLeak.into())
-        } else {
-            Ok(())
-        }
+        self.watch_for_leak(number, offset)
     }
 
     /// A text that only repeats a known one is left out.
@@ -190,21 +175,35 @@ impl Texts {
             if let (Some(json), Some(schema)) = (&text.json, &self.schema)
                 && !text.content.trim().is_empty()
             {
-                let parsed = value::parse(text.content.as_bytes()).ok();
-                // A client might take the repeat that the schema has not seen.
-                let has_schema = self.context.conversation.json.as_deref() != Some(&true.into());
-                let parsed =
-                    parsed.filter(|own| json.is_complete() && !(has_schema && own.repeats_a_key));
-                if !schema.allows(&parsed.ok_or(Breach::JsonSyntax)?.value) {
-                    return Err(Breach::JsonSchema.into());
+                if !json.is_complete() {
+                    return Err(Breach::JsonSyntax.into());
                 }
+                self.validations
+                    .push((event, judge::json_reply(&self.context, schema, &text.content)));
             }
             (text.is_paused, text.ended_by) = (true, Some(event));
             if !self.active.contains(&number) {
                 self.active.push(number);
             }
         }
-        Ok(())
+        self.poll()
+    }
+
+    /// Takes the workers' results.
+    #[inline]
+    pub(super) fn poll(&mut self) -> Result<(), Interrupt> {
+        while let Some((_, validation)) = self.validations.last_mut()
+            && let Some(result) = validation.poll()?
+        {
+            result?;
+            self.validations.pop();
+        }
+        self.poll_index()
+    }
+
+    #[inline]
+    pub(super) fn awaits_worker(&self) -> bool {
+        !self.validations.is_empty() || matches!(self.system_prompt, SystemPrompt::Indexing(_))
     }
 
     /// Whether JSON is due, and there is neither an answer nor a refusal.
@@ -219,6 +218,7 @@ impl Texts {
     /// The events that have not left never will.
     pub(super) fn abandon(&mut self) {
         self.schema = None;
+        self.validations.clear();
         for text in &mut self.all {
             text.tokens.clear();
             (text.json, text.ended_by) = (None, None);
@@ -238,7 +238,7 @@ impl Texts {
             };
             if end > text.submitted {
                 text.submitted = end;
-                checks.submit(number, &text.content[..end], now)?;
+                checks.submit(&self.context, number, &text.content[..end], now)?;
             }
         }
         Ok(())
@@ -247,13 +247,11 @@ impl Texts {
     /// The first event that must wait for its text, or the largest number if none must.
     #[inline]
     pub(super) fn barrier(&self, checks: &Checks) -> u64 {
-        let mut barrier = u64::MAX;
+        let mut barrier = self.validations.first().map_or(u64::MAX, |(event, _)| *event);
         for &number in &self.active {
-            let (text, covered) = (&self.all[number], checks.covered(number));
-            let mut free = self.free(text, covered);
-            if self.system_prompt.is_some() && !text.is_paused && self.stops_prompt_leaks() {
-                free = free.min(text.leak_matcher.pending().unwrap_or(usize::MAX));
-            }
+            let text = &self.all[number];
+            let covered = checks.covered(number);
+            let free = self.free(text, covered).min(self.free_of_leaks(text));
             if let Some(&(event, _)) =
                 text.tokens.get(text.tokens.partition_point(|&(_, end)| end <= free))
             {
@@ -278,14 +276,9 @@ impl Texts {
         });
     }
 
-    pub(super) fn size(&self) -> usize {
-        self.size
-    }
-
-    pub(super) fn prompt_leak_finding(&self) -> Option<Finding> {
-        let prompt_leak =
-            self.context.profile.prompt_leak.as_ref().filter(|_| self.leaked.is_some())?;
-        Some(Finding::in_reply(&prompt_leak.name, prompt_leak.action, prompt_leak.is_monitored))
+    #[inline]
+    pub(super) fn memory(&self) -> usize {
+        self.size + self.all.len() * size_of::<Text>() + self.system_prompt.memory()
     }
 
     /// How much of a text the contract lets go.
@@ -306,14 +299,6 @@ impl Texts {
                 last.map_or(text.shown, |last| text.tokens[last].1)
             }
         }
-    }
-
-    fn stops_prompt_leaks(&self) -> bool {
-        self.context
-            .profile
-            .prompt_leak
-            .as_ref()
-            .is_some_and(|rule| rule.action != Action::Log && !rule.is_monitored)
     }
 
     #[inline]

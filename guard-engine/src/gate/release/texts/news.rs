@@ -18,7 +18,8 @@ impl Texts {
         }
         for choice in std::mem::take(&mut self.ended_choices).into_iter().filter(|_| needs.replies)
         {
-            let (mut answer, mut unlisted) = (String::new(), String::new());
+            let mut answer = String::new();
+            let mut unlisted = String::new();
             for text in
                 self.all.iter_mut().filter(|text| text.key.choice == choice && text.is_answer())
             {

@@ -28,7 +28,7 @@ impl Texts {
                     checks.passed_by(check, number)
                 }
                 Interrupt::Breach(Breach::PromptLeak) => {
-                    self.leaked.filter(|(own, _)| *own == number)?.1
+                    self.leak.filter(|(leaking, _)| *leaking == number)?.1
                 }
                 Interrupt::Breach(Breach::JsonSyntax | Breach::JsonSchema)
                     if text.json.is_some() =>

@@ -1,10 +1,16 @@
 //! JSON Schema, with bounds on what a client's schema can cost.
 
+mod cache;
+
 use std::collections::HashSet;
+use std::time::Duration;
 
 use jsonschema::{Draft, PatternOptions, Validator};
+use regex_automata::nfa::thompson;
 use serde_json::Value;
 
+pub(crate) use self::cache::SchemaCache;
+use crate::task;
 use crate::wire::strict::MAX_STRUCTURE_DEPTH;
 
 pub(crate) struct Schema {
@@ -28,6 +34,22 @@ impl Schema {
         }
         let source = (cost.backtrackers > 0).then(|| schema.clone());
         Ok(Self { validator: build(schema, &cost, USUAL_BACKTRACKS)?, cost, source })
+    }
+
+    /// Estimates how long [`allows`](Self::allows) takes for a value of so many bytes.
+    pub(crate) fn validation_cost(&self, length: usize) -> Duration {
+        // References that refer to each other can double the work at each level.
+        if self.cost.backtrackers > 0 || self.cost.links > 8 {
+            return Duration::MAX;
+        }
+        task::cost(length + 16, 50 + 10 * self.cost.nodes as u64)
+            + task::cost(self.cost.automata, 1)
+    }
+
+    /// Estimates the memory that it takes.
+    fn size(&self) -> usize {
+        let automata = self.cost.automata.min(AUTOMATA_BYTES);
+        1024 + 512 * self.cost.nodes + 2 * self.cost.text + 4 * automata
     }
 
     /// False too if that depends on a match which has used up its share of the backtracking.
@@ -77,6 +99,11 @@ struct Cost {
     regexes: usize,
     /// The places with a pattern that has look-around or a backreference.
     backtrackers: usize,
+    /// Its JSON values, and the bytes in its strings.
+    nodes: usize,
+    text: usize,
+    /// The bytes of its patterns' automata.
+    automata: usize,
 }
 
 impl Cost {
@@ -88,22 +115,28 @@ impl Cost {
         const LINKS: &str = "$ref $dynamicRef $recursiveRef allOf anyOf oneOf not if \
                              dependentSchemas dependencies";
         self.depth = self.depth.max(depth);
+        self.nodes += 1;
+        self.text += schema.as_str().map_or(0, str::len);
         if !self.is_allowed() {
             return;
         }
         if let Value::Object(members) = schema {
             let links = LINKS.split(' ').filter_map(|key| members.get(key));
-            let links: usize = links.map(|own| 1 + own.as_array().map_or(0, Vec::len) / 16).sum();
+            let links: usize = links.map(|link| 1 + link.as_array().map_or(0, Vec::len) / 16).sum();
             // Each doubles the work of those below it.
             let unevaluated = ["unevaluatedItems", "unevaluatedProperties"].into_iter();
             let unevaluated = unevaluated.filter(|&key| links > 0 && members.contains_key(key));
             self.links += links + unevaluated.count() * (MAX_LINKS / 16);
             let keyed = schema["patternProperties"].as_object().into_iter().flatten();
-            for pattern in keyed.map(|(own, _)| own.as_str()).chain(schema["pattern"].as_str()) {
+            for pattern in
+                keyed.map(|(pattern, _)| pattern.as_str()).chain(schema["pattern"].as_str())
+            {
                 self.add_pattern(pattern, seen.insert(pattern));
             }
         }
-        inner(schema).for_each(|own| self.add(own, depth + 1, seen));
+        for part in inner(schema) {
+            self.add(part, depth + 1, seen);
+        }
     }
 
     fn add_pattern(&mut self, pattern: &str, is_new: bool) {
@@ -113,22 +146,34 @@ impl Cost {
         if is_new {
             // One that backtracks is compiled in pieces.
             self.regexes += if is_linear { 1 } else { pattern.len().div_ceil(16) };
+            if self.automata < AUTOMATA_BYTES {
+                self.automata += automaton_size(pattern);
+            }
         }
     }
 }
 
-/// Strings and keys.
+/// The library does not tell, so the pattern is compiled once more. One that cannot be, for its size
+/// or its look-around, counts as large.
+fn automaton_size(pattern: &str) -> usize {
+    const LARGE: usize = 1 << 20;
+    let config = thompson::Config::new().nfa_size_limit(Some(LARGE));
+    let automaton = thompson::Compiler::new().configure(config).build(pattern);
+    automaton.map_or(4 * LARGE, |automaton| automaton.memory_usage())
+}
+
+/// Counts strings and keys.
 fn texts_in(value: &Value) -> usize {
-    let own = value.as_object().map_or(usize::from(value.is_string()), |members| members.len());
-    own + inner(value).map(texts_in).sum::<usize>()
+    let here = value.as_object().map_or(usize::from(value.is_string()), |members| members.len());
+    here + inner(value).map(texts_in).sum::<usize>()
 }
 
 fn depth_of(value: &Value) -> usize {
-    inner(value).map(|own| 1 + depth_of(own)).max().unwrap_or(0)
+    inner(value).map(|part| 1 + depth_of(part)).max().unwrap_or(0)
 }
 
 fn inner(value: &Value) -> impl Iterator<Item = &Value> {
-    let members = value.as_object().into_iter().flat_map(|own| own.values());
+    let members = value.as_object().into_iter().flat_map(|members| members.values());
     members.chain(value.as_array().into_iter().flatten())
 }
 

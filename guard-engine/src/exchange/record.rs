@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::context::Context;
-use super::summary::RequestInfo;
-use crate::detect::Action;
+use super::delivery::Traffic;
+use crate::detect::{Action, Detector};
 use crate::error::{Breach, ClientFault, Interrupt, ServerFault};
 use crate::flows::Escalation;
 use crate::gate::{CheckResult, Finding, GateReport};
 use crate::policy::Contract;
+use crate::request::RequestInfo;
 
 /// Serialises as a record of the audit log, less its time, and displays as a line for people.
 #[derive(Clone, Debug, Serialize)]
@@ -34,7 +35,7 @@ pub struct Record {
     cause: Option<String>,
     findings: Vec<Finding>,
     checks: Vec<CheckResult>,
-    /// The one that answered or refused.
+    /// The flow that answered or refused.
     #[serde(skip_serializing_if = "Option::is_none")]
     flow: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -44,7 +45,7 @@ pub struct Record {
     bad_token: Option<&'static str>,
     unknown_stream: bool,
     bytes_released: u64,
-    /// A stream's, which are about its tokens.
+    /// A stream has about one event for each token.
     events: u64,
     /// For how long something waited and nothing left.
     held_ms: f64,
@@ -63,7 +64,7 @@ struct Caller {
     key_sha256: Option<String>,
 }
 
-/// From the end of the request's head.
+/// These count from the end of the request's head.
 #[derive(Clone, Debug, Serialize)]
 struct Timeline {
     request: Option<f64>,
@@ -72,17 +73,6 @@ struct Timeline {
     checks_complete: Option<f64>,
     first_release: Option<f64>,
     end: Option<f64>,
-}
-
-/// What has come from the server and gone to the client.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Traffic {
-    pub(super) asked_at: Option<Instant>,
-    pub(super) first_byte_at: Option<Instant>,
-    pub(super) first_release_at: Option<Instant>,
-    /// The status that the client has been sent.
-    pub(super) status: Option<u16>,
-    pub(super) released: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -114,15 +104,15 @@ impl Record {
         &self.id
     }
 
-    /// As in the log; `open` for an exchange that has not ended.
+    /// The outcome is as in the log, or `open` for an exchange that has not ended.
     pub fn outcome(&self) -> &'static str {
         self.outcome
     }
 
-    /// The rules that matched, and the check, unit or flow that ended it.
+    /// The rules that matched, and the check, policy table or flow that ended it.
     pub fn rules(&self) -> impl Iterator<Item = &str> {
         let found = self.findings.iter().map(|finding| finding.rule.as_str());
-        let other = self.rule.as_deref().filter(|rule| !found.clone().any(|own| own == *rule));
+        let other = self.rule.as_deref().filter(|rule| !found.clone().any(|name| name == *rule));
         found.chain(other)
     }
 
@@ -144,41 +134,49 @@ impl Record {
     pub(super) fn new(
         context: &Context,
         request: &RequestInfo,
-        (account, traffic): (GateReport, Traffic),
+        (report, traffic): (GateReport, Traffic),
         end: End<'_>,
         now: Instant,
     ) -> Self {
         let reported = ServerFault::Reported.into();
         let end = match end {
-            End::Complete if account.has_server_failed => End::Interrupted(&reported),
+            End::Complete if report.has_server_failed => End::Interrupted(&reported),
             end => end,
         };
-        let profile = &request.prompt.profile;
+        let profile = &request.inspected.profile;
         let since = |at: Option<Instant>| Some((at? - request.began).as_micros() as f64 / 1e3);
         // A client may put anything in these.
-        let censored = |text: &str| match [&profile.requests, &profile.replies]
-            .iter()
-            .any(|rules| text.len() > 4096 || rules.matches(text.as_bytes()))
-        {
-            true => "[REDACTED]".to_owned(),
-            false => text.chars().take(200).collect(),
+        let censored = |text: &str| {
+            let matches = |rules: &Detector| rules.matches(text.as_bytes());
+            if text.len() > 4096 || matches(&profile.requests) || matches(&profile.replies) {
+                return "[REDACTED]".to_owned();
+            }
+            text.chars().take(200).collect()
         };
-        let findings = [request.prompt.findings.clone(), account.findings].concat();
+        let findings = [request.inspected.findings.clone(), report.findings].concat();
         let is_acted_on = |finding: &&Finding| finding.action == Action::Abort && !finding.monitor;
-        let matched =
-            findings.iter().find(is_acted_on).or(findings.first()).map(|own| own.rule.as_str());
+        let matched = findings
+            .iter()
+            .find(is_acted_on)
+            .or(findings.first())
+            .map(|finding| finding.rule.as_str());
         let decision = match end {
             End::Interrupted(Interrupt::Decided(decision)) => Some(&**decision),
             _ => None,
         };
         let escalations =
-            match decision.or(request.flow_state.as_ref().map(|own| own.dialogue.decision())) {
-                Some(own) if own.escalations.len() > account.escalations.len() => &own.escalations,
-                _ => &account.escalations,
+            match decision.or(request.flow_state.as_ref().map(|state| state.dialogue.decision())) {
+                Some(decided) if decided.escalations.len() > report.escalations.len() => {
+                    &decided.escalations
+                }
+                _ => &report.escalations,
             };
-        let escalation =
-            |own: &Escalation| Escalation { flow: own.flow.clone(), reason: censored(&own.reason) };
-        let is_answer = decision.is_some_and(|own| !own.refuses) && !account.has_released_text;
+        let escalation = |Escalation { flow, reason }: &Escalation| Escalation {
+            flow: flow.clone(),
+            reason: censored(reason),
+        };
+        let is_answer =
+            decision.is_some_and(|decision| !decision.refuses) && !report.has_released_text;
         let (rule, cause, note) = match end {
             End::Complete | End::Open => (matched, None, None),
             End::ClientLeft => {
@@ -203,8 +201,8 @@ impl Record {
                 End::Open => "open",
                 _ if is_answer && traffic.status == Some(200) => "completed",
                 End::Interrupted(Interrupt::Unanswered { .. }) => "unresolved",
-                End::ClientLeft if account.awaits_checks => "unresolved",
-                _ if account.has_released_text && traffic.released > 0 => "partially_delivered",
+                End::ClientLeft if report.awaits_checks => "unresolved",
+                _ if report.has_released_text && traffic.released > 0 => "partially_delivered",
                 _ => "withheld",
             },
             mode: if context.is_dry_run { "monitor" } else { "enforce" },
@@ -215,26 +213,26 @@ impl Record {
             port: request.caller.port,
             method: censored(&request.method),
             route: censored(&request.path),
-            model: request.prompt.model.as_deref().map(censored),
+            model: request.inspected.model.as_deref().map(censored),
             scope: profile.name.clone(),
             contract: profile.contract,
             revision: context.policy.revision().to_owned(),
             status: traffic.status,
             rule: rule.map(str::to_owned),
             cause,
-            flow: decision.and_then(|own| own.flow.clone()),
+            flow: decision.and_then(|decision| decision.flow.clone()),
             escalations: escalations.iter().map(escalation).collect(),
             bad_token: request.token_flaw,
-            checks: account.checks,
-            unknown_stream: account.is_unknown_stream,
+            checks: report.checks,
+            unknown_stream: report.is_unknown_stream,
             bytes_released: traffic.released,
-            events: account.events,
-            held_ms: account.held.as_micros() as f64 / 1e3,
+            events: report.events,
+            held_ms: report.held.as_micros() as f64 / 1e3,
             timeline_ms: Timeline {
                 request: since(traffic.asked_at),
                 first_server_byte: since(traffic.first_byte_at),
-                unit_complete: since(account.unit_complete_at),
-                checks_complete: since(account.checks_complete_at),
+                unit_complete: since(report.text_complete_at),
+                checks_complete: since(report.checks_complete_at),
                 first_release: since(traffic.first_release_at),
                 end: since(Some(now)),
             },
@@ -292,7 +290,7 @@ impl fmt::Display for Record {
         let escalations = self
             .escalations
             .iter()
-            .map(|own| format!("flow {:?} escalated: {:?}", own.flow, own.reason));
+            .map(|Escalation { flow, reason }| format!("flow {flow:?} escalated: {reason:?}"));
         let notes: Vec<_> = self
             .findings
             .iter()

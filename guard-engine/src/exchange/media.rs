@@ -1,8 +1,8 @@
 //! Tells from a reply's head what its body may be.
 
-use super::summary::RequestInfo;
 use crate::error::ServerFault;
 use crate::gate::Media;
+use crate::request::RequestInfo;
 use crate::wire::frames::Framing;
 use crate::wire::http::Headers;
 
@@ -41,9 +41,9 @@ pub(super) fn of(
     };
     // Its client would decode it, and no pattern would have matched.
     let is_wide =
-        ["utf-16", "utf-32", "utf16", "utf32"].iter().any(|own| content_type.contains(own));
-    match is_wide && media != Media::Opaque && request.prompt.profile.withholds_replies() {
-        true => Err(ServerFault::WideText),
-        false => Ok(media),
+        ["utf-16", "utf-32", "utf16", "utf32"].iter().any(|name| content_type.contains(name));
+    if is_wide && media != Media::Opaque && request.inspected.profile.withholds_replies() {
+        return Err(ServerFault::WideText);
     }
+    Ok(media)
 }

@@ -1,0 +1,130 @@
+//! Judges a whole tool call or JSON reply. A worker does that if its schema or its size makes it slow.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::dialect::{ANY_JSON, Form};
+use crate::error::{Breach, Interrupt, ServerFault};
+use crate::gate::ReplyContext;
+use crate::gate::piece::Call;
+use crate::host::Host;
+use crate::policy::Tools;
+use crate::task::{self, Task};
+use crate::wire::strict::JsonPrefix;
+use crate::wire::value;
+
+pub(super) type Judgement<T> = Task<Result<T, Interrupt>>;
+
+/// A whole call that the policy's lists and schemas allow.
+pub(super) struct Passed {
+    pub(super) id: String,
+    pub(super) name: String,
+    /// The arguments as compact JSON.
+    pub(super) json: String,
+    /// The same as a tree, if flows read it.
+    pub(super) arguments: Option<Value>,
+    /// The number of its first event.
+    pub(super) since: u64,
+}
+
+/// A schema that the request has declared.
+struct Declared {
+    host: Arc<Host>,
+    source: Arc<str>,
+    memory_limit: usize,
+}
+
+/// Fails at once for what needs no parsing.
+pub(super) fn call(
+    context: &ReplyContext,
+    tools: &Tools,
+    call: &Call<&str>,
+    since: u64,
+) -> Result<Judgement<Passed>, Interrupt> {
+    let limit = context.policy.limits.held_text;
+    if call.arguments.len() > limit {
+        return Err(ServerFault::HeldTooMuch(limit).into());
+    }
+    if call.is_ambiguous {
+        return Err(Breach::CallSyntax.into());
+    }
+    if call.name.is_empty() || !tools.allows(call.name) {
+        return Err(Breach::CallForbidden.into());
+    }
+    let must_be_declared =
+        tools.validates && call.form != Form::Builtin && context.conversation.is_known;
+    let source = context.conversation.tool(call.namespace, call.name).filter(|_| must_be_declared);
+    let declared = source.map(|source| Declared::new(context, source));
+    let listed = tools.schema(call.name).cloned();
+
+    let length = call.arguments.len();
+    let cost = task::cost(length, PARSING_NANOSECONDS_PER_BYTE)
+        .saturating_add(declared.as_ref().map_or(Duration::ZERO, |schema| schema.cost(length)))
+        .saturating_add(
+            listed.as_ref().map_or(Duration::ZERO, |schema| schema.validation_cost(length)),
+        );
+    let has_flows = context.flow_state.as_ref().is_some_and(|state| state.config.flows.needs.calls);
+    let [id, name, text] = [call.id, call.name, call.arguments].map(str::to_owned);
+    let form = call.form;
+    Ok(context.spawner().start(cost, move || {
+        let arguments = match form {
+            Form::Function => parse_arguments(&text)?,
+            Form::Custom => text.into(),
+            Form::Builtin => parse_arguments(&text).unwrap_or_default(),
+        };
+        if must_be_declared && !declared.ok_or(Breach::CallUndeclared)?.allows(&arguments)? {
+            return Err(Breach::CallSchema.into());
+        }
+        if listed.is_some_and(|schema| !schema.allows(&arguments)) {
+            return Err(Breach::CallSchema.into());
+        }
+        let json = arguments.to_string();
+        Ok(Passed { id, name, json, arguments: has_flows.then_some(arguments), since })
+    }))
+}
+
+/// Judges a reply that is one complete JSON value by the schema that was asked for.
+pub(super) fn json_reply(context: &ReplyContext, schema: &Arc<str>, text: &str) -> Judgement<()> {
+    let declared = Declared::new(context, schema);
+    let cost = task::cost(text.len(), PARSING_NANOSECONDS_PER_BYTE)
+        .saturating_add(declared.cost(text.len()));
+    let text = text.to_owned();
+    context.spawner().start(cost, move || {
+        let parsed = value::parse(text.as_bytes()).map_err(|_| Breach::JsonSyntax)?;
+        // A client might take the repeat that the schema has not seen.
+        if parsed.repeats_a_key && &*declared.source != ANY_JSON {
+            return Err(Breach::JsonSyntax.into());
+        }
+        if declared.allows(&parsed.value)? { Ok(()) } else { Err(Breach::JsonSchema.into()) }
+    })
+}
+
+impl Declared {
+    fn new(context: &ReplyContext, source: &Arc<str>) -> Self {
+        let memory_limit = context.policy.limits.memory;
+        Self { host: context.host.clone(), source: source.clone(), memory_limit }
+    }
+
+    /// Even a short schema can take long to compile.
+    fn cost(&self, length: usize) -> Duration {
+        let compiled = self.host.schemas.find(&self.source);
+        compiled.map_or(Duration::MAX, |schema| schema.validation_cost(length))
+    }
+
+    fn allows(&self, value: &Value) -> Result<bool, Breach> {
+        let schema = self.host.schemas.compile(&self.source, self.memory_limit);
+        Ok(schema.ok_or(Breach::BadSchema)?.allows(value))
+    }
+}
+
+/// A repeated key is refused, since the agent may take the value that was not validated.
+fn parse_arguments(arguments: &str) -> Result<Value, Interrupt> {
+    let json = if arguments.trim().is_empty() { b"{}" } else { arguments.as_bytes() };
+    JsonPrefix::default().push(json).map_err(|error| Breach::CallSyntax.unless_deep(error))?;
+    let parsed = value::parse(json).ok().filter(|parsed| !parsed.repeats_a_key);
+    Ok(parsed.ok_or(Breach::CallSyntax)?.value)
+}
+
+const PARSING_NANOSECONDS_PER_BYTE: u64 = 100;

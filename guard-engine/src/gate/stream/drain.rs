@@ -1,0 +1,149 @@
+//! Takes scanned events out of a stream: through the release stage's preview, and to the client.
+
+use super::Stream;
+use crate::dialect::Effect;
+use crate::error::{Interrupt, ServerFault};
+use crate::gate::inspector::{Inspector, Pass};
+use crate::gate::outlet::Outlet;
+use crate::gate::part::EventPart;
+use crate::gate::release::Earlier;
+
+impl Stream {
+    /// Sends the event that has just been scanned, or queues it, and all that it has settled.
+    #[inline]
+    pub(super) fn admit(
+        &mut self,
+        event: &[u8],
+        effect: Option<Effect>,
+        outlet: &mut Outlet<'_>,
+    ) -> Result<(), Interrupt> {
+        if self.inspector.is_cumulative() {
+            self.repeated += self.last_length.min(event.len()) as u64;
+        }
+        self.last_length = event.len();
+        self.count_replies(effect)?;
+        let number = self.next_number;
+        self.next_number += 1;
+
+        let is_direct = !outlet.has_release() && !self.inspector.awaits_prompt_scan();
+        if is_direct && !self.queue.is_empty() {
+            self.poll(outlet)?;
+        }
+        if is_direct && self.queue.is_empty() && self.inspector.are_settled(&self.parts) {
+            send(&mut self.inspector, event, &self.parts, effect, outlet)?;
+            self.parts.clear();
+            return Ok(());
+        }
+        let pending = self.parts.iter().map(|part| self.inspector.pending(part)).max();
+        let earlier = self.queue.unpreviewed_size();
+        self.queue.push(number, event, &mut self.parts, effect);
+        if !is_direct {
+            self.poll(outlet)?;
+        }
+        if self.queue.unpreviewed() > 0 && pending > Some(self.max_held_text) {
+            return Err(ServerFault::HeldTooMuch(self.max_held_text).into());
+        }
+        if self.queue.unpreviewed() > 1 {
+            self.check_size(earlier)?;
+        }
+        Ok(())
+    }
+
+    /// Previews each event that is settled, and sends each that the release stage lets go.
+    pub(in crate::gate) fn poll(&mut self, outlet: &mut Outlet<'_>) -> Result<(), Interrupt> {
+        if self.inspector.awaits_prompt_scan() {
+            self.inspector.poll_prompt_scan(&outlet.contexts.first.spawner())?;
+        }
+        let mut has_sent = false;
+        while self.preview_next(outlet)? {
+            // What precedes an event that fails must have had its chance to leave.
+            self.send_released(outlet)?;
+            has_sent = true;
+        }
+        if self.is_finished {
+            // Without its last event, a stream may have been cut in the middle of a secret.
+            if self.queue.unpreviewed() > 0 {
+                return Err(ServerFault::Died.into());
+            }
+            outlet.end()?;
+        }
+        if self.is_finished || !has_sent {
+            self.send_released(outlet)?;
+        }
+        Ok(())
+    }
+
+    fn count_replies(&mut self, effect: Option<Effect>) -> Result<(), Interrupt> {
+        match effect {
+            Some(Effect::BeginsReply) => self.open_replies = self.open_replies.saturating_add(1),
+            Some(Effect::EndsReply) => {
+                self.open_replies = self.open_replies.saturating_sub(1);
+                if self.open_replies == 0 {
+                    self.inspector.settle()?;
+                    self.has_ended = true;
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Returns false if no event is ready for its preview.
+    #[inline]
+    fn preview_next(&mut self, outlet: &mut Outlet<'_>) -> Result<bool, Interrupt> {
+        let next = self.queue.next_to_preview();
+        let Some(event) = next.filter(|event| self.inspector.are_settled(event.parts)) else {
+            return Ok(false);
+        };
+        if outlet.has_release() {
+            let lookahead = self.queue.unpreviewed() as u64 - 1;
+            let has_items = self.dialect().has_items();
+            self.inspector.edit(event.bytes, event.parts, Pass::Preview)?;
+            self.inspector.read(event.bytes, event.parts, has_items, lookahead);
+            if outlet.preview(event.number, event.effect, self.inspector.pieces())?
+                == Earlier::NeverLeave
+            {
+                self.queue.discard_previewed();
+            }
+        }
+        self.queue.advance();
+        if self.queue.previewed() > 1
+            && self.backlog() > self.max_event
+            && !outlet.holds_on_purpose()
+        {
+            // The end of a long call may have let all of it go.
+            self.send_released(outlet)?;
+            if self.queue.previewed() > 1 {
+                self.check_size(self.backlog())?;
+            }
+        }
+        Ok(true)
+    }
+
+    #[inline]
+    fn send_released(&mut self, outlet: &mut Outlet<'_>) -> Result<(), Interrupt> {
+        let barrier = outlet.barrier()?;
+        if self.inspector.awaits_prompt_scan() {
+            return Ok(());
+        }
+        while let Some(event) = self.queue.front().filter(|event| event.number < barrier) {
+            send(&mut self.inspector, event.bytes, event.parts, event.effect, outlet)?;
+            self.queue.pop();
+        }
+        outlet.note_released(self.queue.first_number().unwrap_or(self.next_number));
+        Ok(())
+    }
+}
+
+#[inline]
+fn send(
+    inspector: &mut Inspector,
+    event: &[u8],
+    parts: &[EventPart],
+    effect: Option<Effect>,
+    outlet: &mut Outlet<'_>,
+) -> Result<(), Interrupt> {
+    inspector.edit(event, parts, Pass::Render)?;
+    outlet.send_event(inspector.render(event), parts.iter().filter_map(EventPart::mark), effect);
+    Ok(())
+}
