@@ -1,16 +1,64 @@
 //! The quick set of schedules. `cargo xtask simulate` runs a million.
 
-#[test]
-fn the_promises_hold_after_every_step() {
-    let outcomes = guard_tests::simulation::run(0..1500);
-    for outcome in ["completed", "partially_delivered", "withheld", "unresolved"] {
-        assert!(outcomes[outcome] >= 20, "{outcomes:?}");
-    }
-}
+/// Each must occur in several of the schedules that pass, or the simulation has stopped testing it.
+const CASES: &[&str] = &[
+    "schedule: Calm",
+    "schedule: Rough",
+    "schedule: ReloadAtEveryEvent",
+    "schedule: Sweep",
+    "reload: Unrelated",
+    "reload: NewRule",
+    "reload: NewTools",
+    "reload: Mode",
+    "contract: stream",
+    "contract: window",
+    "contract: sentence",
+    "contract: buffer",
+    "flows: ModelSaid",
+    "flows: OutputRail",
+    "flows: tool rail",
+    "enforce: completed",
+    "enforce: partially_delivered",
+    "enforce: withheld",
+    "enforce: unresolved",
+    "monitor: completed",
+    "monitor: partially_delivered",
+    "monitor: withheld",
+    "monitor: unresolved",
+    "operator: Approve",
+    "operator: Deny",
+    "operator: Silence",
+    "ended by: input rail",
+    "ended by: abort rule",
+    "ended by: check",
+    "ended by: flow on the answer",
+    "ended by: refused call",
+    "ended by: unapproved call",
+    "finished: Chat",
+    "finished: Logprobs",
+    "finished: Ollama",
+    "finished: Messages",
+    "finished: Document",
+    "finished: Realtime",
+    "finished: a later request",
+    "finished: a pipelined request",
+    "finished: a later turn on a WebSocket",
+    "finished: a request after a monitored one",
+    "finished: masked arguments",
+    "finished: a secret of the new rule",
+    "finished: after 30 reloads or more",
+    "finished: in an upgrade",
+    "finished with a call: Chat",
+    "finished with a call: Messages",
+    "finished with a call: Document",
+    "finished with a call: Realtime",
+];
 
 #[test]
-fn a_later_layer_does_not_wait_for_logprobs_that_an_earlier_one_strips() {
-    for seed in [85_058, 165_196] {
-        assert_eq!(guard_tests::simulation::run(seed..seed + 1).values().sum::<u64>(), 1);
+fn the_promises_hold_after_every_step() {
+    let report = guard_tests::simulation::run(0..1500);
+    assert!(report.has_passed(), "{report}");
+    for case in CASES {
+        assert!(report.count(case) >= 3, "too few schedules have {case:?}:\n{report}");
     }
 }

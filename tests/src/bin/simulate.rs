@@ -1,6 +1,7 @@
 //! Many schedules of the simulation, or one with its steps.
 
 use std::num::NonZeroU64;
+use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::Parser;
@@ -20,12 +21,14 @@ struct Options {
     seed: Option<u64>,
 }
 
-fn main() {
-    let (options, start) = (Options::parse(), Instant::now());
-    if let Some(seed) = options.seed {
-        return println!("every promise has held: {}", simulation::replay(seed));
-    }
+fn main() -> ExitCode {
+    let options = Options::parse();
+    let start = Instant::now();
     let first = u64::from(options.from);
-    let outcomes = simulation::run(first..first.saturating_add(options.schedules.get()));
-    println!("every promise has held, in {:.0?}: {outcomes:?}", start.elapsed());
+    let report = match options.seed {
+        Some(seed) => simulation::replay(seed),
+        None => simulation::run(first..first.saturating_add(options.schedules.get())),
+    };
+    println!("{report}that took {:.0?}", start.elapsed());
+    if report.has_passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -1,38 +1,44 @@
-//! Seeded schedules of cuts, short writes, stalls, disconnects, reloads and verdicts, with the five
-//! promises checked after each step.
+//! Seeded schedules of cuts, stalls, disconnects, verdicts, approvals, reloads and upgrades, with
+//! the promises checked after each step.
+//!
+//! A seed gives a `Story` (what client and server say), a `Config` (the first policy) and a
+//! `Schedule` (who acts when). A `World` plays them through the engine's public API. What the
+//! client should get follows from how the story was built, and never from the engine.
 
-mod desk;
+mod call;
+mod client;
+mod config;
+mod coverage;
+mod expectation;
+mod format;
 mod promises;
-mod setting;
+mod report;
+mod scenario;
+mod schedule;
+mod scorer;
+mod server;
 mod story;
+mod text;
+mod violation;
 mod world;
 
-use std::collections::BTreeMap;
 use std::ops::Range;
-use std::panic::catch_unwind;
 
-use self::world::World;
+pub use self::report::Report;
+use self::scenario::Scenario;
 
-/// How many schedules had each outcome. Panics at the end if any has broken a promise.
-pub fn run(seeds: Range<u64>) -> BTreeMap<String, u64> {
-    let (mut outcomes, mut failed) = (BTreeMap::new(), Vec::new());
+/// Plays every seed, also after one has failed.
+pub fn run(seeds: Range<u64>) -> Report {
+    let mut report = Report::default();
     for seed in seeds {
-        match catch_unwind(|| World::new(seed, false).play()) {
-            Ok(outcome) => *outcomes.entry(outcome).or_default() += 1,
-            Err(_) => {
-                eprintln!("replay it with `cargo xtask simulate --seed {seed}`");
-                failed.push(seed);
-            }
-        }
-        if failed.len() == 10 {
-            break;
-        }
+        report.add(seed, Scenario::new(seed).play(false));
     }
-    assert!(failed.is_empty(), "schedules {failed:?} have failed; the others: {outcomes:?}");
-    outcomes
+    report
 }
 
-/// Prints each step.
-pub fn replay(seed: u64) -> String {
-    World::new(seed, true).play()
+/// Plays one seed, and prints each step.
+pub fn replay(seed: u64) -> Report {
+    let mut report = Report::default();
+    report.add(seed, Scenario::new(seed).play(true));
+    report
 }

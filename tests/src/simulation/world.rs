@@ -1,224 +1,331 @@
-//! A session between a server, a client and checks that each act when the seed says so.
+//! Drives a session between a client, a server, checks and an operator, a step at a time.
 
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use guard_engine::{Command, Host, Origin, ServerEnd, Session};
+use guard_engine::{Command, Hold, Host, Origin, ServerEnd, Session};
 use serde_json::Value;
 
-use super::desk::{DEADLINE, Desk, Manner};
-use super::promises::Receiver;
-use super::setting::{CHECKS, Setting};
-use super::story::{Dialect, LATE, Story};
+use super::call::Decision;
+use super::client::Client;
+use super::config::{CHECKS, Change, Config};
+use super::expectation::Expectation;
+use super::scorer::{Behaviour, Scorer};
+use super::server::Server;
+use super::story::{Story, exchange_named};
+use super::violation::{Checked, Promise, require};
 
-pub(super) struct World {
-    pub(super) setting: Setting,
-    pub(super) story: Story,
-    pub(super) desks: Vec<Desk>,
-    pub(super) receiver: Receiver,
-    pub(super) records: Vec<Value>,
-    /// Nothing fails, and nobody is late.
-    pub(super) is_calm: bool,
-    pub(super) reloads: usize,
-    /// A reload came before any of [`LATE`] could have left.
-    pub(super) must_mask_late: bool,
-    /// How much of the reply the server has sent.
-    pub(super) sent: usize,
+/// The engine may end a reply after 64.
+const MOST_RELOADS: usize = 60;
+
+pub(super) struct World<'a> {
+    pub(super) story: &'a Story,
+    pub(super) config: Config,
+    pub(super) client: Client,
+    pub(super) server: Server,
+    pub(super) scorers: Vec<Scorer>,
+    /// One for each exchange whose request has begun.
+    pub(super) expectations: Vec<Expectation>,
+    /// For each exchange, its records.
+    pub(super) records: Vec<Vec<Value>>,
     /// What has been handed out for the client, and has not been written.
     pub(super) in_flight: Vec<u8>,
-    pub(super) is_server_open: bool,
+    pub(super) changes: Vec<Change>,
+    /// Nothing fails, and nobody is late.
+    pub(super) is_calm: bool,
+    pub(super) is_draining: bool,
     pub(super) is_over: bool,
-    asked: usize,
+    pub(super) session: Session,
+    pub(super) start: Instant,
+    pub(super) now: Instant,
+    pub(super) rng: Rng,
     host: Arc<Host>,
-    session: Session,
-    rng: Rng,
-    start: Instant,
-    now: Instant,
     is_traced: bool,
 }
 
 #[derive(Debug)]
-enum Step {
+pub(super) enum Step {
     ClientSends(usize),
     ServerSends(usize),
     ClientReads(usize),
-    Answer(usize, Manner),
+    ScorerAnswers(usize, Behaviour),
+    OperatorDecides,
     /// No timer fires meanwhile, as when the thread is busy.
     Stall(Duration),
     Wake,
-    Reload,
+    Reload(Change),
+    Upgrade,
     ServerEnds(ServerEnd),
     ClientLeaves,
 }
 
-impl World {
-    pub(super) fn new(seed: u64, is_traced: bool) -> Self {
-        let (mut rng, now) = (Rng::with_seed(seed), Instant::now());
-        let (setting, story) = (Setting::new(&mut rng), Story::new(&mut rng));
-        let desks: Vec<_> = (0..setting.checks).map(|_| Desk::new(now)).collect();
-        let add = |host: Host, (desk, (name, _)): (&Desk, (&str, bool))| {
-            host.with_check(name, Arc::new(desk.clone()))
-        };
-        let host = Arc::new(desks.iter().zip(CHECKS).fold(Host::new(setting.policy(0)), add));
-        if is_traced {
-            println!("{setting:?}, {:?}: {:?}", story.dialect, story.text);
+impl<'a> World<'a> {
+    pub(super) fn new(
+        story: &'a Story,
+        config: Config,
+        rng: Rng,
+        is_calm: bool,
+        is_traced: bool,
+    ) -> Self {
+        let now = Instant::now();
+        let scorers: Vec<_> = (0..config.checks).map(|_| Scorer::new(now)).collect();
+        let mut host = Host::new(config.policy());
+        for (scorer, (name, _)) in scorers.iter().zip(CHECKS) {
+            host = host.with_check(name, Arc::new(scorer.clone()));
         }
+        let host = Arc::new(host);
         let origin = Origin { client: [192, 0, 2, 7].into(), port: 8000 };
         Self {
-            session: Session::new(host.clone(), origin, Waker::noop().clone(), now),
-            receiver: Receiver::default(),
-            records: Vec::new(),
-            is_calm: rng.bool(),
-            reloads: 0,
-            must_mask_late: false,
-            sent: 0,
-            in_flight: Vec::new(),
-            is_server_open: false,
-            is_over: false,
-            asked: 0,
-            start: now,
-            setting,
             story,
-            desks,
-            host,
-            rng,
+            config,
+            client: Client::new(story),
+            server: Server::new(story),
+            scorers,
+            expectations: Vec::new(),
+            records: vec![Vec::new(); story.exchanges.len()],
+            in_flight: Vec::new(),
+            changes: Vec::new(),
+            is_calm,
+            is_draining: false,
+            is_over: false,
+            session: Session::new(host.clone(), origin, Waker::noop().clone(), now),
+            start: now,
             now,
+            rng,
+            host,
             is_traced,
         }
     }
 
-    /// Gives the outcome in its record.
-    pub(super) fn play(mut self) -> String {
-        // Each side has its own pace, so that any of them can fall far behind.
-        let paces = [(); 3].map(|()| self.rng.u32(1..40));
-        for _ in 0..self.rng.usize(..=self.story.wire.len() / 20) {
-            let step = self.draw(paces);
-            self.take(step);
+    /// A step that nobody can take just now does nothing.
+    pub(super) fn take(&mut self, step: Step) -> Checked {
+        if self.is_over {
+            return Ok(());
         }
-        // From here on everyone does their part.
-        while let Some(step) = self.next_duty() {
-            self.take(step);
+        if self.is_traced {
+            println!("{:?} {step:?}", self.now - self.start);
         }
-        self.check_end(self.asked == self.story.request.len());
-        drop(self.session);
-        assert_eq!(self.host.held(), 0, "memory is still counted");
-        assert!(self.desks.iter().all(|desk| desk.books().open_inquiries == 0));
-        self.records.first().and_then(|own| own["outcome"].as_str()).unwrap_or("unasked").into()
-    }
-
-    fn draw(&mut self, [server, client, checks]: [u32; 3]) -> Step {
-        let (rng, desks) = (&mut self.rng, self.desks.len().max(1));
-        let size = if rng.u8(..4) == 0 { rng.usize(1..4) } else { rng.usize(1..500) };
-        let pick = rng.u32(..server + client + checks);
-        match (rng.u8(..200), self.is_calm) {
-            (0..3, _) => Step::Reload,
-            (3..10, _) if self.now - self.start < DEADLINE / 2 => {
-                Step::Stall(Duration::from_millis(rng.u64(..300)))
+        match step {
+            Step::ClientSends(size) => self.send_request(size),
+            Step::ServerSends(size) => self.send_reply(size),
+            Step::ClientReads(size) => self.read_reply(size),
+            Step::ScorerAnswers(scorer, behaviour) => {
+                if let Some(scorer) = self.scorers.get(scorer) {
+                    scorer.answer_one(&mut self.rng, behaviour);
+                    self.session.handle_wake(self.now);
+                }
             }
-            (10..20, _) => Step::Wake,
-            (20, false) => Step::ClientLeaves,
-            (21, false) => Step::ServerEnds(ServerEnd::Closed),
-            (22, false) => Step::ServerEnds(ServerEnd::Broken),
-            (23 | 24, false) => Step::Stall(DEADLINE * rng.choice([1, 1, 20, 40]).unwrap()),
-            (25, false) => Step::Answer(rng.usize(..desks), Manner::Error),
-            (26..30, false) => Step::Answer(rng.usize(..desks), Manner::Silent),
-            _ if self.asked < self.story.request.len() => Step::ClientSends(size),
-            _ if pick < server => Step::ServerSends(size),
-            _ if pick < server + client => Step::ClientReads(size),
-            _ => Step::Answer(rng.usize(..desks), Manner::Honest),
+            Step::OperatorDecides => self.decide(),
+            Step::Stall(duration) => {
+                self.now += duration;
+                for scorer in &self.scorers {
+                    scorer.state().now = self.now;
+                }
+            }
+            Step::Wake => self.session.handle_wake(self.now),
+            Step::Reload(change) => self.reload(change),
+            Step::Upgrade => {
+                self.host.drain();
+                self.is_draining = true;
+            }
+            Step::ServerEnds(end) => {
+                if self.server.is_connected {
+                    self.server.disconnect();
+                    self.session.handle_server_end(end, self.now);
+                }
+            }
+            Step::ClientLeaves => self.session.handle_client_end(self.now),
         }
+        self.flush()?;
+        if self.is_draining && !self.is_over && self.in_flight.is_empty() && self.session.is_idle()
+        {
+            self.session.handle_client_end(self.now);
+            self.flush()?;
+        }
+        self.note_holds()?;
+        self.check_step()
     }
 
-    fn next_duty(&self) -> Option<Step> {
-        let asked = self.desks.iter().position(|desk| !desk.books().questions.is_empty());
-        let can_send = self.is_server_open && self.sent < self.story.wire.len();
-        Some(match self.session.deadline() {
-            _ if self.is_over => return None,
-            _ if self.asked < self.story.request.len() => Step::ClientSends(usize::MAX),
-            _ if !self.in_flight.is_empty() => Step::ClientReads(usize::MAX),
-            _ if let Some(desk) = asked => Step::Answer(desk, Manner::Honest),
-            _ if can_send && self.session.reads_server() => Step::ServerSends(2000),
-            Some(due) if due > self.now => Step::Stall(due - self.now),
-            Some(_) => Step::Wake,
-            None => panic!("the session waits for ever"),
+    /// Ends the session, which must leave nothing behind.
+    pub(super) fn close(self) -> Checked {
+        let promise = Promise::ResourcesAreFreed;
+        require!(!self.server.is_connected, promise, "generation goes on");
+        drop(self.session);
+        require!(self.host.held() == 0, promise, "memory is still counted");
+        let has_inquiries = self.scorers.iter().any(|scorer| scorer.state().open_inquiries > 0);
+        require!(!has_inquiries, promise, "an inquiry is still open");
+        Ok(())
+    }
+
+    /// The first hold that the operator will answer, with its exchange and call.
+    pub(super) fn answerable_hold(&self) -> Option<(String, usize, usize)> {
+        self.session.holds().find_map(|hold| {
+            let (exchange, call) = self.call_of(hold)?;
+            let is_answered =
+                self.story.exchanges[exchange].calls[call].decision != Decision::Silence;
+            is_answered.then(|| (hold.id.clone(), exchange, call))
         })
     }
 
-    fn take(&mut self, step: Step) {
-        if self.is_over {
+    fn send_request(&mut self, size: usize) {
+        let bytes = self.client.send(self.story, &self.server, size);
+        if bytes.is_empty() {
             return;
         }
+        let begun = self.client.sent.iter().filter(|&&sent| sent > 0).count();
+        self.expectations.resize_with(begun, || Expectation::new(self.config));
+        for scorer in &self.scorers {
+            scorer.state().latest_exchange = begun - 1;
+        }
+        self.session.handle_client(&bytes, self.now);
+    }
+
+    fn send_reply(&mut self, size: usize) {
+        let bytes = self.server.send(self.story, size);
+        if bytes.is_empty() {
+            return;
+        }
+        for (index, expectation) in self.expectations.iter_mut().enumerate() {
+            let exchange = &self.story.exchanges[index];
+            let begun = exchange.position_at(self.server.sent[index]).calls;
+            for call in &exchange.calls[expectation.calls.len()..begun] {
+                expectation.begin_call(call);
+            }
+        }
+        self.session.handle_server(&bytes, self.now);
+    }
+
+    fn read_reply(&mut self, size: usize) {
+        let bytes: Vec<u8> = self.in_flight.drain(..size.min(self.in_flight.len())).collect();
+        if self.is_traced && !bytes.is_empty() {
+            println!("    the client reads {:?}", String::from_utf8_lossy(&bytes));
+        }
+        if !bytes.is_empty() {
+            self.client.receive(&bytes);
+        }
+    }
+
+    fn decide(&mut self) {
+        let Some((id, exchange, call)) = self.answerable_hold() else { return };
+        let approves = self.story.exchanges[exchange].calls[call].decision == Decision::Approve;
+        let was_open = self.session.decide(&id, approves, self.now);
+        self.expectations[exchange].calls[call].is_approved |= approves && was_open;
+        if !was_open {
+            // It has expired, and the timer has yet to fire.
+            self.session.handle_wake(self.now);
+        }
+    }
+
+    fn reload(&mut self, mut change: Change) {
+        let open: Vec<_> =
+            (0..self.expectations.len()).filter(|&index| self.is_open(index)).collect();
+        if open.iter().any(|&index| self.expectations[index].reloads() == MOST_RELOADS) {
+            return;
+        }
+        // A turn on a WebSocket has no head to show which mode it has met, so it must be certain.
+        if change == Change::Mode && self.story.is_socket() && !self.config.monitors {
+            change = Change::Unrelated;
+        }
+        self.config = self.config.changed(change, &mut self.rng);
         if self.is_traced {
-            println!(
-                "{:?} {step:?}; the client has {:?}",
-                self.now - self.start,
-                self.receiver.text
-            );
+            println!("    {:?}", self.config);
         }
-        let (session, now) = (&mut self.session, self.now);
-        match step {
-            Step::ClientSends(size) => {
-                session.handle_client(next(&self.story.request, &mut self.asked, size), now)
-            }
-            Step::ServerSends(size) if self.is_server_open && self.sent < self.story.wire.len() => {
-                session.handle_server(next(&self.story.wire, &mut self.sent, size), now)
-            }
-            Step::ServerEnds(end) if self.is_server_open => session.handle_server_end(end, now),
-            Step::ClientReads(size) => {
-                self.receiver.take(self.in_flight.drain(..size.min(self.in_flight.len())))
-            }
-            Step::Answer(desk, manner) if desk < self.desks.len() => {
-                self.desks[desk].answer_one(&mut self.rng, manner);
-                session.handle_wake(now);
-            }
-            Step::Stall(duration) => {
-                self.now += duration;
-                self.desks.iter().for_each(|desk| desk.books().now = self.now);
-            }
-            Step::Wake => session.handle_wake(now),
-            Step::Reload if self.reloads < 3 => self.reload(),
-            Step::ClientLeaves => session.handle_client_end(now),
-            _ => {}
+        self.changes.push(change);
+        self.host.reload(self.config.policy());
+        for index in open {
+            let first_unreleased = self.first_unreleased(index);
+            let is_at_server = self.server.requests[index].is_some();
+            self.expectations[index].reload(self.config, is_at_server, first_unreleased);
         }
-        self.flush();
-        self.check_step();
     }
 
-    fn reload(&mut self) {
-        self.reloads += 1;
-        self.host.reload(self.setting.policy(self.reloads));
-        let is_whole = self.setting.contract == "buffer" || self.story.dialect == Dialect::Document;
-        self.must_mask_late |= (is_whole && self.sent < self.story.wire.len())
-            || (!is_whole && self.story.text.find(LATE) >= Some(self.story.said(self.sent)));
+    /// Whether a reload can still bear on an exchange.
+    fn is_open(&self, index: usize) -> bool {
+        let is_handshake = self.story.is_socket() && index == 0;
+        let has_left = self.client.replies[index].is_complete;
+        self.records[index].is_empty() && !(is_handshake && has_left)
     }
 
-    fn flush(&mut self) {
+    /// A segment of an answer from which on the session has certainly released nothing.
+    fn first_unreleased(&self, index: usize) -> usize {
+        let exchange = &self.story.exchanges[index];
+        let rules = self.expectations[index].answer_rules();
+        match exchange.answer.compare(&self.client.replies[index].answer, rules) {
+            Ok(received) if self.in_flight.is_empty() => received.begun,
+            _ => {
+                exchange
+                    .answer
+                    .progress_at(exchange.position_at(self.server.sent[index]).answer)
+                    .begun
+            }
+        }
+    }
+
+    /// Does what a driver must after each call.
+    fn flush(&mut self) -> Checked {
+        self.run_commands();
         if self.in_flight.is_empty() {
             self.session.poll_client(&mut self.in_flight, self.now);
         }
-        self.session.poll_server(&mut Vec::new());
+        let mut request = Vec::new();
+        self.session.poll_server(&mut request);
+        if !request.is_empty() {
+            self.server.receive(self.story, &request);
+        }
+        self.run_commands();
+        while let Some(record) = self.session.poll_record() {
+            let mut value = serde_json::to_value(&record).unwrap();
+            value["line"] = record.to_string().into();
+            if self.is_traced {
+                println!("    the record is {value}");
+            }
+            self.check_record(&value)?;
+            if let Some(index) = self.exchange_of(&value) {
+                self.records[index].push(value);
+            }
+        }
+        Ok(())
+    }
+
+    fn run_commands(&mut self) {
         while let Some(command) = self.session.poll_command() {
+            if self.is_traced && !matches!(command, Command::Allow(_)) {
+                println!("    {command:?}");
+            }
             match command {
-                Command::Connect => self.is_server_open = true,
-                Command::ResetServer => self.is_server_open = false,
-                // It has waited too long for a request.
-                Command::FinishClient if self.asked == 0 => self.is_over = true,
+                Command::Connect => self.server.is_connected = true,
+                Command::ResetServer => self.server.disconnect(),
+                // The client sees the end of the stream, and closes its side too.
+                Command::FinishClient => self.session.handle_client_end(self.now),
                 Command::CloseClient | Command::ResetClient => self.is_over = true,
                 _ => {}
             }
         }
-        while let Some(record) = self.session.poll_record() {
-            let mut value = serde_json::to_value(&record).unwrap();
-            value["line"] = record.to_string().into();
-            self.records.push(value);
-        }
     }
-}
 
-fn next<'a>(bytes: &'a [u8], at: &mut usize, size: usize) -> &'a [u8] {
-    let piece = &bytes[*at..][..size.min(bytes.len() - *at)];
-    *at += piece.len();
-    piece
+    /// There is none for a request that ended before it had named its model.
+    fn exchange_of(&self, record: &Value) -> Option<usize> {
+        if self.story.is_socket() {
+            return (1..self.expectations.len()).find(|&turn| self.records[turn].is_empty());
+        }
+        exchange_named(record["model"].as_str()?)
+    }
+
+    pub(super) fn call_of(&self, hold: &Hold) -> Option<(usize, usize)> {
+        self.story.exchanges.iter().enumerate().find_map(|(index, exchange)| {
+            let call = exchange.calls.iter().position(|call| hold.arguments.contains(&call.id))?;
+            Some((index, call))
+        })
+    }
+
+    fn note_holds(&mut self) -> Checked {
+        let holds: Vec<Hold> = self.session.holds().cloned().collect();
+        for hold in holds {
+            let (exchange, call) = self.check_hold(&hold)?;
+            self.expectations[exchange].calls[call].hold = Some(hold.id);
+        }
+        Ok(())
+    }
 }
