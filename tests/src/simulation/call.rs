@@ -41,7 +41,7 @@ impl Call {
         arguments.push(Kind::Clean, &format!(r#"{{"id":"{id}","amount":{amount}"#));
         for key in &["a", "b", "c"][..rng.usize(1..=3)] {
             arguments.push(Kind::Clean, &format!(r#", "{key}": "#));
-            if rng.bool() {
+            if rng.u8(..3) > 0 {
                 push_string(&mut arguments, rng, is_clean);
             } else {
                 push_number(&mut arguments, rng, is_clean);
@@ -64,6 +64,7 @@ fn push_string(arguments: &mut Text, rng: &mut Rng, is_clean: bool) {
     match rng.u8(..8) {
         0 if !is_clean => arguments.push(Kind::Canary, &escape_first_letter(CANARY)),
         1 if !is_clean => arguments.push(Kind::NewSecret, &escape_first_letter(NEW_WORD)),
+        2 | 3 if !is_clean => arguments.push(Kind::NewSecret, NEW_WORD),
         _ => arguments.push_value(rng, is_clean),
     }
     arguments.push(Kind::Clean, rng.choice([r#"""#, r#" ok""#, r#"\"""#]).unwrap());

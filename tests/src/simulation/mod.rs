@@ -11,6 +11,7 @@ mod config;
 mod coverage;
 mod expectation;
 mod format;
+mod policy;
 mod promises;
 mod report;
 mod scenario;

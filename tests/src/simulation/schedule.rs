@@ -44,7 +44,14 @@ impl Schedule {
         Self {
             kind,
             change: rng
-                .choice([Some(Unrelated), Some(NewRule), Some(NewTools), Some(Mode), None])
+                .choice([
+                    Some(Unrelated),
+                    Some(NewRule),
+                    Some(NewRule),
+                    Some(NewTools),
+                    Some(Mode),
+                    None,
+                ])
                 .unwrap(),
             has_upgrade: rng.u8(..4) == 0,
             is_operator_quick: rng.bool(),
@@ -82,12 +89,15 @@ impl Schedule {
         reload_at: Option<usize>,
     ) -> Checked<usize> {
         let upgrade_at = world.rng.usize(..60);
+        // A rule is added only once, so without this it would nearly always come early.
+        let unrelated_until = world.rng.usize(..world.story.events());
         let mut events = 0;
         while let Some(mut step) = self.next_duty(world)? {
             if let (Step::ServerSends(size), Some(index)) = (&mut step, world.server.answering()) {
                 *size = world.story.exchanges[index].rest_of_event(world.server.sent[index]);
                 if self.kind == Kind::ReloadAtEveryEvent {
-                    let change = self.draw_change(&mut world.rng, 8);
+                    let drawn = self.draw_change(&mut world.rng, 3);
+                    let change = if events < unrelated_until { Change::Unrelated } else { drawn };
                     world.take(Step::Reload(change))?;
                 } else if reload_at == Some(events) {
                     let change = self.draw_change(&mut world.rng, 1);

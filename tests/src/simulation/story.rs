@@ -50,7 +50,7 @@ impl Story {
     pub(super) fn new(rng: &mut Rng, is_short: bool) -> Self {
         use Format::*;
         let is_socket = rng.u8(..6) == 0;
-        let has_calls = rng.bool();
+        let has_calls = rng.u8(..3) > 0;
         let mut exchanges = Vec::new();
         if is_socket {
             exchanges.push(Exchange::handshake());
@@ -88,6 +88,10 @@ impl Story {
 
     pub(super) fn has_calls(&self) -> bool {
         self.exchanges.iter().any(|exchange| !exchange.calls.is_empty())
+    }
+
+    pub(super) fn events(&self) -> usize {
+        self.exchanges.iter().map(|exchange| exchange.event_ends.len()).sum()
     }
 
     /// The bytes of all requests and replies.

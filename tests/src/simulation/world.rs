@@ -12,6 +12,7 @@ use super::call::Decision;
 use super::client::Client;
 use super::config::{CHECKS, Change, Config};
 use super::expectation::Expectation;
+use super::policy;
 use super::scorer::{Behaviour, Scorer};
 use super::server::Server;
 use super::story::{Story, exchange_named};
@@ -71,12 +72,12 @@ impl<'a> World<'a> {
     ) -> Self {
         let now = Instant::now();
         let scorers: Vec<_> = (0..config.checks).map(|_| Scorer::new(now)).collect();
-        let mut host = Host::new(config.policy());
+        let mut host = Host::new(policy::compile(config));
         for (scorer, (name, _)) in scorers.iter().zip(CHECKS) {
             host = host.with_check(name, Arc::new(scorer.clone()));
         }
         let host = Arc::new(host);
-        let origin = Origin { client: [192, 0, 2, 7].into(), port: 8000 };
+        let origin = Origin { client: [192, 0, 2, 7].into(), port: policy::port(config) };
         Self {
             story,
             config,
@@ -233,7 +234,7 @@ impl<'a> World<'a> {
             println!("    {:?}", self.config);
         }
         self.changes.push(change);
-        self.host.reload(self.config.policy());
+        self.host.reload(policy::compile(self.config));
         for index in open {
             let first_unreleased = self.first_unreleased(index);
             let is_at_server = self.server.requests[index].is_some();

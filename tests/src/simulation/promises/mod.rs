@@ -5,6 +5,7 @@ mod guarded;
 mod monitored;
 mod records;
 
+use super::client::Head;
 use super::format::Format;
 use super::violation::{Checked, Promise, Violation, require};
 use super::world::World;
@@ -68,20 +69,21 @@ impl World<'_> {
         }
         if exchange.format != Format::Handshake && is_guarded && expected.must_finish(exchange) {
             let record = self.records[index].first();
-            let is_by_tools = record.is_some_and(|record| record["rule"] == "tools");
-            let has_new_tools = expected.calls.iter().any(|call| call.has_met_new_tools);
             require!(
                 reply.has_good_ending,
-                if is_by_tools && has_new_tools {
-                    Promise::CallKeepsItsPolicy
-                } else {
-                    Promise::NothingIsLost
-                },
+                self.blame_for_ending(index, Promise::NothingIsLost),
                 "a reply that should have finished was ended: {}",
                 record.map_or("it has no record".to_owned(), |record| record["cause"].to_string())
             );
         }
-        require!(reply.is_complete, Promise::NothingIsLost, "the reply is unfinished");
+        // A turn that is refused before it begins gets only an error, and the WebSocket closes.
+        let is_refused_turn =
+            exchange.format == Format::Realtime && is_guarded && reply.answer.is_empty();
+        require!(
+            reply.is_complete || is_refused_turn,
+            Promise::NothingIsLost,
+            "the reply is unfinished"
+        );
         if is_guarded && reply.has_good_ending && expected.is_clean(exchange) {
             require!(
                 reply.body == exchange.body,
@@ -90,6 +92,14 @@ impl World<'_> {
             );
         }
         self.check_outcome(index, is_guarded)
+    }
+
+    /// The promise that is broken if a reply was ended for no good reason.
+    fn blame_for_ending(&self, index: usize, otherwise: Promise) -> Promise {
+        let is_by_tools = self.records[index].iter().any(|record| record["rule"] == "tools");
+        let has_new_tools =
+            self.expectations[index].calls.iter().any(|call| call.has_met_new_tools);
+        if is_by_tools && has_new_tools { Promise::CallKeepsItsPolicy } else { otherwise }
     }
 
     /// Whether even a calm connection may end without this reply.
@@ -101,10 +111,12 @@ impl World<'_> {
             let is_enforced_late = self.shows_id(0) == Some(false) && !self.config.monitors;
             return is_enforced_late || earlier[1..].iter().any(|turn| !turn.has_good_ending);
         }
-        // A client that is told to reconnect sends again what the server has not had.
-        let is_told =
-            earlier.iter().any(|reply| reply.head.is_some_and(|head| head.closes_connection));
-        self.is_draining && (!has_begun || (is_told && self.server.requests[index].is_none()))
+        // After a refusal or in an upgrade, a client may be told to reconnect. It then sends again
+        // what the server has not had.
+        let says_so =
+            |head: Head| head.closes_connection && (self.is_draining || head.status != 200);
+        let is_told = earlier.iter().filter_map(|reply| reply.head).any(says_so);
+        (is_told && self.server.requests[index].is_none()) || (self.is_draining && !has_begun)
     }
 
     /// Says which exchange it is about. Whatever is wrong with a reply that should have been

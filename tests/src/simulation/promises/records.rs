@@ -53,7 +53,8 @@ impl World<'_> {
                 "it would have been ended by: {objection}, but {record}"
             );
         } else if expected.must_finish(exchange) {
-            require!(is_completed, PROMISE, "it would have finished, but {record}");
+            let promise = self.blame_for_ending(index, PROMISE);
+            require!(is_completed, promise, "it would have finished, but {record}");
         }
         if is_completed {
             let findings = record["findings"].as_array().map_or(&[][..], Vec::as_slice);
@@ -66,7 +67,8 @@ impl World<'_> {
             require!(
                 has_card == exchange.has(Kind::Card),
                 promise,
-                "the findings are {findings:?}"
+                "it is wrong about a card, with the findings {}",
+                record["findings"]
             );
         }
         Ok(())
