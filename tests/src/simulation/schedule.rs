@@ -66,9 +66,12 @@ impl Schedule {
     pub(super) fn play_randomly(self, world: &mut World<'_>) -> Checked {
         // Each party has a pace of its own, so that any of them can fall far behind.
         let paces = [(); 3].map(|()| world.rng.u32(1..40));
-        let reload_rate = world.rng.choice([1, 4, 12]).unwrap();
-        for _ in 0..world.rng.usize(..=world.story.size() / 30) {
-            let step = if world.rng.u8(..200) < reload_rate {
+        // These are chances in 200. A call is short, so it gets a higher one.
+        let usual_rate = world.rng.choice([0, 1, 4, 12]).unwrap();
+        let rate_in_calls = world.rng.choice([4, 30]).unwrap();
+        for _ in 0..world.rng.usize(..=world.story.size() / 20) {
+            let rate = if has_call_begun(world) { rate_in_calls } else { usual_rate };
+            let step = if world.rng.u8(..200) < rate {
                 Step::Reload(self.draw_change(&mut world.rng, 2))
             } else {
                 self.draw(world, paces)
@@ -173,4 +176,11 @@ impl Schedule {
             None => return Err(Violation { promise, detail: "the session waits for ever".into() }),
         }))
     }
+}
+
+/// Whether the server is sending a reply, and has come to its calls.
+fn has_call_begun(world: &World<'_>) -> bool {
+    world.server.answering().is_some_and(|index| {
+        world.story.exchanges[index].position_at(world.server.sent[index]).calls > 0
+    })
 }

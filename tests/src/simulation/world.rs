@@ -31,6 +31,8 @@ pub(super) struct World<'a> {
     pub(super) expectations: Vec<Expectation>,
     /// For each exchange, its records.
     pub(super) records: Vec<Vec<Value>>,
+    /// Records of requests that ended before they had named their model.
+    pub(super) unnamed_records: usize,
     /// What has been handed out for the client, and has not been written.
     pub(super) in_flight: Vec<u8>,
     pub(super) changes: Vec<Change>,
@@ -86,6 +88,7 @@ impl<'a> World<'a> {
             scorers,
             expectations: Vec::new(),
             records: vec![Vec::new(); story.exchanges.len()],
+            unnamed_records: 0,
             in_flight: Vec::new(),
             changes: Vec::new(),
             is_calm,
@@ -283,8 +286,9 @@ impl<'a> World<'a> {
                 println!("    the record is {value}");
             }
             self.check_record(&value)?;
-            if let Some(index) = self.exchange_of(&value) {
-                self.records[index].push(value);
+            match self.exchange_of(&value) {
+                Some(index) => self.records[index].push(value),
+                None => self.unnamed_records += 1,
             }
         }
         Ok(())
@@ -306,7 +310,6 @@ impl<'a> World<'a> {
         }
     }
 
-    /// There is none for a request that ended before it had named its model.
     fn exchange_of(&self, record: &Value) -> Option<usize> {
         if self.story.is_socket() {
             return (1..self.expectations.len()).find(|&turn| self.records[turn].is_empty());

@@ -99,7 +99,13 @@ impl World<'_> {
         let is_by_tools = self.records[index].iter().any(|record| record["rule"] == "tools");
         let has_new_tools =
             self.expectations[index].calls.iter().any(|call| call.has_met_new_tools);
-        if is_by_tools && has_new_tools { Promise::CallKeepsItsPolicy } else { otherwise }
+        if !is_by_tools || self.expectations[index].reloads() == 0 {
+            otherwise
+        } else if has_new_tools {
+            Promise::CallKeepsItsPolicy
+        } else {
+            Promise::ReloadKeepsCalls
+        }
     }
 
     /// Whether even a calm connection may end without this reply.

@@ -19,7 +19,11 @@ impl World<'_> {
 
     pub(super) fn check_record_count(&self, index: usize) -> Checked {
         let count = self.records[index].len();
-        let is_due = self.server.requests[index].is_some() && self.is_watched(index);
+        // In monitor mode a request goes on after the stall for which it would have been refused.
+        let may_be_unnamed =
+            !self.is_calm && self.is_guarded(index) != Some(true) && self.unnamed_records > 0;
+        let is_due =
+            self.server.requests[index].is_some() && self.is_watched(index) && !may_be_unnamed;
         require!(count == 1 || (count == 0 && !is_due), PROMISE, "it has {count} records");
         Ok(())
     }
