@@ -1,5 +1,9 @@
 //! The quick set of schedules. `cargo xtask simulate` runs a million.
 
+use guard_tests::memory::{Link, host, policy};
+use guard_tests::{CANARY, MASK_CANARY, chat, http};
+use serde_json::json;
+
 /// Each must occur in several of the schedules that pass, or the simulation has stopped testing it.
 const CASES: &[&str] = &[
     "schedule: Calm",
@@ -60,5 +64,27 @@ fn the_promises_hold_after_every_step() {
     assert!(report.has_passed(), "{report}");
     for case in CASES {
         assert!(report.count(case) >= 3, "too few schedules have {case:?}:\n{report}");
+    }
+}
+
+/// The simulation finds this too seldom for the quick set.
+#[test]
+fn after_a_reload_no_text_waits_for_logprobs_that_a_mask_has_stripped() {
+    let event = |token: &str| {
+        let logprobs = json!({"content": [{"token": token, "logprob": -0.5}]});
+        chat::chunk(json!({"index": 0, "delta": {"content": token}, "logprobs": logprobs}))
+    };
+    for size in 1..12 {
+        for indent in 0..size {
+            let start = format!("{} DEMO_CAN on", " ".repeat(indent));
+            let host = host(MASK_CANARY);
+            let mut link = Link::begun(&host, "text/event-stream");
+            link.server_sends(http::chunk(event("So")));
+            host.reload(policy(&format!("{MASK_CANARY}# A comment.")));
+            for token in chat::pieces(&format!("{start} {CANARY} it is, "), size) {
+                link.server_sends(http::chunk(event(&token)));
+            }
+            assert_eq!(link.reply().content(), format!("So{start} [REDACTED] it is, "));
+        }
     }
 }
