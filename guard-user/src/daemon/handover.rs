@@ -18,6 +18,7 @@ use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -39,17 +40,17 @@ pub(crate) struct Inheritance {
 pub(super) struct Peer(Socket);
 
 impl Inheritance {
-    /// Before the process opens any file.
+    /// Call it before the process opens any file. A second call fails.
     #[allow(unsafe_code)]
     pub(crate) fn receive() -> Result<Self> {
+        static IS_RECEIVED: AtomicBool = AtomicBool::new(false);
+        ensure!(!IS_RECEIVED.swap(true, Ordering::Relaxed), "the inherited files have an owner");
         let mut inheritance = Self::default();
         for (descriptor, name) in sd_notify::listen_fds_with_names()? {
-            // SAFETY: systemd has opened it for this very process, and this runs once.
-            inheritance
-                .files
-                .entry(name)
-                .or_default()
-                .push(unsafe { OwnedFd::from_raw_fd(descriptor) });
+            // SAFETY: systemd has opened it for this very process, and the flag above lets only
+            // one call take it.
+            let file = unsafe { OwnedFd::from_raw_fd(descriptor) };
+            inheritance.files.entry(name).or_default().push(file);
         }
         // A restart by systemd does not bring the variable.
         if std::env::var_os(SUCCEEDS).is_none() {
@@ -177,3 +178,12 @@ pub(super) fn unstore(name: &str) {
 
 const SUCCEEDS: &str = "STREAMGUARD_SUCCEEDS";
 const FAILED: &str = "the other daemon has failed; the log says why";
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn inherited_files_are_taken_only_once() {
+        assert!(super::Inheritance::receive().is_ok());
+        assert!(super::Inheritance::receive().is_err());
+    }
+}

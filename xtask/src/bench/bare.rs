@@ -58,8 +58,8 @@ pub(super) fn relay(listen: SocketAddr, server: SocketAddr) -> Result<()> {
                     connections[key / 2][key % 2].spare = Some(buffer);
                     key
                 }
-                Completion::SentPart { key } => {
-                    ring.resume_send(key, &connections[key / 2][key % 2].socket)?;
+                Completion::SentPart { key, rest } => {
+                    ring.resume_send(key, &connections[key / 2][key % 2].socket, rest)?;
                     continue;
                 }
                 _ => continue,

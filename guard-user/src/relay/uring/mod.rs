@@ -113,13 +113,10 @@ impl Driver {
                     self.received(key, result, is_last)?
                 }
                 Completion::Sent { key, buffer, result } => self.sent(key, buffer, result)?,
-                Completion::SentPart { key } if self.endpoints[key].connection.is_some() => {
-                    self.ring.resume_send(key, &self.endpoints[key].socket)?;
+                Completion::SentPart { key, rest } if self.endpoints[key].connection.is_some() => {
+                    self.ring.resume_send(key, &self.endpoints[key].socket, rest)?;
                 }
-                Completion::SentPart { key } => {
-                    self.ring.abandon_send(key);
-                    self.sent(key, Vec::new(), Ok(()))?;
-                }
+                Completion::SentPart { key, .. } => self.sent(key, Vec::new(), Ok(()))?,
                 Completion::Rung { is_last } => self.rung(is_last)?,
                 Completion::Timer => self.expire()?,
             }

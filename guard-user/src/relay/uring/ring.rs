@@ -24,9 +24,15 @@ pub(super) struct Ring {
 
 struct Memory {
     buffers: Buffers,
-    /// By key, with how much of each has been sent.
-    sends: Vec<Option<(Vec<u8>, usize)>>,
+    /// The buffers that the kernel may be reading, by key.
+    sends: Vec<Option<Unsent>>,
     timeout: Box<Timespec>,
+}
+
+/// A buffer that has not been sent to its end. Outside the ring, the kernel has let go of it.
+pub(super) struct Unsent {
+    buffer: Vec<u8>,
+    sent: usize,
 }
 
 pub(super) enum Completion {
@@ -46,9 +52,10 @@ pub(super) enum Completion {
         buffer: Vec<u8>,
         result: io::Result<()>,
     },
-    /// Part of a buffer is left; [`Ring::resume_send`] or [`Ring::abandon_send`] must follow.
+    /// Part of a buffer is left, for [`Ring::resume_send`]. To drop it is to abandon the send.
     SentPart {
         key: usize,
+        rest: Unsent,
     },
     Timer,
     /// The watched descriptor has been written to.
@@ -103,35 +110,42 @@ impl Ring {
     }
 
     pub(super) fn send(&mut self, key: usize, socket: &Socket, buffer: Vec<u8>) -> io::Result<()> {
-        if self.memory.sends.len() <= key {
-            self.memory.sends.resize(key + 1, None);
-        }
-        let slot = &mut self.memory.sends[key];
-        assert!(slot.is_none(), "a second send on one socket");
         let is_small = buffer.len() <= SMALL_SEND;
-        *slot = Some((buffer, 0));
-        self.send_rest(key, socket, if is_small { libc::MSG_DONTWAIT } else { 0 })?;
+        let flags = if is_small { libc::MSG_DONTWAIT } else { 0 };
+        self.send_rest(key, socket, Unsent { buffer, sent: 0 }, flags)?;
         self.prompt_sends += usize::from(is_small);
         Ok(())
     }
 
-    pub(super) fn resume_send(&mut self, key: usize, socket: &Socket) -> io::Result<()> {
-        self.send_rest(key, socket, 0)
+    pub(super) fn resume_send(
+        &mut self,
+        key: usize,
+        socket: &Socket,
+        rest: Unsent,
+    ) -> io::Result<()> {
+        self.send_rest(key, socket, rest, 0)
     }
 
-    fn send_rest(&mut self, key: usize, socket: &Socket, flags: i32) -> io::Result<()> {
-        let Some((buffer, sent)) = &self.memory.sends[key] else { return Ok(()) };
-        let rest = &buffer[*sent..];
-        let length = rest.len().min(1 << 30) as u32;
-        let entry = opcode::Send::new(Fd(socket.as_raw_fd()), rest.as_ptr(), length)
+    #[inline]
+    fn send_rest(
+        &mut self,
+        key: usize,
+        socket: &Socket,
+        rest: Unsent,
+        flags: i32,
+    ) -> io::Result<()> {
+        if self.memory.sends.len() <= key {
+            self.memory.sends.resize_with(key + 1, || None);
+        }
+        let slot = &mut self.memory.sends[key];
+        assert!(slot.is_none(), "a second send on one socket");
+        let Unsent { buffer, sent } = slot.insert(rest);
+        let bytes = &buffer[*sent..];
+        let length = bytes.len().min(1 << 30) as u32;
+        let entry = opcode::Send::new(Fd(socket.as_raw_fd()), bytes.as_ptr(), length)
             .flags(flags | libc::MSG_NOSIGNAL);
-        // SAFETY: the buffer stays in its slot, unchanged, until this request's completion.
+        // SAFETY: the slot was empty, and only this request's completion takes the buffer out.
         unsafe { self.push(entry.build(), key, Operation::Send) }
-    }
-
-    /// Only in answer to [`Completion::SentPart`], when the kernel has let go of the buffer.
-    pub(super) fn abandon_send(&mut self, key: usize) {
-        self.memory.sends[key] = None;
     }
 
     /// The request still gets its last completion.
@@ -192,17 +206,13 @@ impl Ring {
                     Completion::Received { key, result: result.map(|_| filled), is_last }
                 }
                 Operation::Send => {
-                    let (buffer, sent) = self.memory.sends[key].as_mut()?;
-                    *sent += *result.as_ref().unwrap_or(&0);
+                    let mut rest = self.memory.sends[key].take()?;
+                    rest.sent += *result.as_ref().unwrap_or(&0);
                     let is_full = entry.result() == -libc::EAGAIN;
-                    if (result.is_ok() || is_full) && *sent < buffer.len() {
-                        return Some(Completion::SentPart { key });
+                    if (result.is_ok() || is_full) && rest.sent < rest.buffer.len() {
+                        return Some(Completion::SentPart { key, rest });
                     }
-                    Completion::Sent {
-                        key,
-                        buffer: self.memory.sends[key].take()?.0,
-                        result: result.map(drop),
-                    }
+                    Completion::Sent { key, buffer: rest.buffer, result: result.map(drop) }
                 }
                 Operation::Watch => Completion::Rung { is_last },
                 Operation::Timer => Completion::Timer,
