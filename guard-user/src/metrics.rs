@@ -1,11 +1,10 @@
 //! Counts what the daemon does, and writes it for Prometheus.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
 
 use guard_engine::Record;
 use guard_engine::text::is_deceptive;
-use guard_verdict::lock;
+use parking_lot::Mutex;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -49,7 +48,7 @@ impl Metrics {
     }
 
     pub(crate) fn count(&self, record: &Record) {
-        let ended = &mut *lock(&self.ended);
+        let ended = &mut *self.ended.lock();
         *ended.outcomes.entry(record.outcome().to_owned()).or_default() += 1;
         record.rules().for_each(|rule| *ended.findings.entry(rule.to_owned()).or_default() += 1);
         ended.events += record.events();
@@ -100,7 +99,7 @@ impl Metrics {
         registry.register(
             "events",
             "Events of streams that have ended",
-            ConstCounter::new(lock(&self.ended).events),
+            ConstCounter::new(self.ended.lock().events),
         );
         registry.register(
             "hold_seconds",

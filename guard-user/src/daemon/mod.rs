@@ -19,7 +19,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use guard_engine::{Offender, Place, Policy};
-use guard_verdict::lock;
 use jiff::Timestamp;
 use log::{error, info, warn};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -125,12 +124,12 @@ impl Daemon {
             is_same_scorer && policy.service().metrics == before.service().metrics,
             "{STAYS}: a new scorer in [verdict], or another address in [metrics], needs `streamguard upgrade`"
         );
-        let earlier = lock(&self.shared.certificates).clone();
+        let earlier = self.shared.certificates.lock().clone();
         let certificates = vet(&policy, &earlier, self.address().is_none()).context(STAYS)?;
         // Before a new port is steered, whose first client may speak TLS.
-        *lock(&self.shared.certificates) = certificates;
+        *self.shared.certificates.lock() = certificates;
         if let Err(error) = self.follow(&policy) {
-            *lock(&self.shared.certificates) = earlier;
+            *self.shared.certificates.lock() = earlier;
             return self.follow(&before).and(Err(error)).context(STAYS);
         }
         self.shared.host.reload(policy.clone());

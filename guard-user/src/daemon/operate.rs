@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use guard_engine::{Offender, Record, Session};
-use guard_verdict::lock;
 
 use super::{Daemon, Front};
 use crate::control::proto::{Ban, Bans, DaemonStatus, Hold, Holds, Port, Scorer, Stream, Streams};
@@ -17,7 +16,7 @@ impl Daemon {
             let record = session.snapshot(Instant::now())?;
             Some((record.events(), record.held_seconds(), session.holds().count() as u64))
         })?;
-        let ended = lock(&metrics.ended).clone();
+        let ended = metrics.ended.lock().clone();
         let (ports, kernel) = match &mut self.front {
             Front::Sites(sites) => (sites.status(&policy, is_fresh)?, sites.counters().collect()),
             Front::Proxy { address, upstream, .. } => {
@@ -25,7 +24,7 @@ impl Daemon {
                     (format!("proxy {address}"), super::good_state(&policy).to_owned());
                 let (detail, tls) = (
                     format!("only for clients that do not dial {upstream}"),
-                    lock(&self.shared.certificates).has(upstream.port()),
+                    self.shared.certificates.lock().has(upstream.port()),
                 );
                 (
                     vec![Port {

@@ -2,13 +2,14 @@
 
 use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use guard_engine::{Host, Policy, VerdictSettings};
 use jiff::Timestamp;
 use log::{error, warn};
+use parking_lot::Mutex;
 
 use super::handover::{self, Inheritance};
 use super::sites::Sites;

@@ -3,12 +3,13 @@
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::io;
 use std::net::{Shutdown, SocketAddr};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use aya::maps::{self, MapData};
 use guard_common::{Ceiling, FLOW_BYTES, FlowKey};
 use guard_engine::Allowance;
 use log::warn;
+use parking_lot::Mutex;
 use socket2::Socket;
 
 use super::Namespace;
@@ -68,7 +69,7 @@ impl Flows {
         client: SocketAddr,
         server: SocketAddr,
     ) -> Option<Flow> {
-        let mut tables = self.tables();
+        let mut tables = self.tables.lock();
         tables.ports.contains(&server.port()).then(|| {
             let key = FlowKey::new(client, server);
             tables.clients.insert(key, Arc::downgrade(socket));
@@ -77,25 +78,21 @@ impl Flows {
     }
 
     pub(super) fn is_steered(&self, key: &FlowKey) -> bool {
-        self.tables().steered.get(key, 0).is_ok()
+        self.tables.lock().steered.get(key, 0).is_ok()
     }
 
     pub(super) fn replace_ports(&self, ports: BTreeSet<u16>) -> BTreeSet<u16> {
-        std::mem::replace(&mut self.tables().ports, ports)
+        std::mem::replace(&mut self.tables.lock().ports, ports)
     }
 
     /// Wakes the relay with an end of input, so that it closes both sides.
     pub(super) fn end(&self, key: &FlowKey) {
-        let socket = self.tables().clients.get(key).and_then(Weak::upgrade);
+        let socket = self.tables.lock().clients.get(key).and_then(Weak::upgrade);
         if let Some(socket) = socket {
             // Both fail only if the connection is already gone.
             let _ = socket.set_linger(Some(std::time::Duration::ZERO));
             let _ = socket.shutdown(Shutdown::Both);
         }
-    }
-
-    fn tables(&self) -> MutexGuard<'_, Tables> {
-        self.tables.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -106,28 +103,30 @@ impl Flow {
 
     pub(crate) fn allow(&mut self, allowance: Allowance) {
         self.has_moved = true;
-        if let Err(error) = self.flows.tables().ceilings.insert(self.key, ceiling(allowance), 0) {
+        if let Err(error) =
+            self.flows.tables.lock().ceilings.insert(self.key, ceiling(allowance), 0)
+        {
             warn!("cannot move the ceiling of {}: {error}", self.key.client_address());
         }
     }
 
     /// Most likely free, which saves asking the kernel for one. The latest may not be closed yet.
     pub(crate) fn spare_port(&self) -> Option<u16> {
-        let spare = &mut self.flows.tables().spare_ports;
+        let spare = &mut self.flows.tables.lock().spare_ports;
         if spare.len() > SPARE_PORTS / 2 { spare.pop_front() } else { None }
     }
 
     /// The caller must own `source`, and go on owning it until the exemption is dropped.
     pub(crate) fn exempt(&self, source: SocketAddr, server: SocketAddr) -> io::Result<Exemption> {
         let key = FlowKey::new(source, server);
-        self.flows.tables().exempt.insert(key, 1, 0).map_err(io::Error::other)?;
+        self.flows.tables.lock().exempt.insert(key, 1, 0).map_err(io::Error::other)?;
         Ok(Exemption { flows: self.flows.clone(), key })
     }
 }
 
 impl Drop for Flow {
     fn drop(&mut self) {
-        let mut tables = self.flows.tables();
+        let mut tables = self.flows.tables.lock();
         tables.clients.remove(&self.key);
         // First, or what is still on its way would be counted against the first ceiling.
         let _may_be_evicted = tables.steered.remove(&self.key);
@@ -140,7 +139,7 @@ impl Drop for Flow {
 
 impl Drop for Exemption {
     fn drop(&mut self) {
-        let mut tables = self.flows.tables();
+        let mut tables = self.flows.tables.lock();
         if let Err(error) = tables.exempt.remove(&self.key) {
             warn!("cannot remove the exemption of {}: {error}", self.key.client_address());
         }

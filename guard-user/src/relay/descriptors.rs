@@ -5,11 +5,11 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
-use std::sync::{LazyLock, Mutex};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use guard_verdict::lock;
 use log::warn;
+use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::Socket;
 
@@ -35,7 +35,7 @@ fn admit(socket: &Socket, reserve: u64) -> io::Result<()> {
     if socket.as_raw_fd() as u64 + reserve < *LIMIT {
         return Ok(());
     }
-    let mut warned_at = lock(&WARNED_AT);
+    let mut warned_at = WARNED_AT.lock();
     if warned_at.is_none_or(|at| at.elapsed() > Duration::from_secs(10)) {
         *warned_at = Some(Instant::now());
         warn!("out of file descriptors, so connections are refused; the limit is {}", *LIMIT);

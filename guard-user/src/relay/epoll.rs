@@ -4,13 +4,13 @@ use std::cell::RefCell;
 use std::future::pending;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::task::Wake;
 use std::time::Instant;
 
 use guard_engine::{Command, ServerEnd};
-use guard_verdict::lock;
 use log::warn;
+use parking_lot::Mutex;
 use socket2::Socket;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -59,8 +59,8 @@ pub(super) fn run(
                         }
                     }
                     Order::Visit(visit) => {
-                        for bell in lock(&bells).iter().filter_map(Weak::upgrade) {
-                            lock(&bell.visits).push(visit.clone());
+                        for bell in bells.lock().iter().filter_map(Weak::upgrade) {
+                            bell.visits.lock().push(visit.clone());
                             bell.wake();
                         }
                     }
@@ -77,7 +77,7 @@ async fn accept(listener: AsyncFd<Arc<Socket>>, shared: Shared, route: Route, be
         match listener.async_io(Interest::READABLE, |listener| listener.accept4(flags)).await {
             Ok((socket, _)) => {
                 if let Some(connection) = Connection::new(&shared, &route, socket) {
-                    let mut bells = lock(&bells);
+                    let mut bells = bells.lock();
                     if bells.len() == bells.capacity() {
                         bells.retain(|bell| bell.strong_count() > 0);
                         let live = bells.len();
@@ -172,7 +172,7 @@ impl Connection {
 
     fn on_bell(&mut self) {
         self.session.handle_wake(Instant::now());
-        std::mem::take(&mut *lock(&self.bell.visits))
+        std::mem::take(&mut *self.bell.visits.lock())
             .iter()
             .for_each(|visit| self.session.visit(&**visit));
     }

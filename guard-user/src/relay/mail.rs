@@ -1,10 +1,10 @@
 //! How the daemon tells a relay thread what to do.
 
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 use std::task::Waker;
 
 use guard_engine::Session;
-use guard_verdict::lock;
+use parking_lot::Mutex;
 use socket2::Socket;
 
 use super::Route;
@@ -26,11 +26,11 @@ pub(super) struct Mailbox(Arc<Mutex<Vec<Order>>>);
 
 impl Mailbox {
     pub(super) fn post(&self, order: Order, waker: &Waker) {
-        lock(&self.0).push(order);
+        self.0.lock().push(order);
         waker.wake_by_ref();
     }
 
     pub(super) fn take(&self) -> Vec<Order> {
-        std::mem::take(&mut lock(&self.0))
+        std::mem::take(&mut self.0.lock())
     }
 }

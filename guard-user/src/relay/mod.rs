@@ -14,7 +14,7 @@ use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 use std::task::Waker;
 use std::thread;
 use std::time::Duration;
@@ -23,6 +23,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use clap::{Args, ValueEnum};
 use guard_engine::{Host, Session};
 use log::{error, info, warn};
+use parking_lot::Mutex;
 use socket2::Socket;
 
 pub(crate) use self::certificates::{Certificates, provider, roots};

@@ -6,7 +6,6 @@ use std::task::Waker;
 use std::time::Instant;
 
 use guard_engine::{Allowance, Command, Record, ServerEnd, Session};
-use guard_verdict::lock;
 
 use super::Shared;
 use super::sockets::Client;
@@ -27,7 +26,7 @@ impl Wire {
         waker: Waker,
         now: Instant,
     ) -> Option<Self> {
-        let tls = lock(&shared.certificates).accept(client.server_port()).ok()?;
+        let tls = shared.certificates.lock().accept(client.server_port()).ok()?;
         if tls.is_some() {
             client.allow(Allowance::first(&shared.host.policy()).with_overhead());
         }

@@ -1,16 +1,16 @@
 //! The daemon's side of one connection to a scorer.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use guard_engine::check::{self, Subject, Turn, Verdict};
 use guard_engine::{Policy, VerdictSettings};
-use guard_verdict::lock;
 use guard_verdict::proto::request::Kind;
 use guard_verdict::proto::{self, Answer, Question, Request};
 use log::warn;
+use parking_lot::Mutex;
 
 use super::line::Line;
 use crate::metrics::Metrics;
@@ -55,28 +55,28 @@ impl Client {
     }
 
     pub(super) fn attach(&self, line: Line, capacity: usize) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         (state.line, state.capacity) = (Some(line), capacity);
         state.revision.clear();
     }
 
     /// Every open inquiry ends in an error.
     pub(super) fn detach(&self) {
-        lock(&self.state).detach();
+        self.state.lock().detach();
     }
 
     /// Inquiries with a question open.
     pub(super) fn waiting(&self) -> usize {
-        lock(&self.state).inquiries.values().filter(|entry| !entry.asked.is_empty()).count()
+        self.state.lock().inquiries.values().filter(|entry| !entry.asked.is_empty()).count()
     }
 
     pub(super) fn is_attached(&self) -> bool {
-        lock(&self.state).line.is_some()
+        self.state.lock().line.is_some()
     }
 
     /// Takes what has come through the ring.
     pub(super) fn pump(&self) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let Some(Line::Ring(endpoint)) = &mut state.line else { return };
         match endpoint.receive() {
             Ok(answers) => {
@@ -90,7 +90,7 @@ impl Client {
     }
 
     pub(super) fn receive(&self, answer: Answer) {
-        lock(&self.state).receive(answer, &self.metrics);
+        self.state.lock().receive(answer, &self.metrics);
     }
 
     pub(super) fn open(
@@ -99,7 +99,7 @@ impl Client {
         turns: &[Turn],
         waker: &Waker,
     ) -> Option<Box<dyn check::Inquiry>> {
-        let (settings, mut state) = (policy.verdict()?, lock(&self.state));
+        let (settings, mut state) = (policy.verdict()?, self.state.lock());
         if state.line.as_ref()?.is_backed_up() {
             return None;
         }
@@ -201,7 +201,7 @@ impl State {
 impl Inquiry {
     /// `length` is that of the whole text.
     fn ask(&self, question: Question, length: usize) {
-        let mut state = lock(&self.client.state);
+        let mut state = self.client.state.lock();
         if let Some(entry) = state.inquiries.get_mut(&self.id) {
             entry.wants_intents = question.wants_intent;
             entry.asked.push_back((question.text, length, Instant::now()));
@@ -229,13 +229,13 @@ impl check::Inquiry for Inquiry {
     }
 
     fn poll(&mut self) -> Option<(Subject, Verdict)> {
-        lock(&self.client.state).inquiries.get_mut(&self.id)?.answers.pop_front()
+        self.client.state.lock().inquiries.get_mut(&self.id)?.answers.pop_front()
     }
 }
 
 impl Drop for Inquiry {
     fn drop(&mut self) {
-        let mut state = lock(&self.client.state);
+        let mut state = self.client.state.lock();
         state.send(self.id, Kind::Close(true));
         state.inquiries.remove(&self.id);
         self.client.metrics.verdict_open.dec();

@@ -2,9 +2,10 @@
 
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::task::{Wake, Waker};
 
+use parking_lot::Mutex;
 use socket2::Socket;
 
 pub(super) struct Wakeups {
@@ -31,13 +32,13 @@ impl Wakeups {
 
     /// A connection may have ended, or its number have been reused, since it was woken.
     pub(super) fn take(&self) -> Vec<usize> {
-        std::mem::take(&mut self.connections.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut self.connections.lock())
     }
 }
 
 impl Wake for Connection {
     fn wake(self: Arc<Self>) {
-        let mut connections = self.0.connections.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut connections = self.0.connections.lock();
         connections.push(self.1);
         if connections.len() == 1 {
             let _is_ringing_already = (&self.0.bell).write(b"!");
