@@ -58,6 +58,9 @@ fn equipped_tests() -> Result<Command> {
         );
     }
     tools::system("curl", "curl")?;
+    if let Some(daemon) = tools::released_daemon()? {
+        tests.env("STREAMGUARD_TEST_RELEASED", daemon);
+    }
     if find("apt-get").is_some() {
         tests.env("STREAMGUARD_TEST_PROMTOOL", tools::promtool()?);
     }

@@ -5,9 +5,9 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
-use crate::shell::{Run, cargo, find};
+use crate::shell::{Run, cargo, find, target};
 
 /// The source of `core`, which the BPF target is built from.
 pub(crate) fn rust_source() -> Result<PathBuf> {
@@ -60,6 +60,36 @@ pub(crate) fn cargo_tool(name: &str, version: &str) -> Result<PathBuf> {
             .run()
     })?;
     Ok(folder.join("bin").join(name))
+}
+
+/// The daemon of the last release, or `None` if git's history does not reach back to it.
+pub(crate) fn released_daemon() -> Result<Option<PathBuf>> {
+    if Command::new("git").args(["cat-file", "-e", RELEASED_COMMIT]).run().is_err() {
+        return Ok(None);
+    }
+    let folder = install(&format!("release-{RELEASED_COMMIT}"), |folder| {
+        let source = folder.join("source");
+        fs::create_dir_all(&source)?;
+        let archive = source.join("source.tar");
+        Command::new("git").args(["archive", RELEASED_COMMIT, "--output"]).arg(&archive).run()?;
+        Command::new("tar").arg("-xf").arg(&archive).current_dir(&source).run()?;
+        // The build shares this checkout's dependencies. With the same version, its crates would
+        // also take the place of this checkout's.
+        let manifest = fs::read_to_string(source.join("Cargo.toml"))?;
+        let version = format!("\nversion = \"{RELEASED_VERSION}");
+        ensure!(manifest.contains(&version), "the release is not {RELEASED_VERSION}");
+        let manifest = manifest.replacen(&version, &format!("{version}+released"), 1);
+        fs::write(source.join("Cargo.toml"), manifest)?;
+        // The whole workspace is named so that the dependencies get the same features.
+        cargo("build --workspace --bin streamguard --target-dir target")
+            .args(["--config", "profile.dev.package.guard-engine.opt-level=0"])
+            .env("CARGO_BUILD_BUILD_DIR", target())
+            .current_dir(&source)
+            .run()?;
+        fs::copy(source.join("target/debug/streamguard"), folder.join("streamguard"))?;
+        Ok(fs::remove_dir_all(source)?)
+    })?;
+    Ok(Some(folder.join("streamguard")))
 }
 
 /// A root file system of Debian 12.
@@ -248,4 +278,6 @@ pub(crate) fn install(name: &str, steps: impl FnOnce(&Path) -> Result<()>) -> Re
     Ok(folder)
 }
 
+const RELEASED_COMMIT: &str = "2a0dbce";
+const RELEASED_VERSION: &str = "0.1.0";
 const BPF_LINKER: &str = "0.13.0";
