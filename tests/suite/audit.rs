@@ -12,6 +12,7 @@ use guard_tests::netns::has_root;
 use guard_tests::service::Service;
 use guard_tests::upstream::Upstream;
 use guard_tests::{chat, eventually, http, tool};
+use rustix::process::Signal;
 
 use crate::control::proxy;
 
@@ -85,6 +86,44 @@ fn the_chain_runs_across_rotations_and_restarts_and_shows_any_damage() {
     fs::write(&files[3], "").unwrap();
     proxy(&service, "auto", &server).stop();
     assert!(service.cli("audit verify").1.contains("have been removed"));
+}
+
+#[test]
+fn the_follower_and_the_chain_survive_copytruncate() {
+    let service = Service::new("");
+    let server = server();
+    let guard = proxy(&service, "auto", &server);
+    let current = service.path("state/audit.jsonl");
+    let output = fs::File::create(service.path("followed")).unwrap();
+    let follower =
+        Process(service.command("audit --follow --json").stdout(output).spawn().unwrap());
+    let mut copied = String::new();
+    let has_all = |copied: &str| {
+        let all = copied.to_owned() + &fs::read_to_string(&current).unwrap();
+        fs::read_to_string(service.path("followed")).unwrap() == all
+    };
+    // The follower is frozen meanwhile, so the file may be longer than before when it looks again.
+    for (copy, before, after) in
+        [("state/audit.jsonl.1", 2, 5), ("elsewhere", 0, 1), ("elsewhere", 0, 3)]
+    {
+        ask(&service, &guard);
+        eventually("it has followed", || has_all(&copied));
+        follower.signal(Signal::STOP);
+        for _ in 0..before {
+            ask(&service, &guard);
+        }
+        fs::copy(&current, service.path(copy)).unwrap();
+        copied += &fs::read_to_string(&current).unwrap();
+        fs::write(&current, "").unwrap();
+        for _ in 0..after {
+            ask(&service, &guard);
+        }
+        follower.signal(Signal::CONT);
+    }
+    eventually("it has followed", || has_all(&copied));
+    guard.stop();
+    fs::write(&current, copied + &fs::read_to_string(&current).unwrap()).unwrap();
+    service.ok("audit verify");
 }
 
 #[test]

@@ -1,9 +1,9 @@
 //! Reads the log's lines, from the oldest file to the one that is being written.
 
 use std::collections::VecDeque;
-use std::fs::File;
-use std::io::{self, BufRead, BufReader};
-use std::os::unix::fs::MetadataExt;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -18,6 +18,10 @@ pub(super) struct Reader {
     known: u64,
     line: Vec<u8>,
     number: usize,
+    /// The last whole line of the first file, and where it begins. A line has its own hash, so
+    /// only that file and its copies have it there.
+    last_line: Vec<u8>,
+    last_offset: u64,
 }
 
 impl Reader {
@@ -30,6 +34,8 @@ impl Reader {
             known: 0,
             line: Vec::new(),
             number: 0,
+            last_line: Vec::new(),
+            last_offset: 0,
         };
         let opened = reader
             .look()
@@ -45,14 +51,20 @@ impl Reader {
         loop {
             let is_last = self.files.len() == 1;
             let Some((_, file)) = self.files.front_mut() else { return Ok(None) };
+            let reads_file = !file.buffer().contains(&b'\n');
             file.read_until(b'\n', &mut self.line)?;
+            if reads_file && self.follow_truncation()? {
+                continue;
+            }
             if self.line.ends_with(b"\n") || !(is_last || self.line.is_empty()) {
                 self.number += 1;
+                self.last_offset += self.last_line.len() as u64;
+                self.last_line.clone_from(&self.line);
                 return Ok(Some(std::mem::take(&mut self.line)));
             }
             if !is_last {
                 self.files.pop_front();
-                self.number = 0;
+                self.start_file();
             } else if !self.look()? {
                 return Ok(None);
             }
@@ -67,6 +79,40 @@ impl Reader {
 
     pub(super) fn has_partial_line(&self) -> bool {
         !self.line.is_empty()
+    }
+
+    fn start_file(&mut self) {
+        self.line.clear();
+        self.last_line.clear();
+        self.last_offset = 0;
+        self.number = 0;
+    }
+
+    fn has_last_line(&self, file: &File) -> bool {
+        let mut line = vec![0; self.last_line.len()];
+        file.read_exact_at(&mut line, self.last_offset).is_ok() && line == self.last_line
+    }
+
+    /// Returns whether the file has been emptied in place, as by logrotate's `copytruncate`. It may
+    /// have grown again since. Reading goes on in the copy, if that lies beside it.
+    fn follow_truncation(&mut self) -> io::Result<bool> {
+        if self.has_last_line(self.files[0].1.get_ref()) {
+            return Ok(false);
+        }
+        self.files[0].1.rewind()?;
+        for entry in fs::read_dir(&self.state)?.flatten() {
+            if entry.file_name().to_string_lossy().starts_with(CURRENT)
+                && let Ok(mut copy) = File::open(entry.path())
+                && self.has_last_line(&copy)
+            {
+                copy.seek(SeekFrom::Start(self.last_offset + self.last_line.len() as u64))?;
+                self.files.push_front((entry.path(), BufReader::new(copy)));
+                self.line.clear();
+                return Ok(true);
+            }
+        }
+        self.start_file();
+        Ok(true)
     }
 
     /// Opens the files that are new, and returns whether there were any.
