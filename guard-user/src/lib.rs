@@ -4,10 +4,12 @@
 
 mod audit;
 mod cli;
+mod clock;
 mod control;
 mod daemon;
 mod demo;
 mod kernel;
+mod logging;
 mod metrics;
 mod plain;
 mod relay;

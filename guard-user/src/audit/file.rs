@@ -20,7 +20,7 @@ pub(super) struct Log {
 }
 
 /// It stays on the thread that has made it.
-pub(super) struct Writer(Option<tokio_uring::Runtime>);
+pub(super) struct Appender(Option<tokio_uring::Runtime>);
 
 impl Log {
     pub(super) fn open(state: &Path) -> io::Result<Self> {
@@ -45,10 +45,10 @@ impl Log {
         &mut self,
         objects: &[String],
         settings: &AuditSettings,
-        writer: &Writer,
+        appender: &Appender,
     ) -> io::Result<String> {
         self.head_file.lock()?;
-        let lines = self.append_locked(objects, settings, writer);
+        let lines = self.append_locked(objects, settings, appender);
         self.head_file.unlock().and(lines)
     }
 
@@ -62,7 +62,7 @@ impl Log {
         &mut self,
         objects: &[String],
         settings: &AuditSettings,
-        writer: &Writer,
+        appender: &Appender,
     ) -> io::Result<String> {
         let mut file = self.current()?;
         if place(&file)? != self.left_at {
@@ -75,8 +75,12 @@ impl Log {
         }
         let (mut head, mut lines, (_, length)) = (self.head.clone(), String::new(), place(&file)?);
         objects.iter().for_each(|object| head.seal(object, &mut lines));
-        if let Err(error) = writer.append(&file, &lines, length) {
-            return file.set_len(length).and(Err(error));
+        if let Err(error) = appender.append(&file, &lines, length) {
+            // A file that logrotate has emptied meanwhile must not be filled up with zeros.
+            if place(&file)?.1 > length {
+                file.set_len(length)?;
+            }
+            return Err(error);
         }
         (self.head, self.left_at, self.unsynced) = (head, place(&file)?, Some(file));
         // The log's own end makes up for a head that is behind.
@@ -89,7 +93,9 @@ impl Log {
         let (_, length) = place(file)?;
         let mut end = vec![0; length.min(1 << 20) as usize];
         let start = length - end.len() as u64;
-        file.read_exact_at(&mut end, start)?;
+        // It may be emptied at any moment, by logrotate's `copytruncate`.
+        let read = file.read_at(&mut end, start)?;
+        end.truncate(read);
         if let Some(head) = Head::read(&self.state).filter(|head| head.seq >= self.head.seq) {
             self.head = head;
         }
@@ -131,7 +137,7 @@ impl Log {
     }
 }
 
-impl Writer {
+impl Appender {
     /// Where io_uring is not allowed, it writes as any program does.
     pub(super) fn new() -> Self {
         Self(tokio_uring::Runtime::new(&tokio_uring::builder()).ok())

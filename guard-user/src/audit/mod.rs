@@ -1,13 +1,15 @@
 //! The audit log: a record a line, written off the relay threads.
 
+mod backlog;
 pub(crate) mod chain;
 mod file;
 pub(crate) mod syslog;
+mod writer;
 
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use guard_engine::{Host, Record};
@@ -16,14 +18,17 @@ use log::{error, info};
 use serde::Serialize;
 use serde_json::json;
 
-use self::file::{Log, Writer};
-use self::syslog::Forwarder;
+use self::backlog::Backlog;
+use self::file::Log;
+use self::writer::AuditWriter;
 use crate::metrics::Metrics;
 
 /// Takes records from any thread, and never blocks it.
 #[derive(Clone)]
 pub(crate) struct Audit {
-    queue: mpsc::SyncSender<Message>,
+    /// The backlog keeps it bounded.
+    queue: mpsc::Sender<Message>,
+    backlog: Arc<Backlog>,
     pub(crate) metrics: Arc<Metrics>,
 }
 
@@ -38,7 +43,11 @@ pub(crate) struct Operator {
 enum Message {
     Record(Timestamp, Box<Record>),
     Event(String),
-    Finish(mpsc::Sender<()>),
+    /// The writer drops `done` when it has ended.
+    Finish {
+        syslog_timeout: Duration,
+        done: mpsc::Sender<()>,
+    },
 }
 
 #[derive(Serialize)]
@@ -49,27 +58,11 @@ struct Line<T> {
     rest: T,
 }
 
-/// What the log's thread works with.
-struct Scribe {
-    log: Option<Log>,
-    writer: Writer,
-    forwarder: Option<Forwarder>,
-    host: Arc<Host>,
-    metrics: Arc<Metrics>,
-    pending: Vec<String>,
-    /// How many dropped records the log has been told of.
-    reported: u64,
-    has_failed: bool,
-}
-
 impl Operator {
     /// `process` is its name under `/proc`.
     pub(crate) fn of(uid: u32, process: &str) -> Self {
-        let login = std::fs::read_to_string(format!("/proc/{process}/loginuid")).ok();
-        Self {
-            uid,
-            login_uid: login.and_then(|own| own.parse().ok()).filter(|own| *own != u32::MAX),
-        }
+        let text = std::fs::read_to_string(format!("/proc/{process}/loginuid")).unwrap_or_default();
+        Self { uid, login_uid: text.parse().ok().filter(|&login_uid| login_uid != u32::MAX) }
     }
 }
 
@@ -80,122 +73,66 @@ impl Audit {
         host: Arc<Host>,
         metrics: Arc<Metrics>,
     ) -> Result<Self> {
-        let open = |state| {
+        let open = |state: &Path| {
             Log::open(state)
-                .with_context(|| format!("cannot write the audit log in {}", Path::display(state)))
+                .with_context(|| format!("cannot write the audit log in {}", state.display()))
         };
-        let (log, (queue, messages)) = (state.map(open).transpose()?, mpsc::sync_channel(QUEUE));
-        let audit = Self { queue, metrics: metrics.clone() };
-        thread::Builder::new().name("audit".into()).spawn(move || {
-            let (writer, pending) = (Writer::new(), Vec::new());
-            Scribe {
-                log,
-                writer,
-                forwarder: None,
-                host,
-                metrics,
-                pending,
-                reported: 0,
-                has_failed: false,
-            }
-            .run(&messages);
-        })?;
+        let log = state.map(open).transpose()?;
+        let (queue, messages) = mpsc::channel();
+        let backlog = Arc::new(Backlog::new(host.clone()));
+        let audit = Self { queue, backlog: backlog.clone(), metrics: metrics.clone() };
+        thread::Builder::new()
+            .name("audit".into())
+            .spawn(move || AuditWriter::new(log, host, backlog, metrics).run(&messages))?;
         Ok(audit)
     }
 
+    /// The record is counted here, so that the metrics do not depend on the disk.
     pub(crate) fn add(&self, record: Record) {
+        self.metrics.count(&record);
         let now = Timestamp::now();
         let began = now.checked_sub(record.duration()).unwrap_or(now);
-        self.post(Message::Record(began, Box::new(record)));
+        let has_released = record.outcome() != "withheld";
+        self.post(Message::Record(began, Box::new(record)), has_released);
     }
 
-    /// Something that the daemon or an operator has done.
+    /// Records something that the daemon or an operator has done.
     pub(crate) fn event(&self, name: &str, operator: Option<Operator>, detail: &str) {
-        self.post(Message::Event(event(name, operator, detail)));
+        self.post(Message::Event(event(name, operator, detail)), true);
     }
 
-    /// Waits a little for what has been added to be written and sent.
-    pub(crate) fn finish(&self) {
-        let (written, wait) = mpsc::channel();
-        if self.queue.try_send(Message::Finish(written)).is_ok() {
-            let _disk_is_stuck = wait.recv_timeout(Duration::from_secs(3));
+    /// Logs and records how an action has ended.
+    pub(crate) fn action(&self, name: &str, operator: Option<Operator>, result: &Result<String>) {
+        match result {
+            Ok(message) => info!("{message}"),
+            Err(error) => error!("{error:#}"),
+        }
+        // A policy's error goes on with the line that it is about, which may hold a secret.
+        let detail = result.as_ref().map_or_else(|error| format!("failed: {error}"), Clone::clone);
+        self.event(name, operator, detail.lines().next().unwrap_or_default());
+    }
+
+    /// Call this regularly, since a writer that has stalled cannot say so itself.
+    pub(crate) fn check_writer(&self) {
+        self.backlog.review();
+    }
+
+    /// Waits a little for what has been added to be written and sent, and counts what is not.
+    pub(crate) fn finish(&self, syslog_timeout: Duration) {
+        let (done, ended) = mpsc::channel();
+        let _writer_is_gone = self.queue.send(Message::Finish { syslog_timeout, done });
+        let _either_way = ended.recv_timeout(syslog_timeout + EXIT_TIMEOUT);
+        let unwritten = self.backlog.len();
+        if unwritten > 0 {
+            self.metrics.counts.lock().audit_dropped += unwritten as u64;
+            error!("{unwritten} records could not be written to the audit log");
         }
     }
 
-    fn post(&self, message: Message) {
-        if self.queue.try_send(message).is_err() {
-            self.metrics.audit_dropped.inc();
+    fn post(&self, message: Message, is_essential: bool) {
+        if !self.backlog.reserve(is_essential) || self.queue.send(message).is_err() {
+            self.metrics.counts.lock().audit_dropped += 1;
         }
-    }
-}
-
-impl Scribe {
-    fn run(mut self, messages: &mpsc::Receiver<Message>) {
-        let (mut synced_at, mut finish) = (Instant::now(), None);
-        while finish.is_none() {
-            let first = match messages.recv_timeout(SYNC.saturating_sub(synced_at.elapsed())) {
-                Err(mpsc::RecvTimeoutError::Disconnected) => return,
-                first => first.ok(),
-            };
-            for message in first.into_iter().chain(messages.try_iter().take(QUEUE)) {
-                match message {
-                    Message::Record(time, record) => {
-                        self.metrics.count(&record);
-                        self.pending.push(object(time, &record));
-                    }
-                    Message::Event(object) => self.pending.push(object),
-                    Message::Finish(written) => finish = Some(written),
-                }
-            }
-            self.write();
-            if synced_at.elapsed() >= SYNC || finish.is_some() {
-                self.log
-                    .iter_mut()
-                    .filter_map(|log| log.sync().err())
-                    .for_each(|error| error!("cannot sync the audit log: {error}"));
-                synced_at = Instant::now();
-            }
-            // Under load, a relay thread then seldom has to wake this one.
-            thread::sleep(BATCH);
-        }
-        self.forwarder.into_iter().for_each(Forwarder::finish);
-    }
-
-    fn write(&mut self) {
-        let (policy, dropped) = (self.host.policy(), self.metrics.audit_dropped.get());
-        let (settings, records) = (&policy.service().audit, self.pending.len());
-        let Some(log) = &mut self.log else { return self.pending.clear() };
-        if self.forwarder.as_ref().map(|own| &own.settings) != settings.syslog.as_ref() {
-            self.forwarder =
-                settings.syslog.as_ref().and_then(|own| Forwarder::start(own, &self.metrics).ok());
-        }
-        if dropped > self.reported {
-            self.pending.push(event(
-                "lost",
-                None,
-                &format!("{} records could not be written", dropped - self.reported),
-            ));
-        }
-        if self.pending.is_empty() {
-            return;
-        }
-        let written = log.append(&self.pending, settings, &self.writer);
-        match (&written, std::mem::replace(&mut self.has_failed, written.is_err())) {
-            (Err(cause), false) => error!("cannot write the audit log: {cause}"),
-            (Ok(_), true) => info!("the audit log is written again"),
-            _ => {}
-        }
-        self.host.set_unrecorded(self.has_failed && settings.refuses_when_full);
-        let Ok(lines) = written else {
-            // The requests that were let in must still be recorded.
-            self.pending.truncate(if settings.refuses_when_full { records.min(QUEUE) } else { 0 });
-            self.metrics.audit_dropped.inc_by((records - self.pending.len()) as u64);
-            return;
-        };
-        self.forwarder
-            .iter()
-            .for_each(|forwarder| lines.lines().for_each(|line| forwarder.send(line)));
-        (self.pending, self.reported) = (Vec::new(), dropped);
     }
 }
 
@@ -209,6 +146,6 @@ fn object(time: Timestamp, rest: &impl Serialize) -> String {
 }
 
 const VERSION: u32 = 1;
-const QUEUE: usize = 16_384;
-const BATCH: Duration = Duration::from_millis(10);
-const SYNC: Duration = Duration::from_secs(1);
+/// How many records may wait for the disk, and how many for syslog.
+const MAX_WAITING: usize = 16_384;
+const EXIT_TIMEOUT: Duration = Duration::from_secs(3);

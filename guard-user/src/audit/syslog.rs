@@ -2,9 +2,10 @@
 
 use std::io::{self, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use guard_engine::Syslog;
@@ -15,14 +16,18 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use crate::metrics::Metrics;
 use crate::relay::{provider, roots};
 
-/// Its thread ends when this is dropped.
+/// When this is dropped, its thread sends what it can without a retry, and counts the rest.
 pub(super) struct Forwarder {
     pub(super) settings: Syslog,
     queue: mpsc::SyncSender<String>,
-    /// Says that all has been sent.
-    drained: mpsc::Receiver<()>,
+    progress: Arc<Progress>,
+}
+
+struct Progress {
+    /// The lines that are queued or being sent.
+    waiting: AtomicU64,
+    is_wanted: AtomicBool,
     metrics: Arc<Metrics>,
-    wanted: Arc<()>,
 }
 
 trait Stream: Read + Write {}
@@ -36,37 +41,64 @@ struct Connection {
 
 impl Forwarder {
     pub(super) fn start(settings: &Syslog, metrics: &Arc<Metrics>) -> io::Result<Self> {
-        let ((queue, lines), (sending, drained), wanted) =
-            (mpsc::sync_channel(super::QUEUE), mpsc::channel(), Arc::new(()));
-        let (own, is_wanted, counted) =
-            (settings.clone(), Arc::downgrade(&wanted), metrics.clone());
+        let (queue, lines) = mpsc::sync_channel(super::MAX_WAITING);
+        let progress = Arc::new(Progress {
+            waiting: AtomicU64::new(0),
+            is_wanted: AtomicBool::new(true),
+            metrics: metrics.clone(),
+        });
+        let forwarder = Self { settings: settings.clone(), queue, progress: progress.clone() };
+        let settings = settings.clone();
         thread::Builder::new().name("syslog".into()).spawn(move || {
-            forward(&own, &lines, || is_wanted.strong_count() > 0);
-            counted.syslog_dropped.inc_by(lines.try_iter().count() as u64);
-            drop::<mpsc::Sender<()>>(sending);
+            forward(&settings, &lines, &progress);
+            progress.give_up();
         })?;
-        Ok(Self { settings: settings.clone(), queue, drained, metrics: metrics.clone(), wanted })
+        Ok(forwarder)
     }
 
     pub(super) fn send(&self, line: &str) {
+        self.progress.waiting.fetch_add(1, Ordering::Relaxed);
         if self.queue.try_send(line.to_owned()).is_err() {
-            self.metrics.syslog_dropped.inc();
+            self.progress.settle_one();
+            self.progress.metrics.counts.lock().syslog_dropped += 1;
         }
     }
 
-    /// Waits a little for what is queued.
-    pub(super) fn finish(self) {
-        drop((self.queue, self.wanted));
-        let _either_way = self.drained.recv_timeout(Duration::from_secs(1));
+    /// Waits for what is queued, and counts what is left then as dropped.
+    pub(super) fn finish(self, timeout: Duration) {
+        let start = Instant::now();
+        while self.progress.waiting.load(Ordering::Relaxed) > 0 && start.elapsed() < timeout {
+            thread::sleep(Duration::from_millis(5));
+        }
+        self.progress.give_up();
     }
 }
 
-fn forward(settings: &Syslog, lines: &mpsc::Receiver<String>, is_wanted: impl Fn() -> bool) {
-    let (mut connection, mut has_failed, name) = (None::<Connection>, false, &settings.host);
+impl Drop for Forwarder {
+    fn drop(&mut self) {
+        self.progress.is_wanted.store(false, Ordering::Relaxed);
+    }
+}
+
+impl Progress {
+    fn settle_one(&self) {
+        let less = |waiting: u64| waiting.checked_sub(1);
+        let _was_given_up = self.waiting.fetch_update(Ordering::Relaxed, Ordering::Relaxed, less);
+    }
+
+    fn give_up(&self) {
+        self.metrics.counts.lock().syslog_dropped += self.waiting.swap(0, Ordering::Relaxed);
+    }
+}
+
+fn forward(settings: &Syslog, lines: &mpsc::Receiver<String>, progress: &Progress) {
+    let mut connection = None::<Connection>;
+    let mut has_failed = false;
+    let name = &settings.host;
     let host = rustix::system::uname()
         .nodename()
         .to_string_lossy()
-        .replace(|c: char| !c.is_ascii_graphic(), "_");
+        .replace(|character: char| !character.is_ascii_graphic(), "_");
     for line in lines {
         // The facility is "log audit", and the severity "informational".
         let message = format!(
@@ -88,11 +120,12 @@ fn forward(settings: &Syslog, lines: &mpsc::Receiver<String>, is_wanted: impl Fn
             if !std::mem::replace(&mut has_failed, true) {
                 warn!("cannot send the audit log to {name}: {error:#}");
             }
-            if !is_wanted() {
+            if !progress.is_wanted.load(Ordering::Relaxed) {
                 return;
             }
             thread::sleep(Duration::from_millis(500));
         }
+        progress.settle_one();
         if std::mem::take(&mut has_failed) {
             info!("the audit log reaches {name} again");
         }

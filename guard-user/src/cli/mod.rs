@@ -21,6 +21,7 @@ use clap::{Args, Parser, Subcommand, value_parser};
 
 use crate::control::client::NotRunning;
 use crate::daemon::{self, Duty, Plan, Source};
+use crate::logging::{self, LogQueue};
 use crate::{demo, relay};
 
 /// Masks secrets in the token streams of an LLM inference server, with no change to the server or
@@ -103,25 +104,29 @@ struct Format {
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let level = if matches!(cli.command, Command::Demo) { "error" } else { "info" };
-    let filter = env_logger::Env::new().filter_or("STREAMGUARD_LOG", level);
-    let mut logger = env_logger::Builder::from_env(filter);
-    if writes_to_journal() {
-        // It has its own clock, and reads a line's priority from its start.
-        logger.format(|out, record| {
-            let priority = [3, 4, 6, 7, 7][record.level() as usize - 1];
-            record.args().to_string().lines().try_for_each(|line| {
-                io::Write::write_fmt(out, format_args!("<{priority}>{line}\n"))
-            })
-        });
+    let is_daemon = matches!(cli.command, Command::Run { .. } | Command::Proxy { .. });
+    let queue = if is_daemon { LogQueue::start().ok() } else { None };
+    logging::init(level, queue.clone());
+    let code = match cli.command.run(cli.state_dir) {
+        Ok(code) => code,
+        Err(error) => report(&error, queue.as_ref()),
+    };
+    if let Some(queue) = queue {
+        queue.finish();
     }
-    logger.format_target(false).init();
-    cli.command.run(cli.state_dir).unwrap_or_else(|error| {
-        if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) {
-            return ExitCode::SUCCESS;
-        }
-        eprintln!("streamguard: {error:#}");
-        ExitCode::from(if error.is::<NotRunning>() { 4 } else { 1 })
-    })
+    code
+}
+
+fn report(error: &anyhow::Error, queue: Option<&LogQueue>) -> ExitCode {
+    if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    let line = format!("streamguard: {error:#}\n");
+    match queue {
+        Some(queue) => queue.push(line.into_bytes()),
+        None => eprint!("{line}"),
+    }
+    ExitCode::from(if error.is::<NotRunning>() { 4 } else { 1 })
 }
 
 impl Command {
@@ -178,13 +183,6 @@ fn own_state() -> Option<PathBuf> {
 /// The service's, if there is one.
 fn daemons_state() -> PathBuf {
     own_state().filter(|_| !Path::new(SERVICE_STATE).exists()).unwrap_or(SERVICE_STATE.into())
-}
-
-/// Children inherit the variable, so it is compared with the stream itself.
-fn writes_to_journal() -> bool {
-    let own =
-        rustix::fs::fstat(io::stderr()).map(|stat| format!("{}:{}", stat.st_dev, stat.st_ino));
-    own.is_ok_and(|own| env::var("JOURNAL_STREAM") == Ok(own))
 }
 
 fn address(text: &str) -> Result<SocketAddr> {

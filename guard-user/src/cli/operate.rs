@@ -9,7 +9,7 @@ use clap::Subcommand;
 
 use super::{Format, table};
 use crate::control::client::{Client, NotRunning};
-use crate::control::proto::{Ban, DaemonStatus, Empty, Hold, Id, Port, Stream};
+use crate::control::proto::{Ban, DaemonStatus, DrainingProcess, Empty, Hold, Id, Port, Stream};
 use crate::kernel::Pins;
 
 #[derive(Subcommand)]
@@ -168,6 +168,15 @@ pub(super) fn status(status: &DaemonStatus, format: Format) -> Result<ExitCode> 
                 "records dropped: {} from the log, {} from syslog",
                 status.audit_dropped, status.syslog_dropped
             )?;
+        }
+        if status.log_dropped > 0 {
+            writeln!(out, "lines dropped from standard error: {}", status.log_dropped)?;
+        }
+        for DrainingProcess { pid, open_streams, reachable, detail, .. } in &status.draining {
+            let streams =
+                if *reachable { format!(" with {open_streams} streams") } else { String::new() };
+            let separator = if detail.is_empty() { "" } else { ": " };
+            writeln!(out, "process {pid} is draining{streams}{separator}{detail}")?;
         }
         writeln!(out)?;
         let row = |own: &Port| {

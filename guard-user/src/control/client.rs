@@ -1,6 +1,6 @@
 //! The CLI's side of the control socket.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -11,7 +11,7 @@ use tonic::transport::Channel;
 use tonic::{Response, Status};
 
 use super::proto::control_client::ControlClient;
-use super::{SOCKET, shortened};
+use super::socket::{self, ShortPath};
 
 pub(crate) struct Client {
     runtime: Runtime,
@@ -23,19 +23,23 @@ pub(crate) struct NotRunning(PathBuf);
 
 impl Client {
     pub(crate) fn connect(state: &Path) -> Result<Self> {
-        let probe = shortened(state, SOCKET)
-            .and_then(|(folder, path)| UnixStream::connect(&path).map(|_| (folder, path)));
-        let (_folder, path) = probe.map_err(|error| match error.kind() {
+        let path = socket::control(state);
+        let probe = || {
+            let short = ShortPath::of(&path)?;
+            UnixStream::connect(&short.path)?;
+            io::Result::Ok(short)
+        };
+        let short = probe().map_err(|error| match error.kind() {
             ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
                 NotRunning(state.to_owned()).into()
             }
             _ => anyhow!(
                 "cannot open {}: {error}; use sudo, or join the group of the daemon",
-                state.join(SOCKET).display()
+                path.display()
             ),
         })?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let channel = runtime.block_on(ControlClient::connect(format!("unix://{path}")))?;
+        let channel = runtime.block_on(ControlClient::connect(short.url()))?;
         Ok(Self { runtime, channel: channel.max_decoding_message_size(usize::MAX) })
     }
 

@@ -1,46 +1,72 @@
-//! Answers Prometheus, one request at a time.
+//! Answers Prometheus.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use hyper::body::Incoming;
+use hyper::header::CONTENT_TYPE;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use super::Caller;
+use super::server::ControlService;
 
-pub(super) async fn serve(listener: TcpListener, caller: Caller) {
+pub(super) async fn serve(listener: TcpListener, service: ControlService) {
+    let mut connections = VecDeque::<JoinHandle<()>>::new();
     loop {
-        match listener.accept().await {
-            Ok((stream, _)) => drop(timeout(Duration::from_secs(2), answer(stream, &caller)).await),
-            Err(_) => sleep(Duration::from_millis(100)).await,
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        connections.retain(|task| !task.is_finished());
+        // The oldest makes room, so that idle connections cannot keep a scrape out.
+        if connections.len() >= MAX_CONNECTIONS
+            && let Some(oldest) = connections.pop_front()
+        {
+            oldest.abort();
+            let _is_closed = oldest.await;
         }
+        connections.push_back(tokio::spawn(serve_connection(stream, service.clone())));
     }
 }
 
-async fn answer(mut stream: TcpStream, caller: &Caller) -> Result<()> {
-    let mut head = Vec::new();
-    let is_wanted = loop {
-        ensure!(
-            stream.read_buf(&mut head).await? > 0 && head.len() < 16_384,
-            "there is no request"
+async fn serve_connection(stream: TcpStream, service: ControlService) {
+    let connection = http1::Builder::new()
+        .keep_alive(false)
+        .half_close(true)
+        .max_buf_size(MAX_HEAD_BYTES)
+        .serve_connection(
+            TokioIo::new(stream),
+            service_fn(|request| answer(request, service.clone())),
         );
-        let mut headers = [httparse::EMPTY_HEADER; 64];
-        let mut request = httparse::Request::new(&mut headers);
-        if request.parse(&head)?.is_complete() {
-            break request.method == Some("GET")
-                && request.path.and_then(|path| path.split('?').next()) == Some("/metrics");
-        }
-    };
-    let (status, kind, body) = match is_wanted {
-        true => ("200 OK", OPEN_METRICS, caller.call(|daemon| daemon.render_metrics()).await?),
-        false => ("404 Not Found", "text/plain", "The metrics are at /metrics.\n".to_owned()),
-    };
-    let reply = format!(
-        "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}",
-        body.len()
-    );
-    Ok(stream.write_all(reply.as_bytes()).await?)
+    let _client_has_failed = timeout(CONNECTION_TIMEOUT, connection).await;
 }
 
+async fn answer(
+    request: Request<Incoming>,
+    service: ControlService,
+) -> hyper::http::Result<Response<String>> {
+    let respond = |status, content_type, body| {
+        Response::builder().status(status).header(CONTENT_TYPE, content_type).body(body)
+    };
+    if request.method() != Method::GET || request.uri().path() != "/metrics" {
+        return respond(StatusCode::NOT_FOUND, TEXT, "The metrics are at /metrics.\n".to_owned());
+    }
+    match service.call_in_sync(|daemon| daemon.render_metrics()).await {
+        Ok(metrics) => respond(StatusCode::OK, OPEN_METRICS, metrics),
+        Err(error) => respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{error}\n")),
+    }
+}
+
+/// Half of the descriptors that clients cannot take.
+const MAX_CONNECTIONS: usize = 16;
+const MAX_HEAD_BYTES: usize = 16 * 1024;
+/// As long as Prometheus waits by default.
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+const TEXT: &str = "text/plain";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";

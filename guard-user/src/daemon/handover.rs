@@ -83,6 +83,15 @@ impl Inheritance {
         self.files.remove(name).unwrap_or_default()
     }
 
+    /// Each file comes with the rest of its name.
+    pub(super) fn take_prefixed(&mut self, prefix: &str) -> Vec<(String, OwnedFd)> {
+        let mut taken = Vec::new();
+        for (name, files) in self.files.extract_if(|name, _| name.starts_with(prefix)) {
+            taken.extend(files.into_iter().map(|file| (name[prefix.len()..].to_owned(), file)));
+        }
+        taken
+    }
+
     pub(super) fn listeners(&mut self, name: &str) -> Vec<Arc<Socket>> {
         self.take(name).into_iter().map(|file| Arc::new(file.into())).collect()
     }

@@ -151,7 +151,7 @@ impl Sites {
             for entry in &site.entries {
                 let state = site
                     .doubt(entry.port, &survey, &self.nat[&id].1)
-                    .unwrap_or((super::good_state(policy), String::new()));
+                    .unwrap_or((super::status::guarded_state(policy), String::new()));
                 rows.push(Port { uncapped: site.kernel.uncapped(), ..row(entry, id, state) });
             }
         }

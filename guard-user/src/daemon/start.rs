@@ -7,15 +7,18 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use guard_engine::{Host, Policy, VerdictSettings};
-use jiff::Timestamp;
+
 use log::{error, warn};
 use parking_lot::Mutex;
 
-use super::handover::{self, Inheritance};
+use super::front::PROXY;
+use super::handover::Inheritance;
+use super::predecessors::Predecessors;
 use super::sites::Sites;
 use super::state::{Saved, State};
-use super::{Daemon, Front, PROXY, Source};
-use crate::audit::{Audit, syslog};
+use super::{Daemon, Front, Source, bans, vet};
+use crate::audit::Audit;
+use crate::control;
 use crate::kernel::{self, Kernel, Namespace, Pins};
 use crate::metrics::Metrics;
 use crate::relay::{self, Certificates, Relay, Shared};
@@ -114,10 +117,16 @@ impl Plan {
             sites.attach(&policy)?;
         }
         inheritance.predecessor.as_ref().map(|peer| peer.exchange()).transpose()?;
+        let mut predecessors = Predecessors::inherit(&mut inheritance);
+        if let (Some(pid), Some(folder)) = (predecessor, folder)
+            && !control::has_draining_socket(folder, pid)
+        {
+            predecessors.add_legacy(pid);
+        }
         inheritance.decline_the_rest();
 
         if let Some(state) = &state {
-            restore_bans(&state.saved, &shared.host);
+            bans::restore(&state.saved, &shared.host);
             if let Some(since) =
                 state.last_alive().filter(|_| state.saved.has_guarded && predecessor.is_none())
             {
@@ -128,8 +137,7 @@ impl Plan {
                 shared.audit.event("gap", None, &report);
             }
         }
-        let (program, predecessor) =
-            (std::env::current_exe()?, predecessor.and_then(handover::process));
+
         let mut daemon = Daemon {
             shared,
             relay,
@@ -137,12 +145,14 @@ impl Plan {
             source: self.source,
             state,
             scrape,
-            program,
-            predecessor,
+            control: None,
+            program: std::env::current_exe()?,
+            predecessors,
             handover: inheritance.predecessor,
-            successor: None,
+            drain: None,
+            ticked_at: Instant::now(),
         };
-        daemon.listen();
+        daemon.front.listen(&daemon.relay);
         daemon.follow(&policy).map(|()| daemon)
     }
 
@@ -185,26 +195,8 @@ impl Plan {
         }
         let address =
             listeners[0].local_addr()?.as_socket().context("the listener has no address")?;
-        Ok(Front::Proxy { listeners, address, upstream })
+        Ok(Front::Proxy { sockets: listeners, address, upstream })
     }
-}
-
-/// Checks what the engine cannot, and gives the certificates.
-pub(crate) fn vet(policy: &Policy, earlier: &Certificates, is_local: bool) -> Result<Certificates> {
-    if let Some(name) =
-        policy.checks().find(|name| *name != VerdictSettings::CHECK || policy.verdict().is_none())
-    {
-        warn!("there is no check {name:?}; where it is required, every prompt is refused");
-    }
-    policy.warnings().iter().for_each(|warning| warn!("{warning}"));
-    policy
-        .service()
-        .audit
-        .syslog
-        .iter()
-        .filter(|own| own.is_tls)
-        .try_for_each(|own| syslog::config(own).map(drop))?;
-    earlier.renewed(policy, is_local)
 }
 
 /// After a boot nothing is pinned, and a daemon that cannot start must not leave the ports open.
@@ -231,7 +223,7 @@ pub(crate) fn detach(folder: &Path) -> Result<usize> {
         let mut state =
             state.context("the daemon runs; stop it first, with `systemctl stop streamguard`")?;
         let saved = Saved { shut_ports: Vec::new(), ..state.saved.clone() };
-        state.save(saved);
+        state.save(saved, Duration::MAX);
     }
     let count = Pins::new(folder).remove(|_, _| true)?;
     if count > 0 && folder.exists() {
@@ -244,7 +236,7 @@ pub(crate) fn detach(folder: &Path) -> Result<usize> {
             Some(crate::audit::Operator::of(rustix::process::getuid().as_raw(), "self")),
             "the ports are open and unguarded",
         );
-        audit.finish();
+        audit.finish(Duration::ZERO);
     }
     Ok(count)
 }
@@ -261,14 +253,4 @@ fn scrape_listener(address: SocketAddr, inheritance: &mut Inheritance) -> Option
             warn!("there are no metrics; set [metrics] listen: {address}: {error}")
         })
         .ok()
-}
-
-fn restore_bans(saved: &Saved, host: &Host) {
-    for (caller, end) in &saved.bans {
-        if let (Ok(offender), Ok(left)) =
-            (caller.parse(), u32::try_from(end - Timestamp::now().as_second()))
-        {
-            host.ban(offender, Instant::now() + Duration::from_secs(left.into()));
-        }
-    }
 }

@@ -172,9 +172,12 @@ impl Connection {
 
     fn on_bell(&mut self) {
         self.session.handle_wake(Instant::now());
-        std::mem::take(&mut *self.bell.visits.lock())
-            .iter()
-            .for_each(|visit| self.session.visit(&**visit));
+        let visits = std::mem::take(&mut *self.bell.visits.lock());
+        let is_sending = !self.near.is_idle()
+            || self.far.as_ref().is_some_and(|(far, _)| !far.is_idle() && !far.cannot_send);
+        for visit in &visits {
+            self.session.visit(visit, &self.client, is_sending);
+        }
     }
 
     fn on_client(&mut self, event: Event) {

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use socket2::Socket;
 
 use super::Route;
+use super::outgoing::Outgoing;
 
 pub(super) enum Order {
     /// Under the number of its group.
@@ -19,7 +20,7 @@ pub(super) enum Order {
 }
 
 /// Runs on every session.
-pub(super) type Visit = Arc<dyn Fn(&mut Session) + Send + Sync>;
+pub(super) type Visit = Arc<dyn Fn(&mut Session, Outgoing<'_>) + Send + Sync>;
 
 #[derive(Clone, Default)]
 pub(super) struct Mailbox(Arc<Mutex<Vec<Order>>>);

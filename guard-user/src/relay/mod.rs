@@ -4,6 +4,7 @@ mod certificates;
 pub(crate) mod descriptors;
 mod epoll;
 mod mail;
+mod outgoing;
 mod sockets;
 mod tls;
 mod uring;
@@ -17,7 +18,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 use std::task::Waker;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::{Args, ValueEnum};
@@ -28,6 +29,7 @@ use socket2::Socket;
 
 pub(crate) use self::certificates::{Certificates, provider, roots};
 use self::mail::{Mailbox, Order};
+use self::outgoing::Outgoing;
 pub(crate) use self::sockets::{Route, listen};
 use crate::audit::Audit;
 use crate::verdict::{Lane, Verdicts};
@@ -159,9 +161,34 @@ impl Relay {
         &self,
         look: impl Fn(&mut Session) -> Option<T> + Send + Sync + 'static,
     ) -> Result<Vec<T>> {
+        self.visit_connections(move |session, _| look(session))
+    }
+
+    /// Whether any connection has an exchange open, or bytes that have not reached their peer.
+    /// If `closes_idle`, each of the others is closed before it can begin another exchange.
+    pub(crate) fn is_busy(&self, closes_idle: bool) -> Result<bool> {
+        let busy = self.visit_connections(move |session, outgoing| {
+            if !session.is_idle() || !outgoing.is_empty() {
+                return Some(());
+            }
+            if closes_idle {
+                session.handle_client_end(Instant::now());
+            }
+            None
+        })?;
+        Ok(!busy.is_empty())
+    }
+
+    fn visit_connections<T: Send + 'static>(
+        &self,
+        look: impl Fn(&mut Session, Outgoing<'_>) -> Option<T> + Send + Sync + 'static,
+    ) -> Result<Vec<T>> {
         let (found, all) = mpsc::channel();
-        let visit =
-            Arc::new(move |session: &mut Session| drop(look(session).map(|own| found.send(own))));
+        let visit = Arc::new(move |session: &mut Session, outgoing: Outgoing<'_>| {
+            if let Some(value) = look(session, outgoing) {
+                let _daemon_has_given_up = found.send(value);
+            }
+        });
         self.post(move || Order::Visit(visit.clone()));
         collect(&all)
     }

@@ -8,6 +8,8 @@ use std::time::Instant;
 use guard_engine::{Allowance, Command, Record, ServerEnd, Session};
 
 use super::Shared;
+use super::mail::Visit;
+use super::outgoing::Outgoing;
 use super::sockets::Client;
 use super::tls::Tls;
 
@@ -51,19 +53,21 @@ impl Wire {
     }
 
     pub(super) fn handle_client_end(&mut self, now: Instant) {
-        self.visit(&|session| session.handle_client_end(now));
+        self.contain(|session, _| session.handle_client_end(now));
     }
 
     pub(super) fn handle_server_end(&mut self, end: ServerEnd, now: Instant) {
-        self.visit(&|session| session.handle_server_end(end, now));
+        self.contain(|session, _| session.handle_server_end(end, now));
     }
 
     pub(super) fn handle_wake(&mut self, now: Instant) {
-        self.visit(&|session| session.handle_wake(now));
+        self.contain(|session, _| session.handle_wake(now));
     }
 
-    pub(super) fn visit(&mut self, visit: &dyn Fn(&mut Session)) {
-        self.contain(|session, _| visit(session));
+    /// `is_sending` says whether the driver has a send under way on either socket.
+    pub(super) fn visit(&mut self, visit: &Visit, client: &Client, is_sending: bool) {
+        let is_buffered = is_sending || self.awaits_send();
+        self.contain(|session, _| visit(session, Outgoing { is_buffered, client: &client.socket }));
     }
 
     #[inline]

@@ -160,7 +160,7 @@ impl State {
         };
         let oldest = entry.asked.iter().position(is_answered);
         if let Some((.., at)) = oldest.and_then(|place| entry.asked.remove(place)) {
-            metrics.verdict_seconds.observe(at.elapsed().as_secs_f64());
+            metrics.observe_verdict(at.elapsed().as_secs_f64());
         }
         // An intent is asked for once, and a long chat has many.
         if !entry.wants_intents {

@@ -9,6 +9,7 @@ use super::buffers::Filled;
 use super::endpoint::{Endpoint, Receive};
 use super::ring::{Operation, SMALL_SEND};
 use super::{Driver, Timer};
+use crate::relay::mail::Visit;
 use crate::relay::sockets::{Client, Upstream, server_end};
 use crate::relay::wire::Wire;
 
@@ -94,6 +95,14 @@ impl Driver {
             }
         }
         self.after(key)
+    }
+
+    pub(super) fn visit(&mut self, id: usize, visit: &Visit) -> io::Result<()> {
+        let Connection { session, client, near, far, .. } = &mut self.connections[id];
+        let has_send = |key: usize| self.endpoints[key].buffer.is_none();
+        let is_sending = has_send(*near) || far.as_ref().is_some_and(|(key, _)| has_send(*key));
+        session.visit(visit, client, is_sending);
+        self.flush(id)
     }
 
     fn after(&mut self, key: usize) -> io::Result<()> {

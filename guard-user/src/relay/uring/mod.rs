@@ -186,8 +186,7 @@ impl Driver {
                 }
                 Order::Visit(visit) => {
                     for id in self.connections.iter().map(|(id, _)| id).collect::<Vec<_>>() {
-                        self.connections[id].session.visit(&*visit);
-                        self.flush(id)?;
+                        self.visit(id, &visit)?;
                     }
                 }
                 Order::Confirm(_) => {}
