@@ -132,6 +132,13 @@ impl Guard {
         eventually(&format!("the log has {text:?}"), || self.log().contains(text));
     }
 
+    /// Whether it has ended by itself, which it must do with success.
+    pub fn has_exited(&mut self) -> bool {
+        let Some(status) = self.process.0.try_wait().unwrap() else { return false };
+        assert!(status.success(), "{status}");
+        true
+    }
+
     /// Stops it as systemd would, and returns its log.
     pub fn stop(mut self) -> String {
         self.process.signal(Signal::TERM);

@@ -12,7 +12,10 @@ use guard_tests::upstream::Upstream;
 use guard_tests::{CANARY, MASK_CANARY, chat, eventually, http, sidecar, tool};
 use serde_json::json;
 
-const APPROVE: &str = "[tools]\nvalidate = false\napprove = 'pay*'\n";
+/// The hash of the API key `k1`.
+pub(crate) const KEY_SHA256: &str =
+    "6ab9f1eb8f7d3388f4f9d586f66e99fd54080df2c446f0e58668b09c08a16dd0";
+pub(crate) const APPROVE: &str = "[tools]\nvalidate = false\napprove = 'pay*'\n";
 
 pub(crate) fn proxy(service: &Service, driver: &str, server: &Upstream) -> Guard {
     service.start(&format!(
@@ -21,14 +24,19 @@ pub(crate) fn proxy(service: &Service, driver: &str, server: &Upstream) -> Guard
     ))
 }
 
-fn call(name: &str) -> Vec<u8> {
+pub(crate) fn metrics(service: &Service) -> String {
+    let address = service.json("status")[0]["metrics_address"].as_str().unwrap().parse().unwrap();
+    Peer::ask(address, b"GET /metrics HTTP/1.1\r\n\r\n").text()
+}
+
+pub(crate) fn tool_call(name: &str) -> [String; 4] {
     let calls = json!([{"index": 0, "function": {"name": name, "arguments": "{\"sum\":5}"}}]);
-    http::sse([
+    [
         chat::token("Paying. "),
         chat::chunk(json!({"index": 0, "delta": {"tool_calls": calls}})),
         chat::finish(0),
         chat::DONE.into(),
-    ])
+    ]
 }
 
 #[test]
@@ -88,7 +96,8 @@ fn a_stream_is_listed_reached_by_a_reload_and_killed() {
 #[test]
 fn a_held_call_leaves_only_when_it_is_approved() {
     on_both_drivers(|driver| {
-        let (service, server) = (Service::new(APPROVE), Upstream::replying(call("pay_out")));
+        let (service, server) =
+            (Service::new(APPROVE), Upstream::replying(http::sse(tool_call("pay_out"))));
         let guard = proxy(&service, driver, &server);
         for verb in ["approve", "deny"] {
             let mut client = Peer::connect(guard.address());
@@ -118,7 +127,8 @@ fn a_held_call_leaves_only_when_it_is_approved() {
 fn a_hold_expires_into_a_refusal_and_other_calls_do_not_wait() {
     for (name, leaves) in [("PAY", false), ("search", true)] {
         let mut link = Link::asked(&policy(APPROVE), &http::chat_request());
-        let reply = link.server_sends(call(name)).wait(Duration::from_secs(301)).reply();
+        let reply =
+            link.server_sends(http::sse(tool_call(name))).wait(Duration::from_secs(301)).reply();
         assert_eq!((reply.is_complete, reply.text().contains(name)), (true, leaves));
     }
     let whole = json!({"choices": [{"message": {"tool_calls": [{"function": {"name": "pay", "arguments": "{}"}}]}}]});
@@ -130,7 +140,7 @@ fn a_hold_expires_into_a_refusal_and_other_calls_do_not_wait() {
 #[test]
 fn an_operators_ban_works_without_a_table_and_outlives_a_restart() {
     let (service, server) = (Service::new(""), Upstream::replying(http::sse(chat::stream(["a"]))));
-    let key = "6ab9f1eb8f7d3388f4f9d586f66e99fd54080df2c446f0e58668b09c08a16dd0";
+    let key = KEY_SHA256;
     let status = |guard: &Guard| {
         Peer::ask(guard.address(), &http::post_with("/a", "Authorization: Bearer k1\r\n", "{}"))
             .status()
@@ -207,8 +217,7 @@ fn the_metrics_have_all_that_the_alerts_and_the_dashboard_use() {
     let guard = proxy(&service, "auto", &server);
     Peer::ask(guard.address(), &http::chat_request());
     service.wait_for_record("completed");
-    let address = service.json("status")[0]["metrics_address"].as_str().unwrap().parse().unwrap();
-    let metrics = Peer::ask(address, b"GET /metrics HTTP/1.1\r\n\r\n").text();
+    let metrics = metrics(&service);
     for line in [
         r#"findings_total{rule="a_b"} 1"#,
         r#"replies_total{outcome="completed"} 1"#,
@@ -279,7 +288,6 @@ fn a_clients_text_stays_text_in_logs_metrics_and_the_terminal() {
         );
     }
     assert_eq!(service.json("audit --rule canary")[0]["model"], TRICKS);
-    let address = service.json("status")[0]["metrics_address"].as_str().unwrap().parse().unwrap();
-    let metrics = Peer::ask(address, b"GET /metrics HTTP/1.1\r\n\r\n").text();
+    let metrics = metrics(&service);
     assert!(metrics.contains("canary") && !metrics.contains("[2J"));
 }

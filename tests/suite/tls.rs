@@ -6,8 +6,10 @@ use std::process::{Command, Stdio};
 use guard_tests::guard::{Process, on_both_drivers};
 use guard_tests::netns::Network;
 use guard_tests::service::Service;
-use guard_tests::{CANARY, MASK_CANARY, chat, http, tool};
+use guard_tests::{CANARY, CHECK_OFF, MASK_CANARY, chat, http, tool};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+
+use crate::upgrade::{LONG_PAUSE, document};
 
 /// Writes `NAME.ca`, and a certificate `NAME.crt` for localhost that it has signed, with `NAME.key`.
 pub(crate) fn issue(service: &Service, name: &str) {
@@ -27,11 +29,11 @@ pub(crate) fn issue(service: &Service, name: &str) {
 
 fn serve(service: &Service, client_ca: &[&str]) -> Option<(Process, u16)> {
     let filler = "word ".repeat(20_000);
-    std::fs::write(
-        service.path("reply"),
-        http::sse(chat::stream([&filler, &CANARY[..5], &CANARY[5..]])),
-    )
-    .unwrap();
+    serve_reply(service, client_ca, &http::sse(chat::stream([&filler, &CANARY[..5], &CANARY[5..]])))
+}
+
+fn serve_reply(service: &Service, client_ca: &[&str], reply: &[u8]) -> Option<(Process, u16)> {
+    std::fs::write(service.path("reply"), reply).unwrap();
     let mut python = Command::new(tool("STREAMGUARD_TEST_PYTHON")?);
     python
         .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/python/tls_server.py"))
@@ -105,6 +107,32 @@ fn a_server_that_speaks_tls_is_guarded_in_place_and_its_certificate_reloads() {
                 ["refused", "masked"]
             );
         });
+    });
+}
+
+#[test]
+fn a_slow_reader_gets_all_of_its_reply_through_an_upgrade() {
+    let body = document(12_000_000);
+    on_both_drivers(|driver| {
+        let mut service = Service::new("");
+        issue(&service, "a");
+        let reply = http::reply(200, "application/json", &body);
+        let Some((_server, port)) = serve_reply(&service, &[], &reply) else { return };
+        service.set_policy(&format!("{CHECK_OFF}\n{}", policy(port, "a", "")));
+        let guard = service.start(&format!(
+            "proxy --driver {driver} --listen 127.0.0.1:0 --upstream 127.0.0.1:{port}"
+        ));
+        let mut curl = Command::new("curl");
+        curl.args("-q -4 -sS --noproxy * --max-time 90 --data {} --cacert a.ca".split(' '))
+            .arg(format!("https://localhost:{}/v1/chat/completions", guard.address().port()));
+        // It stops reading while nobody takes its output.
+        let mut client =
+            Process(curl.current_dir(service.path("")).stdout(Stdio::piped()).spawn().unwrap());
+        service.wait_for_record("completed");
+        service.upgrade();
+        std::thread::sleep(LONG_PAUSE);
+        let received = std::io::read_to_string(client.0.stdout.take().unwrap()).unwrap();
+        assert_eq!(received.len(), body.len());
     });
 }
 
