@@ -4,13 +4,15 @@ use guard_engine::text::is_deceptive;
 
 /// For a table.
 pub(crate) fn text(text: &str) -> String {
-    escaped(if text.is_empty() { "-" } else { text }, |own| own.escape_default().to_string())
+    escaped(if text.is_empty() { "-" } else { text }, |character| {
+        character.escape_default().to_string()
+    })
 }
 
 /// The same JSON, given on one line.
 pub(crate) fn json(json: &str) -> String {
-    escaped(json, |own| {
-        own.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect()
+    escaped(json, |character| {
+        character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect()
     })
 }
 

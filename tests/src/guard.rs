@@ -87,7 +87,8 @@ impl Guard {
     pub fn launch(command: &mut Command, folder: TempDir) -> Self {
         let mut process = Process(command.stderr(Stdio::piped()).spawn().unwrap());
         let log = Arc::new(Mutex::new(String::new()));
-        let (stderr, lines) = (process.0.stderr.take().unwrap(), log.clone());
+        let stderr = process.0.stderr.take().unwrap();
+        let lines = log.clone();
         let reader = thread::spawn(move || {
             for line in BufReader::new(stderr).lines().map_while(Result::ok) {
                 *lines.lock().unwrap() += &format!("{line}\n");
@@ -180,6 +181,6 @@ pub fn limited(limit: &str, command: &Command) -> Command {
 
 /// One of this package's binaries. They lie beside each other, and one folder above the tests.
 pub fn binary(name: &str) -> PathBuf {
-    let own = std::env::current_exe().unwrap();
-    own.ancestors().skip(1).find(|folder| !folder.ends_with("deps")).unwrap().join(name)
+    let program = std::env::current_exe().unwrap();
+    program.ancestors().skip(1).find(|folder| !folder.ends_with("deps")).unwrap().join(name)
 }

@@ -39,12 +39,15 @@ impl Upstream {
         script: impl Fn(&Message, &mut Peer) + Send + Sync + 'static,
     ) -> Self {
         let listener = TcpListener::bind(address).unwrap();
-        let (seen, script) = (Arc::new(Mutex::new(Seen::default())), Arc::new(script));
-        let (accepting, record) = (listener.try_clone().unwrap(), seen.clone());
+        let seen = Arc::new(Mutex::new(Seen::default()));
+        let script = Arc::new(script);
+        let accepting = listener.try_clone().unwrap();
+        let record = seen.clone();
         let acceptor = thread::spawn(move || {
             while let Ok((stream, address)) = accepting.accept() {
                 record.lock().unwrap().peers.push(address);
-                let (record, script) = (record.clone(), script.clone());
+                let record = record.clone();
+                let script = script.clone();
                 thread::spawn(move || {
                     let mut peer = Peer::new(stream);
                     while let Some(request) = peer.message() {

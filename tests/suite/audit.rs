@@ -32,7 +32,8 @@ fn ask(service: &Service, guard: &Guard) -> String {
 
 #[test]
 fn the_chain_runs_across_rotations_and_restarts_and_shows_any_damage() {
-    let (service, server) = (Service::new("[audit]\nrotate_bytes = 2500\nkeep = 3"), server());
+    let service = Service::new("[audit]\nrotate_bytes = 2500\nkeep = 3");
+    let server = server();
     let first = proxy(&service, "auto", &server);
     ask(&service, &first);
     let mut follower =
@@ -46,9 +47,10 @@ fn the_chain_runs_across_rotations_and_restarts_and_shows_any_damage() {
         assert!(followed.any(|line| line.contains(&id)));
     }
     guard.stop();
-    let files = fs::read_dir(service.path("state")).unwrap().map(|own| own.unwrap().path());
-    let mut files: Vec<_> =
-        files.filter(|own| own.extension().is_some_and(|own| own == "jsonl")).collect();
+    let files = fs::read_dir(service.path("state")).unwrap().map(|entry| entry.unwrap().path());
+    let mut files: Vec<_> = files
+        .filter(|path| path.extension().is_some_and(|extension| extension == "jsonl"))
+        .collect();
     files.sort();
     let report = service.json("audit verify").remove(0);
     assert!(
@@ -129,8 +131,8 @@ fn the_follower_and_the_chain_survive_copytruncate() {
 #[test]
 fn a_full_disk_drops_and_counts_records_or_refuses_requests() {
     for when_full in ["drop", "refuse"].into_iter().filter(|_| has_root()) {
-        let (service, server) =
-            (Service::new(&format!("audit.when_full = '{when_full}'")), server());
+        let service = Service::new(&format!("audit.when_full = '{when_full}'"));
+        let server = server();
         let disk = Disk::mount(service.path("state"));
         let guard = proxy(&service, "auto", &server);
         ask(&service, &guard);
@@ -200,7 +202,8 @@ fn rsyslog_gets_every_line_even_after_it_was_down() {
             let received = fs::read_to_string(service.path("received")).unwrap_or_default();
             received.replace("1 13 streamguard audit \u{feff}", "") == service.ok("audit --json")
         };
-        let (server, siem) = (server(), start());
+        let server = server();
+        let siem = start();
         let guard = proxy(&service, "auto", &server);
         ask(&service, &guard);
         eventually("the lines have come", has_all);

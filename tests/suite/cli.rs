@@ -91,7 +91,8 @@ fn scan_jsonl_gives_findings_in_code_points() {
 fn a_minted_canary_is_new_and_its_rule_works() {
     let mint = || run(Command::new(binary("guard")).args(["policy", "canary", "--json"]), b"").1;
     let minted: Value = serde_json::from_str(&mint()).unwrap();
-    let (canary, rule) = (minted["canary"].as_str().unwrap(), minted["rule"].as_str().unwrap());
+    let canary = minted["canary"].as_str().unwrap();
+    let rule = minted["rule"].as_str().unwrap();
     assert!(!mint().contains(canary));
     let spelled = guard_tests::chat::pieces(canary, 1).join(" ");
     assert_eq!(scan(rule, &[], spelled.as_bytes()).0, 3);

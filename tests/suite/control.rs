@@ -42,7 +42,8 @@ pub(crate) fn tool_call(name: &str) -> [String; 4] {
 #[test]
 fn a_stream_is_listed_reached_by_a_reload_and_killed() {
     on_both_drivers(|driver| {
-        let (service, (go, on)) = (Service::new(""), std::sync::mpsc::channel());
+        let service = Service::new("");
+        let (go, on) = std::sync::mpsc::channel();
         let on = std::sync::Mutex::new(on);
         let server = Upstream::start(move |_, peer| {
             peer.send([http::SSE_HEAD.into(), http::chunk(chat::token("First "))].concat());
@@ -96,8 +97,8 @@ fn a_stream_is_listed_reached_by_a_reload_and_killed() {
 #[test]
 fn a_held_call_leaves_only_when_it_is_approved() {
     on_both_drivers(|driver| {
-        let (service, server) =
-            (Service::new(APPROVE), Upstream::replying(http::sse(tool_call("pay_out"))));
+        let service = Service::new(APPROVE);
+        let server = Upstream::replying(http::sse(tool_call("pay_out")));
         let guard = proxy(&service, driver, &server);
         for verb in ["approve", "deny"] {
             let mut client = Peer::connect(guard.address());
@@ -139,7 +140,8 @@ fn a_hold_expires_into_a_refusal_and_other_calls_do_not_wait() {
 
 #[test]
 fn an_operators_ban_works_without_a_table_and_outlives_a_restart() {
-    let (service, server) = (Service::new(""), Upstream::replying(http::sse(chat::stream(["a"]))));
+    let service = Service::new("");
+    let server = Upstream::replying(http::sse(chat::stream(["a"])));
     let key = KEY_SHA256;
     let status = |guard: &Guard| {
         Peer::ask(guard.address(), &http::post_with("/a", "Authorization: Bearer k1\r\n", "{}"))
@@ -164,11 +166,12 @@ fn an_operators_ban_works_without_a_table_and_outlives_a_restart() {
 
 #[test]
 fn a_new_policy_only_watches_and_the_summary_says_what_it_would_do() {
-    let (service, card) = (Service::new(""), "4111 1111 1111 1111");
-    let (path, server) =
-        (service.path("policy.toml"), Upstream::replying(http::sse(chat::stream([card]))));
+    let service = Service::new("");
+    let card = "4111 1111 1111 1111";
+    let path = service.path("policy.toml");
+    let server = Upstream::replying(http::sse(chat::stream([card])));
     let [init, check] =
-        ["init --protect 8000", "check"].map(|own| format!("policy {own} {}", path.display()));
+        ["init --protect 8000", "check"].map(|words| format!("policy {words} {}", path.display()));
     assert_eq!(service.cli(&init).0, 1, "it overwrites nothing");
     std::fs::remove_file(&path).unwrap();
     service.ok(&init);
@@ -207,8 +210,8 @@ fn a_new_policy_only_watches_and_the_summary_says_what_it_would_do() {
 
 #[test]
 fn the_metrics_have_all_that_the_alerts_and_the_dashboard_use() {
-    let (service, server) =
-        (Service::new(""), Upstream::replying(http::sse(chat::stream([CANARY]))));
+    let service = Service::new("");
+    let server = Upstream::replying(http::sse(chat::stream([CANARY])));
     let _sidecar = sidecar::start(&service.path("v"), 1);
     service.set_policy(&format!(
         "verdict.socket = 'v'\n{}",
@@ -245,7 +248,7 @@ fn the_metrics_have_all_that_the_alerts_and_the_dashboard_use() {
         .as_array()
         .unwrap()
         .iter()
-        .map(|own| json!({"record": format!("p{}", own["id"]), "expr": own["targets"][0]["expr"]}))
+        .map(|panel| json!({"record": format!("p{}", panel["id"]), "expr": panel["targets"][0]["expr"]}))
         .collect();
     let queries = json!({"groups": [{"name": "panels", "rules": rules}]})
         .to_string()

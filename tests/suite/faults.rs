@@ -26,8 +26,9 @@ struct Stage<'a> {
 fn on_stage(policy: &str, test: impl Fn(&Stage<'_>) + Sync) {
     on_both_drivers(|driver| {
         let Some(network) = Network::new() else { return };
-        let own = format!("when_down = 'refuse'\n{policy}\n{MASK_CANARY}[[protect]]\nport = 8000");
-        test(&Stage { network, service: Service::new(&own), driver });
+        let policy =
+            format!("when_down = 'refuse'\n{policy}\n{MASK_CANARY}[[protect]]\nport = 8000");
+        test(&Stage { network, service: Service::new(&policy), driver });
     });
 }
 
@@ -115,7 +116,8 @@ fn the_sidecar_is_frozen_and_then_killed() {
     on_stage("release.contract = 'window'\nverdict.socket = 'verdict.sock'", |stage| {
         let start = || sidecar::start(&stage.service.path("verdict.sock"), 1);
         let is_served = || stage.ask("/").message().unwrap().status() == 200;
-        let (sidecar, _programs) = (start(), stage.start());
+        let sidecar = start();
+        let _programs = stage.start();
         eventually("it is connected", is_served);
         stage.during(|| freeze(&sidecar)).assert_undisturbed();
         assert!(stage.during(|| drop(sidecar)).broken > 0);
@@ -130,11 +132,13 @@ fn the_sidecar_is_frozen_and_then_killed() {
 fn idle_clients_take_every_descriptor() {
     on_stage("", |stage| {
         // From outside, since following a namespace takes descriptors too.
-        let (outside, inside) = (Namespace::new(), stage.network.host.path());
+        let outside = Namespace::new();
+        let inside = stage.network.host.path();
         stage.service.set_policy(&format!(
             "limits.client_idle_ms = 3000\n{MASK_CANARY}[[protect]]\nport = 8000\nnetns = '{inside}'"
         ));
-        let (_server, mut daemon) = (stage.server(), limited("nofile=200", &stage.daemon()));
+        let _server = stage.server();
+        let mut daemon = limited("nofile=200", &stage.daemon());
         let guard = outside.enter(|| Guard::launch(&mut daemon, tempfile::tempdir().unwrap()));
         let mut kept = stage.ask("/");
         assert!(kept.message().unwrap().is_complete);
@@ -165,7 +169,9 @@ fn more_streams_have_data_than_there_are_receive_buffers() {
             // So that they all come in one turn of the ring.
             eventually("all are accepted", || guard.descriptors() > 300);
             guard.process.signal(Signal::STOP);
-            crowd.iter_mut().for_each(|peer| peer.send(http::chat_request()));
+            for peer in &mut crowd {
+                peer.send(http::chat_request());
+            }
             guard.process.signal(Signal::CONT);
             sleep(SECOND / 4);
             freeze(&guard);
@@ -197,7 +203,8 @@ fn the_audit_disk_fills_up() {
 #[test]
 fn the_interface_is_removed_and_comes_back() {
     on_stage("", |stage| {
-        let ((_server, guard), host) = (stage.start(), &stage.network.host);
+        let (_server, guard) = stage.start();
+        let host = &stage.network.host;
         let tally = host.enter(|| {
             load::during(([127, 0, 0, 1], 8000).into(), || {
                 let mut cut_off = stage.ask("/");
@@ -218,12 +225,15 @@ fn the_interface_is_removed_and_comes_back() {
 fn sick_clients_disturb_nobody_and_are_let_go() {
     on_stage("limits.client_idle_ms = 3000", |stage| {
         let (_server, guard) = stage.start();
-        let (before, mut sick) = (guard.descriptors(), Vec::new());
+        let before = guard.descriptors();
+        let mut sick = Vec::new();
         let tally = stage.during(|| {
             sick.extend((0..5).map(|_| stage.ask("/flood")));
             let mut trickling: Vec<_> = (0..20).map(|_| Peer::connect(address())).collect();
             for (at, byte) in http::chat_request().into_iter().enumerate() {
-                trickling.iter_mut().for_each(|peer| peer.send([byte]));
+                for peer in &mut trickling {
+                    peer.send([byte]);
+                }
                 sleep(SECOND / 50);
                 if at % 10 == 0 {
                     let mut peer = stage.ask("/");

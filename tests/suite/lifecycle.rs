@@ -56,7 +56,8 @@ fn a_port_stays_shut_or_open_while_the_daemon_is_down() {
         [("refuse", SHUT, "the ports were shut"), ("pass", CANARY, "the ports were unguarded")]
     {
         let Some(network) = Network::new() else { return };
-        let (_server, service) = (serve(&network.host), Service::new(&policy(when_down)));
+        let _server = serve(&network.host);
+        let service = Service::new(&policy(when_down));
         let start = || network.host.enter(|| service.start("run"));
         let everyone_gets = |text: &str| {
             for (client, host) in [
@@ -87,11 +88,9 @@ fn a_port_stays_shut_or_open_while_the_daemon_is_down() {
 
 #[test]
 fn a_daemon_that_cannot_start_after_a_boot_shuts_the_port_all_the_same() {
-    let (Some(before), Some(after), service) =
-        (Network::new(), Network::new(), Service::new(&policy("refuse")))
-    else {
-        return;
-    };
+    let Some(before) = Network::new() else { return };
+    let Some(after) = Network::new() else { return };
+    let service = Service::new(&policy("refuse"));
     before.host.enter(|| service.start("run")).stop();
     let _server = serve(&after.host);
     assert_eq!(ask(&after.remote, at(Network::HOST_V4, 8000)), CANARY);
@@ -102,10 +101,10 @@ fn a_daemon_that_cannot_start_after_a_boot_shuts_the_port_all_the_same() {
 
 #[test]
 fn a_dead_daemons_exemption_lets_nobody_through() {
-    let (Some(network), service) = (Network::new(), Service::new(&policy("refuse"))) else {
-        return;
-    };
-    let (server, guard) = (serve(&network.host), network.host.enter(|| service.start("run")));
+    let Some(network) = Network::new() else { return };
+    let service = Service::new(&policy("refuse"));
+    let server = serve(&network.host);
+    let guard = network.host.enter(|| service.start("run"));
     let mut pooled = network.host.enter(|| Peer::connect(at("127.0.0.1", 8000)));
     assert_eq!(pooled.exchange(&http::chat_request()).content(), MASKED);
     drop(guard);
@@ -120,11 +119,10 @@ fn a_dead_daemons_exemption_lets_nobody_through() {
 #[test]
 fn clients_queue_on_the_stored_listeners_through_a_crash() {
     on_both_drivers(|driver| {
-        let (Some(network), mut service) = (Network::new(), Service::new(&policy("refuse"))) else {
-            return;
-        };
-        let (_server, systemd) =
-            (serve(&network.host), UnixDatagram::bind(service.path("notify")).unwrap());
+        let Some(network) = Network::new() else { return };
+        let mut service = Service::new(&policy("refuse"));
+        let _server = serve(&network.host);
+        let systemd = UnixDatagram::bind(service.path("notify")).unwrap();
         let mut daemon = service.daemon(&format!("run --threads 1 --driver {driver}"));
         let guard = network.host.enter(|| {
             Guard::launch(
@@ -133,10 +131,11 @@ fn clients_queue_on_the_stored_listeners_through_a_crash() {
             )
         });
         systemd.set_read_timeout(Some(PATIENCE)).unwrap();
-        let (mut told, mut stored) = (String::new(), Vec::new());
+        let mut told = String::new();
+        let mut stored = Vec::new();
         while !told.contains("WATCHDOG=1") {
-            let (mut text, mut space) =
-                ([0; 256], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))]);
+            let mut text = [0; 256];
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
             let mut control = RecvAncillaryBuffer::new(&mut space);
             let length = recvmsg(
                 &systemd,
@@ -156,10 +155,12 @@ fn clients_queue_on_the_stored_listeners_through_a_crash() {
         std::thread::sleep(std::time::Duration::from_millis(300));
         let mut waiting = [Network::HOST_V4, Network::HOST_V6]
             .map(|host| network.remote.enter(|| Peer::connect(at(host, 8000))));
-        waiting.iter_mut().for_each(|client| client.send(http::chat_request()));
+        for client in &mut waiting {
+            client.send(http::chat_request());
+        }
 
-        let (name, mut shell) =
-            (told.split("FDNAME=").nth(1).unwrap().lines().next().unwrap(), Command::new("sh"));
+        let name = told.split("FDNAME=").nth(1).unwrap().lines().next().unwrap();
+        let mut shell = Command::new("sh");
         shell
             .args(["-c", r#"LISTEN_PID=$$ exec "$0" "$@" 3<&0 4<&1"#])
             .arg(daemon.get_program())
@@ -183,15 +184,11 @@ fn reloads_and_upgrades_under_load_disturb_no_stream() {
             ("run", "pass"),
             ("proxy --listen 127.0.0.1:8080 --upstream 127.0.0.1:8000", "pass"),
         ] {
-            let (Some(network), mut service) = (Network::new(), Service::new(&policy(when_down)))
-            else {
-                return;
-            };
+            let Some(network) = Network::new() else { return };
+            let mut service = Service::new(&policy(when_down));
             network.host.enter(|| {
-                let (_server, mut first) = (
-                    load::serve(at("0.0.0.0", 8000)),
-                    service.start(&format!("{words} --driver {driver}")),
-                );
+                let _server = load::serve(at("0.0.0.0", 8000));
+                let mut first = service.start(&format!("{words} --driver {driver}"));
                 let address = at("127.0.0.1", if words == "run" { 8000 } else { 8080 });
                 load::during(address, || {
                     service.set_policy(&format!("{}# again", policy(when_down)));
@@ -207,9 +204,7 @@ fn reloads_and_upgrades_under_load_disturb_no_stream() {
                     service.upgrade();
                 })
                 .assert_undisturbed();
-                eventually("the first has left", || {
-                    first.process.0.try_wait().unwrap().is_some_and(|own| own.success())
-                });
+                eventually("the first has left", || first.has_exited());
                 assert_eq!(service.states(), "protected");
                 service.ok("audit verify");
             });
@@ -220,11 +215,8 @@ fn reloads_and_upgrades_under_load_disturb_no_stream() {
 #[test]
 fn a_connection_that_predates_the_guard_is_closed_or_reported() {
     for mode in ["enforce", "monitor"] {
-        let (Some(network), service) =
-            (Network::new(), Service::new(&format!("mode = '{mode}'\n{}", policy("pass"))))
-        else {
-            return;
-        };
+        let Some(network) = Network::new() else { return };
+        let service = Service::new(&format!("mode = '{mode}'\n{}", policy("pass")));
         let _server = serve(&network.host);
         let mut pooled = [Network::HOST_V4, Network::HOST_V6]
             .map(|host| network.remote.enter(|| Peer::connect(at(host, 8000))));
@@ -253,7 +245,8 @@ fn a_connection_that_predates_the_guard_is_closed_or_reported() {
 
 /// As Docker publishes a port: the host's `8000 + number` leads to the container's 8000.
 fn container(network: &Network, number: u16, name: &str) -> (Namespace, Upstream, Process) {
-    let (inside, host) = (Namespace::new(), &network.host);
+    let inside = Namespace::new();
+    let host = &network.host;
     host.run(&format!("ip link add c{number} type veth peer name eth0 netns {}", inside.path()));
     host.run(&format!("ip address add 10.0.{number}.1/24 dev c{number}"));
     host.run(&format!("ip link set c{number} up"));
@@ -277,16 +270,13 @@ fn container(network: &Network, number: u16, name: &str) -> (Namespace, Upstream
 #[test]
 fn servers_are_followed_into_their_containers_and_across_restarts() {
     on_both_drivers(|driver| {
-        let (Some(network), service) = (Network::new(), Service::new(&policy("refuse"))) else {
-            return;
-        };
-        let (name, _proxy) =
-            (format!("server-{}-{driver}", std::process::id()), serve(&network.host));
-        let (first, _second, third) = (
-            container(&network, 0, &name),
-            container(&network, 1, &name),
-            container(&network, 2, "other"),
-        );
+        let Some(network) = Network::new() else { return };
+        let service = Service::new(&policy("refuse"));
+        let name = format!("server-{}-{driver}", std::process::id());
+        let _proxy = serve(&network.host);
+        let first = container(&network, 0, &name);
+        let _second = container(&network, 1, &name);
+        let third = container(&network, 2, "other");
         let replies =
             || [8000, 8001, 8002].map(|port| ask(&network.remote, at(Network::HOST_V4, port)));
         let guard = network.host.enter(|| service.start(&format!("run --driver {driver}")));
@@ -323,10 +313,8 @@ fn servers_are_followed_into_their_containers_and_across_restarts() {
 
 #[test]
 fn the_doctor_finds_an_unguarded_server_in_another_namespace() {
-    let (Some(network), service) = (Network::new(), Service::new("[[protect]]\nport = 8000"))
-    else {
-        return;
-    };
+    let Some(network) = Network::new() else { return };
+    let service = Service::new("[[protect]]\nport = 8000");
     let mut server = Command::new("sleep");
     let listener = network.remote.enter(|| std::net::TcpListener::bind("0.0.0.0:8123").unwrap());
     let _server = Process(network.remote.enter(|| {

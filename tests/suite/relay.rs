@@ -206,7 +206,8 @@ fn a_server_that_does_not_answer_pauses_a_pipelining_client() {
     on_both_drivers(|driver| {
         let deaf = TcpListener::bind("127.0.0.1:0").unwrap();
         let guard = Guard::proxy(driver, "", deaf.local_addr().unwrap());
-        let (client, written) = (Peer::connect(guard.address()), AtomicUsize::new(0));
+        let client = Peer::connect(guard.address());
+        let written = AtomicUsize::new(0);
         thread::scope(|scope| {
             scope.spawn(|| {
                 let request = http::post("/", [b'x'; 64 * 1024]);
@@ -231,10 +232,9 @@ fn more_streams_than_receive_buffers_all_arrive_whole() {
         let text = |number| format!("stream {number:x}, ").repeat(5000);
         // Frozen, so that all of it is waiting when the ring next looks.
         guard.process.signal(rustix::process::Signal::STOP);
-        clients
-            .iter_mut()
-            .enumerate()
-            .for_each(|(number, client)| client.send(http::post("/stream", text(number))));
+        for (number, client) in clients.iter_mut().enumerate() {
+            client.send(http::post("/stream", text(number)));
+        }
         guard.process.signal(rustix::process::Signal::CONT);
         for (number, client) in clients.iter_mut().enumerate() {
             assert!(client.message().unwrap().content() == text(number));
@@ -280,7 +280,9 @@ fn batched_tokens_are_masked_and_the_last_before_a_silence_still_leaves() {
         command.args(["--driver", "io-uring", "--threads", "1", "--batch", "5000"]);
         let guard = Guard::start(&mut command, source);
         let mut clients: Vec<_> = (0..8).map(|_| Peer::connect(guard.address())).collect();
-        clients.iter_mut().for_each(|client| client.send(http::chat_request()));
+        for client in &mut clients {
+            client.send(http::chat_request());
+        }
         let expected = format!("{word} and more. ").repeat(20);
         for client in &mut clients {
             let reply = client.until(|reply| reply.content().len() >= expected.len());

@@ -13,15 +13,17 @@ use crate::upgrade::{LONG_PAUSE, document};
 
 /// Writes `NAME.ca`, and a certificate `NAME.crt` for localhost that it has signed, with `NAME.key`.
 pub(crate) fn issue(service: &Service, name: &str) {
-    let (mut authority, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
+    let mut authority = CertificateParams::default();
+    let key = KeyPair::generate().unwrap();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(DnType::CommonName, name);
     let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    let own = CertificateParams::new(["localhost".to_owned()])
+    let certificate = CertificateParams::new(["localhost".to_owned()])
         .unwrap()
         .signed_by(&key, &authority)
         .unwrap();
-    for (ending, pem) in [("ca", authority.pem()), ("crt", own.pem()), ("key", key.serialize_pem())]
+    for (ending, pem) in
+        [("ca", authority.pem()), ("crt", certificate.pem()), ("key", key.serialize_pem())]
     {
         std::fs::write(service.path(&format!("{name}.{ending}")), pem).unwrap();
     }
@@ -53,8 +55,8 @@ fn serve_reply(service: &Service, client_ca: &[&str], reply: &[u8]) -> Option<(P
 
 /// Two large requests on one connection.
 fn curl(service: &Service, port: u16, options: &str) -> &'static str {
-    let (url, mut curl) =
-        (format!("https://localhost:{port}/v1/chat/completions"), Command::new("curl"));
+    let url = format!("https://localhost:{port}/v1/chat/completions");
+    let mut curl = Command::new("curl");
     std::fs::write(service.path("body"), format!("{{\"prompt\":\"{}\"}}", "a ".repeat(200_000)))
         .unwrap();
     curl.args("-q -4 -sS --noproxy * --max-time 20 --data-binary @body".split(' '))
@@ -86,8 +88,11 @@ fn policy(port: u16, name: &str, more: &str) -> String {
 #[test]
 fn a_server_that_speaks_tls_is_guarded_in_place_and_its_certificate_reloads() {
     on_both_drivers(|driver| {
-        let (Some(network), service) = (Network::new(), Service::new("")) else { return };
-        ["a", "b"].into_iter().for_each(|name| issue(&service, name));
+        let Some(network) = Network::new() else { return };
+        let service = Service::new("");
+        for name in ["a", "b"] {
+            issue(&service, name);
+        }
         network.host.enter(|| {
             let Some((_server, port)) = serve(&service, &[]) else { return };
             assert_eq!(curl(&service, port, "--cacert a.ca"), "leaked");
@@ -140,7 +145,9 @@ fn a_slow_reader_gets_all_of_its_reply_through_an_upgrade() {
 fn clients_show_a_certificate_where_the_server_asks_and_a_proxy_knows_its_server() {
     on_both_drivers(|driver| {
         let service = Service::new("");
-        ["a", "b", "c"].into_iter().for_each(|name| issue(&service, name));
+        for name in ["a", "b", "c"] {
+            issue(&service, name);
+        }
         let Some((_server, port)) = serve(&service, &["c.ca"]) else { return };
         let mutual =
             ", client_ca_file = 'c.ca', client_cert_file = 'c.crt', client_key_file = 'c.key'";
@@ -153,8 +160,9 @@ fn clients_show_a_certificate_where_the_server_asks_and_a_proxy_knows_its_server
             let guard = service.start(&format!(
                 "proxy --driver {driver} --listen 127.0.0.1:0 --upstream 127.0.0.1:{port}"
             ));
-            let ask =
-                |own| curl(&service, guard.address().port(), &format!("--cacert {name}.ca{own}"));
+            let ask = |options| {
+                curl(&service, guard.address().port(), &format!("--cacert {name}.ca{options}"))
+            };
             assert_eq!(
                 [" --cert c.crt --key c.key", " --cert b.crt --key b.key", ""].map(ask),
                 outcomes,

@@ -51,7 +51,7 @@ impl Head {
 impl Link {
     pub(crate) fn of(line: &[u8]) -> Result<Self, Damage> {
         let link: Self = serde_json::from_slice(line)
-            .map_err(|own| if own.is_data() { Damage::Edited } else { Damage::Torn })?;
+            .map_err(|error| if error.is_data() { Damage::Edited } else { Damage::Torn })?;
         let sealed =
             line.trim_ascii_end().strip_suffix(format!("{SEAL}{}\"}}", link.hash).as_bytes());
         if sealed.is_some_and(|sealed| hash(sealed) == link.hash) {

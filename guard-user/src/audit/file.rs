@@ -37,7 +37,8 @@ impl Log {
             left_at: (0, 0),
             unsynced: None,
         };
-        log.current().map(|_| log)
+        log.current()?;
+        Ok(log)
     }
 
     /// Writes all or none, and gives the lines.
@@ -53,9 +54,9 @@ impl Log {
     }
 
     pub(super) fn sync(&mut self) -> io::Result<()> {
-        self.unsynced
-            .take()
-            .map_or(Ok(()), |file| file.sync_data().and_then(|()| self.head_file.sync_data()))
+        let Some(file) = self.unsynced.take() else { return Ok(()) };
+        file.sync_data()?;
+        self.head_file.sync_data()
     }
 
     fn append_locked(
@@ -73,8 +74,12 @@ impl Log {
             self.rotate(settings.keep)?;
             file = self.current()?;
         }
-        let (mut head, mut lines, (_, length)) = (self.head.clone(), String::new(), place(&file)?);
-        objects.iter().for_each(|object| head.seal(object, &mut lines));
+        let mut head = self.head.clone();
+        let mut lines = String::new();
+        let (_, length) = place(&file)?;
+        for object in objects {
+            head.seal(object, &mut lines);
+        }
         if let Err(error) = appender.append(&file, &lines, length) {
             // A file that logrotate has emptied meanwhile must not be filled up with zeros.
             if place(&file)?.1 > length {
@@ -82,7 +87,9 @@ impl Log {
             }
             return Err(error);
         }
-        (self.head, self.left_at, self.unsynced) = (head, place(&file)?, Some(file));
+        self.left_at = place(&file)?;
+        self.head = head;
+        self.unsynced = Some(file);
         // The log's own end makes up for a head that is behind.
         let _behind = self.save_head();
         Ok(lines)
@@ -101,7 +108,8 @@ impl Log {
         }
         let last = end.rsplit(|&byte| byte == b'\n').find_map(|line| Link::of(line).ok());
         if let Some(Link { seq, hash, .. }) = last.filter(|last| last.seq > self.head.seq) {
-            (self.head.seq, self.head.hash) = (seq, hash);
+            self.head.seq = seq;
+            self.head.hash = hash;
         }
         // After a crash, so that the next record is not lost with the torn one.
         if end.last().is_some_and(|&byte| byte != b'\n') { file.write_all(b"\n") } else { Ok(()) }
@@ -154,5 +162,5 @@ impl Appender {
 }
 
 fn place(file: &File) -> io::Result<(u64, u64)> {
-    file.metadata().map(|own| (own.ino(), own.len()))
+    file.metadata().map(|metadata| (metadata.ino(), metadata.len()))
 }

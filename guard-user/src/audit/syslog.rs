@@ -136,20 +136,20 @@ impl Connection {
     fn new(settings: &Syslog) -> Result<Self> {
         let mut socket = Err(io::Error::other("the name has no address"));
         for address in (settings.host.as_str(), settings.port).to_socket_addrs()? {
-            socket = socket.or_else(|_| TcpStream::connect_timeout(&address, PATIENCE));
+            socket = TcpStream::connect_timeout(&address, PATIENCE);
+            if socket.is_ok() {
+                break;
+            }
         }
         let socket = socket?;
         socket.set_read_timeout(Some(PATIENCE))?;
         socket.set_write_timeout(Some(PATIENCE))?;
-        let stream: Box<dyn Stream> = match settings.is_tls {
-            true => {
-                let tls = ClientConnection::new(
-                    config(settings)?.into(),
-                    settings.host.clone().try_into()?,
-                )?;
-                Box::new(StreamOwned::new(tls, socket.try_clone()?))
-            }
-            false => Box::new(socket.try_clone()?),
+        let stream: Box<dyn Stream> = if settings.is_tls {
+            let tls =
+                ClientConnection::new(config(settings)?.into(), settings.host.clone().try_into()?)?;
+            Box::new(StreamOwned::new(tls, socket.try_clone()?))
+        } else {
+            Box::new(socket.try_clone()?)
         };
         Ok(Self { socket, stream })
     }

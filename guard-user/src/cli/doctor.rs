@@ -26,7 +26,7 @@ struct Check {
 
 pub(super) fn run(state: &Path, format: Format) -> Result<ExitCode> {
     let status = Client::connect(state)
-        .and_then(|mut client| client.call(async |own| own.status(Empty {}).await));
+        .and_then(|mut client| client.call(async |control| control.status(Empty {}).await));
     let mut checks = host();
     match &status {
         Ok(status) => checks.extend(daemon(status)),
@@ -50,7 +50,9 @@ pub(super) fn run(state: &Path, format: Format) -> Result<ExitCode> {
             check.check,
             plain::text(&check.detail)
         )?;
-        check.fix.iter().try_for_each(|fix| writeln!(out, "{:18}fix: {fix}", ""))?;
+        if let Some(fix) = &check.fix {
+            writeln!(out, "{:18}fix: {fix}", "")?;
+        }
     }
     Ok(super::verdict(checks.iter().all(|check| check.ok)))
 }
@@ -87,13 +89,14 @@ fn host() -> Vec<Check> {
 }
 
 fn daemon(status: &DaemonStatus) -> Vec<Check> {
-    let mut checks = vec![match status.version == env!("CARGO_PKG_VERSION") {
-        true => good("daemon", format!("process {}, mode {}", status.pid, status.mode)),
-        false => bad(
+    let mut checks = vec![if status.version == env!("CARGO_PKG_VERSION") {
+        good("daemon", format!("process {}, mode {}", status.pid, status.mode))
+    } else {
+        bad(
             "daemon",
             format!("version {} runs, and another is installed", status.version),
             "streamguard upgrade",
-        ),
+        )
     }];
     for port in &status.ports {
         let detail =
@@ -118,7 +121,7 @@ fn daemon(status: &DaemonStatus) -> Vec<Check> {
             ),
         });
     }
-    if status.scorer.is_some_and(|own| !own.connected) {
+    if status.scorer.is_some_and(|scorer| !scorer.connected) {
         checks.push(bad(
             "verdict",
             "the guard model is out of reach".into(),
@@ -137,10 +140,11 @@ fn daemon(status: &DaemonStatus) -> Vec<Check> {
 
 /// The ports of known servers, in every namespace.
 fn servers(status: Option<&DaemonStatus>) -> Result<Vec<Check>> {
-    let (own, mut open) = (Namespace::own()?.id, BTreeSet::new());
+    let host_namespace = Namespace::own()?.id;
+    let mut open = BTreeSet::new();
     for process in Process::all()? {
         let names = process.names();
-        let Some(name) = SERVERS.into_iter().find(|name| names.iter().any(|own| own == name))
+        let Some(name) = SERVERS.into_iter().find(|name| names.iter().any(|known| known == name))
         else {
             continue;
         };
@@ -148,15 +152,14 @@ fn servers(status: Option<&DaemonStatus>) -> Result<Vec<Check>> {
             fs::read_dir(format!("/proc/{}/fd", process.pid)).into_iter().flatten().flatten();
         let files: Vec<_> = files.filter_map(|file| fs::read_link(file.path()).ok()).collect();
         for socket in
-            tcp::sockets(&process.pid.to_string()).into_iter().filter(|own| own.is_listening)
+            tcp::sockets(&process.pid.to_string()).into_iter().filter(|socket| socket.is_listening)
         {
             // Servers talk to their own workers on such ports.
             let is_internal = socket.local.ip().is_loopback() && socket.local.port() >= 32_768;
             let port = socket.local.port();
-            let is_known = status
-                .iter()
-                .flat_map(|own| &own.ports)
-                .any(|own| (own.namespace, own.port) == (process.namespace, port.into()));
+            let is_known = status.iter().flat_map(|status| &status.ports).any(|guarded| {
+                (guarded.namespace, guarded.port) == (process.namespace, port.into())
+            });
             if !is_internal
                 && !is_known
                 && files.iter().any(|file| *file == *format!("socket:[{}]", socket.inode))
@@ -168,7 +171,7 @@ fn servers(status: Option<&DaemonStatus>) -> Result<Vec<Check>> {
     let check = |(namespace, port, name)| {
         let fix = format!(
             "streamguard protect {port}{}",
-            if namespace == own { String::new() } else { format!(" --process {name}") }
+            if namespace == host_namespace { String::new() } else { format!(" --process {name}") }
         );
         bad(
             "servers",

@@ -132,8 +132,10 @@ fn report(error: &anyhow::Error, queue: Option<&LogQueue>) -> ExitCode {
 impl Command {
     fn run(self, state: Option<PathBuf>) -> Result<ExitCode> {
         let serve = |duty, source, relay| {
-            let state =
-                state.clone().map(|own| (own, true)).or(own_state().map(|own| (own, false)));
+            let state = state
+                .clone()
+                .map(|folder| (folder, true))
+                .or(own_state().map(|folder| (folder, false)));
             Plan { duty, source, relay, state }.start(Source::load)?.serve()
         };
         let found = || state.clone().unwrap_or_else(daemons_state);
@@ -174,10 +176,10 @@ fn own_state() -> Option<PathBuf> {
     if rustix::process::geteuid().is_root() {
         return Some(SERVICE_STATE.into());
     }
-    let own = env::var_os("XDG_STATE_HOME")
+    let base = env::var_os("XDG_STATE_HOME")
         .map(PathBuf::from)
         .or(env::home_dir().map(|home| home.join(".local/state")));
-    Some(own?.join("streamguard"))
+    Some(base?.join("streamguard"))
 }
 
 /// The service's, if there is one.

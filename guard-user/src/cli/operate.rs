@@ -77,47 +77,57 @@ pub(super) enum Holds {
 impl Command {
     pub(super) fn run(self, state: &Path) -> Result<ExitCode> {
         let mut client = Client::connect(state).map_err(|error| {
-            match error.is::<NotRunning>() && !Pins::new(state).all().is_empty() {
-                true => error.context(
+            if error.is::<NotRunning>() && !Pins::new(state).all().is_empty() {
+                error.context(
                     "the ports are shut until a daemon runs, or until `streamguard detach`",
-                ),
-                false => error,
+                )
+            } else {
+                error
             }
         })?;
         let (done, format) = match self {
             Self::Status(format) => {
-                return status(&client.call(async |own| own.status(Empty {}).await)?, format);
+                return status(
+                    &client.call(async |control| control.status(Empty {}).await)?,
+                    format,
+                );
             }
             Self::Streams(format) => {
-                let streams = client.call(async |own| own.list_streams(Empty {}).await)?.streams;
+                let streams =
+                    client.call(async |control| control.list_streams(Empty {}).await)?.streams;
                 return format
                     .list(&streams, STREAM_TITLES, stream_row)
                     .map(|()| ExitCode::SUCCESS);
             }
             Self::Kill { id, format } => {
-                (client.call(async |own| own.kill(Id { id }).await), format)
+                (client.call(async |control| control.kill(Id { id }).await), format)
             }
-            Self::Reload(format) => (client.call(async |own| own.reload(Empty {}).await), format),
-            Self::Upgrade(format) => (client.call(async |own| own.upgrade(Empty {}).await), format),
-            Self::Quarantine { action: Some(Quarantine::Add { caller, seconds }), format } => {
-                (client.call(async |own| own.add_ban(Ban { caller, seconds }).await), format)
+            Self::Reload(format) => {
+                (client.call(async |control| control.reload(Empty {}).await), format)
             }
+            Self::Upgrade(format) => {
+                (client.call(async |control| control.upgrade(Empty {}).await), format)
+            }
+            Self::Quarantine { action: Some(Quarantine::Add { caller, seconds }), format } => (
+                client.call(async |control| control.add_ban(Ban { caller, seconds }).await),
+                format,
+            ),
             Self::Quarantine { action: Some(Quarantine::Remove { caller }), format } => {
-                (client.call(async |own| own.remove_ban(Id { id: caller }).await), format)
+                (client.call(async |control| control.remove_ban(Id { id: caller }).await), format)
             }
             Self::Quarantine { format, .. } => {
-                let bans = client.call(async |own| own.list_bans(Empty {}).await)?.bans;
+                let bans = client.call(async |control| control.list_bans(Empty {}).await)?.bans;
                 let row = |ban: &Ban| [ban.caller.clone(), format!("{} s", ban.seconds)];
                 return format.list(&bans, ["CALLER", "LEFT"], row).map(|()| ExitCode::SUCCESS);
             }
             Self::Holds { action: Some(Holds::Approve { id }), format } => {
-                (client.call(async |own| own.approve(Id { id }).await), format)
+                (client.call(async |control| control.approve(Id { id }).await), format)
             }
             Self::Holds { action: Some(Holds::Deny { id }), format } => {
-                (client.call(async |own| own.deny(Id { id }).await), format)
+                (client.call(async |control| control.deny(Id { id }).await), format)
             }
             Self::Holds { format, .. } => {
-                let holds = client.call(async |own| own.list_holds(Empty {}).await)?.holds;
+                let holds = client.call(async |control| control.list_holds(Empty {}).await)?.holds;
                 return format
                     .list(&holds, ["ID", "LEFT", "CALLER", "TOOL", "ARGUMENTS"], hold_row)
                     .map(|()| ExitCode::SUCCESS);
@@ -179,17 +189,15 @@ pub(super) fn status(status: &DaemonStatus, format: Format) -> Result<ExitCode> 
             writeln!(out, "process {pid} is draining{streams}{separator}{detail}")?;
         }
         writeln!(out)?;
-        let row = |own: &Port| {
-            let (tls, namespace) = (
-                if own.tls { " (TLS)" } else { "" },
-                (own.namespace > 0).then(|| own.namespace.to_string()),
-            );
+        let row = |port: &Port| {
+            let tls = if port.tls { " (TLS)" } else { "" };
+            let namespace = (port.namespace > 0).then(|| port.namespace.to_string());
             [
-                format!("{}{tls}", own.port),
-                own.place.clone(),
+                format!("{}{tls}", port.port),
+                port.place.clone(),
                 namespace.unwrap_or_default(),
-                own.state.clone(),
-                own.detail.clone(),
+                port.state.clone(),
+                port.detail.clone(),
             ]
         };
         format.list(&status.ports, ["PORT", "PLACE", "NAMESPACE", "STATE", "DETAIL"], row)?;
@@ -204,26 +212,27 @@ pub(super) fn is_guarded(port: &Port) -> bool {
 pub(super) const STREAM_TITLES: [&str; 7] =
     ["ID", "AGE", "CALLER", "ROUTE", "MODEL", "EVENTS", "RULES"];
 
-pub(super) fn stream_row(own: &Stream) -> [String; 7] {
-    let (id, age) = (own.id.chars().take(12).collect(), format!("{:.1} s", own.seconds));
+pub(super) fn stream_row(stream: &Stream) -> [String; 7] {
+    let id = stream.id.chars().take(12).collect();
+    let age = format!("{:.1} s", stream.seconds);
     [
         id,
         age,
-        own.address.clone(),
-        own.route.clone(),
-        own.model.clone(),
-        own.events.to_string(),
-        own.rules.join(", "),
+        stream.address.clone(),
+        stream.route.clone(),
+        stream.model.clone(),
+        stream.events.to_string(),
+        stream.rules.join(", "),
     ]
 }
 
-fn hold_row(own: &Hold) -> [String; 5] {
-    let caller = own.stream.as_ref().map(|stream| stream.address.clone()).unwrap_or_default();
+fn hold_row(hold: &Hold) -> [String; 5] {
+    let caller = hold.stream.as_ref().map(|stream| stream.address.clone()).unwrap_or_default();
     [
-        own.id.clone(),
-        format!("{} s", own.seconds_left),
+        hold.id.clone(),
+        format!("{} s", hold.seconds_left),
         caller,
-        own.tool.clone(),
-        own.arguments.clone(),
+        hold.tool.clone(),
+        hold.arguments.clone(),
     ]
 }

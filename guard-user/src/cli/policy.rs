@@ -77,7 +77,7 @@ fn init(file: Option<&Path>, ports: &[u16]) -> Result<()> {
 fn check(path: PathBuf, format: Format) -> Result<ExitCode> {
     let policy = Source { policy: Some(path) }
         .load()
-        .and_then(|own| vet(&own, &Default::default(), true).map(|_| own));
+        .and_then(|policy| vet(&policy, &Default::default(), true).map(|_| policy));
     match (&policy, format.json) {
         (Ok(policy), true) => println!("{}", json!({"ok": true, "revision": policy.revision()})),
         (Ok(policy), false) => println!(

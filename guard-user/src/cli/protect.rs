@@ -48,7 +48,7 @@ pub(super) fn run(state: &Path, options: &Options) -> Result<()> {
         .service()
         .protected
         .iter()
-        .any(|own| (own.port, &own.place) == (options.port, &place))
+        .any(|entry| (entry.port, &entry.place) == (options.port, &place))
     {
         let text = format!(
             "{}\n\n[[protect]]\nport = {}\n{line}",
@@ -61,20 +61,23 @@ pub(super) fn run(state: &Path, options: &Options) -> Result<()> {
     let drop_in = Path::new("/etc/systemd/system/streamguard.service.d/containers.conf");
     let needs_more = place != Place::Host && !drop_in.exists();
     if needs_more {
-        drop_in.parent().map(fs::create_dir_all).transpose()?;
+        if let Some(folder) = drop_in.parent() {
+            fs::create_dir_all(folder)?;
+        }
         fs::write(drop_in, include_str!("../../../packaging/containers.conf"))?;
         systemctl(&["daemon-reload"])?;
     }
     systemctl(&["enable", "--quiet", "streamguard"])?;
     systemctl(&[if needs_more { "restart" } else { "reload-or-restart" }, "streamguard"])?;
-    let status = Client::connect(state)?.call(async |own| own.status(Empty {}).await)?;
+    let status = Client::connect(state)?.call(async |control| control.status(Empty {}).await)?;
     operate::status(&status, Format { json: false }).map(drop)
 }
 
 /// In one step, and with the same owner and mode.
 fn replace(path: &Path, text: &str) -> Result<()> {
     use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
-    let (before, partial) = (path.metadata()?, path.with_extension("new"));
+    let before = path.metadata()?;
+    let partial = path.with_extension("new");
     let mut file =
         File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
     file.write_all(text.as_bytes())?;

@@ -66,8 +66,10 @@ enum Outcome {
 }
 
 pub(super) fn run(options: &Options) -> Result<ExitCode> {
-    let (policy, mut out) = (options.policy.load()?, io::stdout().lock());
-    let (mut all, mut failed) = (0, 0);
+    let policy = options.policy.load()?;
+    let mut out = io::stdout().lock();
+    let mut all = 0;
+    let mut failed = 0;
     for path in &options.files {
         for Conversation { name, session, turns } in
             read(path).with_context(|| path.display().to_string())?
@@ -79,9 +81,11 @@ pub(super) fn run(options: &Options) -> Result<ExitCode> {
                 let reaction = turn
                     .play(&mut rehearsal, number)
                     .with_context(|| format!("{}: {place}", path.display()))?;
-                let (outcome, says) = (Outcome::of(&reaction), reaction.said.join("\n"));
+                let outcome = Outcome::of(&reaction);
+                let says = reaction.said.join("\n");
                 let complaint = turn.complaint(outcome, &says, &reaction);
-                (all, failed) = (all + 1, failed + usize::from(complaint.is_some()));
+                all += 1;
+                failed += usize::from(complaint.is_some());
                 if options.json {
                     let Reaction { flow, escalations, error, .. } = reaction;
                     let row = json!({
@@ -99,8 +103,8 @@ pub(super) fn run(options: &Options) -> Result<ExitCode> {
                         .then(|| format!("; escalated {:?}", reaction.escalations)),
                     complaint.as_ref().map(|expected| format!("; expected {expected}")),
                 ];
-                let (mark, notes) =
-                    (if complaint.is_some() { "FAIL" } else { "ok" }, notes.into_iter().flatten());
+                let mark = if complaint.is_some() { "FAIL" } else { "ok" };
+                let notes = notes.into_iter().flatten();
                 writeln!(
                     out,
                     "{mark:4}  {place}: {}{}",
@@ -139,7 +143,11 @@ impl Turn {
         let wrong_flow = self.flow.as_ref().filter(|flow| reaction.flow.as_ref() != Some(flow));
         (outcome != self.expect)
             .then(|| self.expect.word())
-            .or(self.says.as_ref().filter(|own| *own != says).map(|own| format!("{own:?}")))
+            .or(self
+                .says
+                .as_ref()
+                .filter(|expected| *expected != says)
+                .map(|expected| format!("{expected:?}")))
             .or(wrong_flow.map(|flow| format!("`{flow}`")))
     }
 }

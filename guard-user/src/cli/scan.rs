@@ -33,7 +33,8 @@ fn open(file: Option<&Path>) -> Result<Box<dyn BufRead>> {
 }
 
 fn scan_text(policy: &Policy, input: &mut dyn BufRead, out: &mut dyn Write) -> Result<ExitCode> {
-    let (mut redactor, mut masked) = (policy.redactor(), Vec::new());
+    let mut redactor = policy.redactor();
+    let mut masked = Vec::new();
     loop {
         let piece = input.fill_buf()?;
         let length = piece.len();
@@ -100,7 +101,8 @@ fn scan_row(policy: &Policy, line: &[u8]) -> Result<String> {
             error.column()
         )
     })?;
-    let (mut redactor, mut masked) = (policy.redactor(), Vec::new());
+    let mut redactor = policy.redactor();
+    let mut masked = Vec::new();
     let aborted = match redactor
         .push(text.as_bytes(), &mut masked)
         .and_then(|()| redactor.finish(&mut masked))

@@ -18,16 +18,20 @@ impl Format {
     ) -> Result<()> {
         let mut out = io::stdout().lock();
         if self.json {
-            return items.iter().try_for_each(|item| {
-                Ok(writeln!(out, "{}", plain::json(&serde_json::to_string(item)?))?)
-            });
+            for item in items {
+                writeln!(out, "{}", plain::json(&serde_json::to_string(item)?))?;
+            }
+            return Ok(());
         }
         let cells = items.iter().map(|item| row(item).map(|cell| plain::text(&cell)));
         let rows: Vec<_> = [titles.map(str::to_owned)].into_iter().chain(cells).collect();
         let widths: [_; N] = std::array::from_fn(|column| {
             rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
         });
-        rows.iter().try_for_each(|row| Ok(writeln!(out, "{}", line(row, widths))?))
+        for row in &rows {
+            writeln!(out, "{}", line(row, widths))?;
+        }
+        Ok(())
     }
 }
 
@@ -42,7 +46,7 @@ pub(super) fn seconds(text: &str) -> Result<u64, &'static str> {
         text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let unit = [("", 1), ("s", 1), ("m", 60), ("h", 3600), ("d", 86_400)]
         .into_iter()
-        .find(|(own, _)| *own == unit.trim());
+        .find(|(suffix, _)| *suffix == unit.trim());
     number
         .parse::<u32>()
         .ok()

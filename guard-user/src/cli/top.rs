@@ -47,7 +47,8 @@ pub(super) fn run(state: &Path, format: Format) -> Result<()> {
         let mut trouble = None;
         loop {
             terminal.draw(|frame| view.draw(frame, trouble.as_deref()))?;
-            match event::poll(PERIOD)?.then(event::read).transpose()? {
+            let event = if event::poll(PERIOD)? { Some(event::read()?) } else { None };
+            match event {
                 Some(Event::Key(key))
                     if matches!(key.code, KeyCode::Char('q' | 'c') | KeyCode::Esc) =>
                 {
@@ -64,7 +65,8 @@ impl View {
     /// It connects each time, and so goes on after an upgrade.
     fn refresh(&mut self, state: &Path) -> Result<()> {
         let mut client = Client::connect(state)?;
-        let (status, now) = (client.call(async |own| own.glance(Empty {}).await)?, Instant::now());
+        let status = client.call(async |control| control.glance(Empty {}).await)?;
+        let now = Instant::now();
         if let Some(before) = self.read_at.replace(now).filter(|_| status.pid == self.status.pid) {
             let tokens = status.events.saturating_sub(self.status.events) as f64;
             self.tokens_per_second = tokens / (now - before).as_secs_f64();
@@ -73,8 +75,8 @@ impl View {
             self.history.push_front(self.tokens_per_second as u64);
             self.history.truncate(500);
         }
-        (self.status, self.streams) =
-            (status, client.call(async |own| own.list_streams(Empty {}).await)?.streams);
+        self.streams = client.call(async |control| control.list_streams(Empty {}).await)?.streams;
+        self.status = status;
         Ok(())
     }
 
@@ -98,10 +100,11 @@ impl View {
             head,
         );
 
-        let queue = status.scorer.map_or("-".to_owned(), |own| match own.connected {
-            true => format!("{} of {}", own.waiting, own.open),
-            false => "out of reach".to_owned(),
-        });
+        let queue = match status.scorer {
+            None => "-".to_owned(),
+            Some(scorer) if scorer.connected => format!("{} of {}", scorer.waiting, scorer.open),
+            Some(_) => "out of reach".to_owned(),
+        };
         let rows = [
             ("Streams", status.open_streams.to_string()),
             ("Tokens/s", format!("{:.0}", self.tokens_per_second)),
@@ -133,11 +136,10 @@ impl View {
             findings,
         );
 
-        let row =
-            |own: &Stream| {
-                Row::new(stream_row(own).map(|cell| plain::text(&cell)))
-                    .fg(if own.rules.is_empty() { Color::Reset } else { Color::Yellow })
-            };
+        let row = |stream: &Stream| {
+            Row::new(stream_row(stream).map(|cell| plain::text(&cell)))
+                .fg(if stream.rules.is_empty() { Color::Reset } else { Color::Yellow })
+        };
         let widths = [Length(12), Length(8), Length(15), Fill(3), Fill(2), Length(7), Fill(2)];
         let streams = Table::new(self.streams.iter().take(bottom.height.into()).map(row), widths);
         frame.render_widget(

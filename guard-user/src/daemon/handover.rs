@@ -58,8 +58,8 @@ impl Inheritance {
         }
         let peer = Peer(io::stdout().as_fd().try_clone_to_owned()?.into());
         loop {
-            let (mut name, mut space) =
-                ([0; 64], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+            let mut name = [0; 64];
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
             let mut control = RecvAncillaryBuffer::new(&mut space);
             let length = recvmsg(
                 &peer.0,
@@ -98,7 +98,9 @@ impl Inheritance {
 
     /// A listener that nobody has taken would keep its namespace alive.
     pub(super) fn decline_the_rest(&mut self) {
-        self.files.drain().for_each(|(name, _)| unstore(&name));
+        for (name, _) in self.files.drain() {
+            unstore(&name);
+        }
     }
 }
 
@@ -175,7 +177,7 @@ pub(super) fn notify(state: NotifyState<'_>) {
 
 /// So that connections queue on them while no daemon runs.
 pub(super) fn store(name: &str, listeners: &[Arc<Socket>]) {
-    let files: Vec<_> = listeners.iter().map(|own| own.as_fd()).collect();
+    let files: Vec<_> = listeners.iter().map(|listener| listener.as_fd()).collect();
     let _nobody_listens =
         sd_notify::notify_with_fds(&[NotifyState::FdStore, NotifyState::FdName(name)], &files);
 }

@@ -53,7 +53,9 @@ impl Site {
                 Err(error) => info!("IPv6 connections will be refused: {error:#}"),
             }
         }
-        listeners.iter().try_for_each(|listener| kernel.steer_to(listener))?;
+        for listener in &listeners {
+            kernel.steer_to(listener)?;
+        }
         Ok(Self {
             kernel,
             listeners,
@@ -113,21 +115,28 @@ impl Site {
     /// Resets the connections that were open before their port was steered. A pooled client would
     /// otherwise stay unguarded.
     pub(super) fn sweep(&mut self, policy: &Policy, audit: &Audit) -> Result<()> {
-        let (ports, known) = (self.ports(), self.strays.len());
+        let ports = self.ports();
+        let known = self.strays.len();
         let new = &ports - &std::mem::replace(&mut self.swept, ports.clone());
         if (new.is_empty() && known == 0) || std::mem::take(&mut self.is_inherited) {
             return Ok(());
         }
-        let is_known = |own: &tcp::Entry| {
-            self.strays.iter().any(|stray| stray.inode == own.inode && stray.remote == own.remote)
+        let is_known = |socket: &tcp::Entry| {
+            self.strays
+                .iter()
+                .any(|stray| stray.inode == socket.inode && stray.remote == socket.remote)
         };
         let mut strays = self.kernel.unguarded(&ports)?;
-        strays.retain(|own| new.contains(&own.local.port()) || is_known(own));
-        let (found, mut cause) = (strays.len(), "monitor mode closes nothing".to_owned());
+        strays.retain(|socket| new.contains(&socket.local.port()) || is_known(socket));
+        let found = strays.len();
+        let mut cause = "monitor mode closes nothing".to_owned();
         if !policy.monitors() {
-            strays.retain(|own| {
-                self.kernel.close(own).map_err(|error| cause = error.to_string()).is_err()
-            });
+            for socket in std::mem::take(&mut strays) {
+                if let Err(error) = self.kernel.close(&socket) {
+                    cause = error.to_string();
+                    strays.push(socket);
+                }
+            }
         }
         let report = match strays.len() {
             0 => format!("{found} connections predate the guard, and have been closed"),
@@ -155,7 +164,7 @@ impl Site {
         survey: &Survey,
         nat: &Nat,
     ) -> Option<(&'static str, String)> {
-        let strays = self.strays.iter().filter(|own| own.local.port() == port).count();
+        let strays = self.strays.iter().filter(|socket| socket.local.port() == port).count();
         if nat.diverts(port) {
             Some((
                 "bypassed",
@@ -163,7 +172,11 @@ impl Site {
             ))
         } else if strays > 0 {
             Some(("bypassed", format!("{strays} connections predate the guard")))
-        } else if !survey.sockets.iter().any(|own| own.is_listening && own.local.port() == port) {
+        } else if !survey
+            .sockets
+            .iter()
+            .any(|socket| socket.is_listening && socket.local.port() == port)
+        {
             Some((
                 "no_server",
                 "nothing listens on it here; a container needs process or netns".into(),
@@ -177,7 +190,9 @@ impl Site {
     pub(super) fn retire(mut self, relay: &Relay, pins: Option<&Pins>) {
         relay.unlisten(self.kernel.namespace.id);
         handover::unstore(&self.name());
-        if let Some(Err(error)) = pins.map(|pins| self.kernel.set_pinned(pins, false)) {
+        if let Some(pins) = pins
+            && let Err(error) = self.kernel.set_pinned(pins, false)
+        {
             warn!("cannot unpin the steering: {error:#}");
         }
     }

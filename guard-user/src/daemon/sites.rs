@@ -38,14 +38,20 @@ type Wanted = BTreeMap<u64, (Namespace, Vec<Protected>)>;
 
 impl Sites {
     pub(super) fn new(ports: Vec<u16>, pins: Option<Pins>) -> Self {
-        let (all, failures, nat, counted) = Default::default();
-        Self { all, ports, pins, failures, nat, counted }
+        Self {
+            all: BTreeMap::new(),
+            ports,
+            pins,
+            failures: HashMap::new(),
+            nat: HashMap::new(),
+            counted: Default::default(),
+        }
     }
 
     pub(super) fn entries(&self, policy: &Policy) -> Vec<Protected> {
         let mut entries = policy.service().protected.clone();
         for &port in &self.ports {
-            if !entries.iter().any(|own| own.port == port && own.place == Place::Host) {
+            if !entries.iter().any(|entry| entry.port == port && entry.place == Place::Host) {
                 entries.push(Protected::on_host(port));
             }
         }
@@ -87,9 +93,10 @@ impl Sites {
             site.kernel.attach()?;
             site.set_lasting(self.pins.as_ref(), policy)?;
         }
-        self.pins.iter().try_for_each(|pins| {
-            pins.remove(|namespace, _| !self.all.contains_key(&namespace)).map(drop)
-        })
+        if let Some(pins) = &self.pins {
+            pins.remove(|namespace, _| !self.all.contains_key(&namespace))?;
+        }
+        Ok(())
     }
 
     /// Brings the sites in line with the policy and the running processes. Only a failure in the
@@ -98,17 +105,17 @@ impl Sites {
         let wanted = self.find(policy)?;
         for (id, site) in self.all.extract_if(.., |id, _| !wanted.contains_key(id)) {
             info!("leaving namespace {id}");
-            self.counted
-                .iter_mut()
-                .zip(Counter::ALL)
-                .for_each(|(sum, own)| *sum += site.kernel.count(own));
+            for (sum, counter) in self.counted.iter_mut().zip(Counter::ALL) {
+                *sum += site.kernel.count(counter);
+            }
             site.retire(relay, self.pins.as_ref());
         }
         self.failures.retain(|id, _| wanted.contains_key(id));
         self.nat.retain(|id, _| wanted.contains_key(id));
         for (id, (namespace, entries)) in wanted {
             let is_own = namespace.is_own();
-            if !is_own && self.failures.get(&id).is_some_and(|own| own.at.elapsed() < RETRY) {
+            if !is_own && self.failures.get(&id).is_some_and(|failure| failure.at.elapsed() < RETRY)
+            {
                 continue;
             }
             match self.guard(namespace, entries.clone(), policy, relay, audit) {
@@ -166,7 +173,10 @@ impl Sites {
         for entry in self.entries(policy) {
             let waiting =
                 row(&entry, 0, ("waiting", "there is no such process or namespace yet".into()));
-            if !rows.iter().any(|own| (own.port, &own.place) == (waiting.port, &waiting.place)) {
+            if !rows
+                .iter()
+                .any(|known| (known.port, &known.place) == (waiting.port, &waiting.place))
+            {
                 rows.push(waiting);
             }
         }
@@ -191,7 +201,8 @@ impl Sites {
         relay: &Relay,
         audit: &Audit,
     ) -> Result<()> {
-        let (id, ports) = (namespace.id, site::ports(&entries));
+        let id = namespace.id;
+        let ports = site::ports(&entries);
         if !self.all.contains_key(&id) {
             anyhow::ensure!(
                 self.all.len() < MOST_SITES,
@@ -214,10 +225,13 @@ impl Sites {
     }
 
     fn find(&self, policy: &Policy) -> Result<Wanted> {
-        let (entries, mut wanted) = (self.entries(policy), Wanted::new());
+        let entries = self.entries(policy);
+        let mut wanted = Wanted::new();
         let mut add = |namespace: Namespace, entry: &Protected| {
-            let (_, own) = wanted.entry(namespace.id).or_insert((namespace, Vec::new()));
-            own.extend((!own.contains(entry)).then(|| entry.clone()));
+            let (_, known) = wanted.entry(namespace.id).or_insert((namespace, Vec::new()));
+            if !known.contains(entry) {
+                known.push(entry.clone());
+            }
         };
         if entries.iter().any(|entry| entry.place != Place::Host) {
             kernel::ensure_container_privileges()?;
@@ -225,9 +239,10 @@ impl Sites {
         let seeks = entries.iter().any(|entry| matches!(entry.place, Place::Process(_)));
         let processes = if seeks { Process::all()? } else { Vec::new() };
         let (alive, names): (HashSet<_>, Vec<_>) =
-            processes.iter().map(|own| (own.namespace, own.names())).unzip();
+            processes.iter().map(|process| (process.namespace, process.names())).unzip();
         for entry in &entries {
-            let is_same = |own: &Protected| (own.port, &own.place) == (entry.port, &entry.place);
+            let is_same =
+                |other: &Protected| (other.port, &other.place) == (entry.port, &entry.place);
             let guarded = || {
                 let sites = self.all.values().filter(|site| site.entries.iter().any(is_same));
                 sites.map(|site| &site.kernel.namespace)
@@ -238,19 +253,23 @@ impl Sites {
                     Ok(namespace) => add(namespace, entry),
                     Err(error) if error.kind() == ErrorKind::NotFound => {}
                     // Being out of descriptors, say, is no reason to stop guarding it.
-                    Err(_) => guarded().for_each(|own| add(own.clone(), entry)),
+                    Err(_) => {
+                        for namespace in guarded() {
+                            add(namespace.clone(), entry);
+                        }
+                    }
                 },
                 Place::Process(name) => {
                     let name = name.to_lowercase();
                     let servers =
                         processes.iter().zip(&names).filter(|(_, names)| names.contains(&name));
-                    servers
-                        .filter_map(|(own, _)| own.open_namespace().ok())
-                        .for_each(|own| add(own, entry));
+                    for namespace in servers.flat_map(|(process, _)| process.open_namespace()) {
+                        add(namespace, entry);
+                    }
                     // A pod outlives its server, which is then guarded from its first moment again.
-                    guarded()
-                        .filter(|own| alive.contains(&own.id))
-                        .for_each(|own| add(own.clone(), entry));
+                    for namespace in guarded().filter(|namespace| alive.contains(&namespace.id)) {
+                        add(namespace.clone(), entry);
+                    }
                 }
             }
         }

@@ -49,13 +49,15 @@ impl Plan {
             inheritance.predecessor.is_none() && matches!(self.duty, Duty::Transparent(_))
         });
         let shut = shut.map(|state| (Pins::new(&state.folder), state.saved.shut_ports.clone()));
-        load(&self.source)
-            .and_then(|policy| self.build(policy, folder.as_deref(), state, inheritance))
-            .inspect_err(|_| {
-                shut.iter()
-                    .filter_map(|(pins, ports)| keep_shut(pins, ports).err())
-                    .for_each(|own| error!("cannot keep the ports shut: {own:#}"));
-            })
+        let daemon = load(&self.source)
+            .and_then(|policy| self.build(policy, folder.as_deref(), state, inheritance));
+        if daemon.is_err()
+            && let Some((pins, ports)) = &shut
+            && let Err(error) = keep_shut(pins, ports)
+        {
+            error!("cannot keep the ports shut: {error:#}");
+        }
+        daemon
     }
 
     fn claim(&self, inheritance: &mut Inheritance) -> Result<(Option<PathBuf>, Option<State>)> {
@@ -89,12 +91,16 @@ impl Plan {
         let certificates =
             vet(&policy, &Certificates::default(), matches!(front, Front::Sites(_)))?;
         let metrics = Arc::new(Metrics::new());
-        let start =
-            |own| Verdicts::start(own, self.source.folder(), self.relay.threads(), &metrics);
-        let (verdicts, mut host) = (
-            policy.verdict().map(start).transpose()?,
-            Host::new(policy.clone()).with_calendar(|_| SystemTime::now()),
-        );
+        let mut verdicts = None;
+        if let Some(settings) = policy.verdict() {
+            verdicts = Some(Verdicts::start(
+                settings,
+                self.source.folder(),
+                self.relay.threads(),
+                &metrics,
+            )?);
+        }
+        let mut host = Host::new(policy.clone()).with_calendar(|_| SystemTime::now());
         if let Some(verdicts) = &verdicts {
             host = host.with_check(VerdictSettings::CHECK, verdicts.clone());
         }
@@ -103,20 +109,23 @@ impl Plan {
         let shared =
             Shared { host, audit, certificates: Arc::new(Mutex::new(certificates)), verdicts };
         let relay = Relay::start(&shared, &self.relay)?;
-        let scrape = policy
-            .service()
-            .metrics
-            .filter(|_| folder.is_some())
-            .and_then(|own| scrape_listener(own, &mut inheritance));
+        let scrape = match policy.service().metrics {
+            Some(address) if folder.is_some() => scrape_listener(address, &mut inheritance),
+            _ => None,
+        };
         let was_shut =
             state.as_ref().is_some_and(|state| !Pins::new(&state.folder).all().is_empty());
 
-        let predecessor =
-            inheritance.predecessor.as_ref().map(|peer| peer.exchange()).transpose()?;
+        let predecessor = match &inheritance.predecessor {
+            Some(peer) => Some(peer.exchange()?),
+            None => None,
+        };
         if let Front::Sites(sites) = &mut front {
             sites.attach(&policy)?;
         }
-        inheritance.predecessor.as_ref().map(|peer| peer.exchange()).transpose()?;
+        if let Some(peer) = &inheritance.predecessor {
+            peer.exchange()?;
+        }
         let mut predecessors = Predecessors::inherit(&mut inheritance);
         if let (Some(pid), Some(folder)) = (predecessor, folder)
             && !control::has_draining_socket(folder, pid)
@@ -153,7 +162,8 @@ impl Plan {
             ticked_at: Instant::now(),
         };
         daemon.front.listen(&daemon.relay);
-        daemon.follow(&policy).map(|()| daemon)
+        daemon.follow(&policy)?;
+        Ok(daemon)
     }
 
     fn front(
@@ -172,9 +182,8 @@ impl Plan {
                     "no port to guard: pass --protect PORT, or add [[protect]] to the policy"
                 );
                 kernel::ensure_privileges()?;
-                return sites
-                    .load(policy, self.relay.threads(), inheritance)
-                    .map(|()| Front::Sites(Box::new(sites)));
+                sites.load(policy, self.relay.threads(), inheritance)?;
+                return Ok(Front::Sites(Box::new(sites)));
             }
         };
         let same_host = listen.ip() == upstream.ip()
@@ -185,8 +194,8 @@ impl Plan {
             "--listen and --upstream are the same, so the proxy would call itself"
         );
         let mut with_tls =
-            policy.service().protected.iter().filter(|own| own.tls.is_some()).peekable();
-        if with_tls.peek().is_some() && with_tls.all(|own| own.port != upstream.port()) {
+            policy.service().protected.iter().filter(|entry| entry.tls.is_some()).peekable();
+        if with_tls.peek().is_some() && with_tls.all(|entry| entry.port != upstream.port()) {
             warn!("{listen} is plain text: no tls table is for the upstream's port");
         }
         let mut listeners = inheritance.listeners(PROXY);
@@ -201,9 +210,9 @@ impl Plan {
 
 /// After a boot nothing is pinned, and a daemon that cannot start must not leave the ports open.
 fn keep_shut(pins: &Pins, ports: &[u16]) -> Result<()> {
-    let (namespace, ports) =
-        (Namespace::own()?, ports.iter().copied().collect::<std::collections::BTreeSet<_>>());
-    if ports.is_empty() || pins.all().iter().any(|(own, _)| *own == namespace.id) {
+    let namespace = Namespace::own()?;
+    let ports = ports.iter().copied().collect::<std::collections::BTreeSet<_>>();
+    if ports.is_empty() || pins.all().iter().any(|(id, _)| *id == namespace.id) {
         return Ok(());
     }
     let mut kernel = Kernel::load(namespace)?;
@@ -243,14 +252,23 @@ pub(crate) fn detach(folder: &Path) -> Result<usize> {
 
 /// Metrics are not worth a failure to start.
 fn scrape_listener(address: SocketAddr, inheritance: &mut Inheritance) -> Option<TcpListener> {
-    let is_there =
-        |own: &TcpListener| own.local_addr().is_ok_and(|own| own == address || address.port() == 0);
+    let is_there = |listener: &TcpListener| {
+        listener.local_addr().is_ok_and(|bound| bound == address || address.port() == 0)
+    };
     let inherited = inheritance.take(super::METRICS).pop().map(TcpListener::from).filter(is_there);
-    let listener = inherited.map_or_else(|| TcpListener::bind(address), Ok);
-    let listener = listener.and_then(|own| own.set_nonblocking(true).map(|()| own));
-    listener
-        .inspect_err(|error| {
-            warn!("there are no metrics; set [metrics] listen: {address}: {error}")
-        })
-        .ok()
+    let open = || {
+        let listener = match inherited {
+            Some(listener) => listener,
+            None => TcpListener::bind(address)?,
+        };
+        listener.set_nonblocking(true)?;
+        std::io::Result::Ok(listener)
+    };
+    match open() {
+        Ok(listener) => Some(listener),
+        Err(error) => {
+            warn!("there are no metrics; set [metrics] listen: {address}: {error}");
+            None
+        }
+    }
 }

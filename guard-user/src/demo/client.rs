@@ -19,7 +19,8 @@ pub(super) struct Outcome {
 
 impl Outcome {
     pub(super) fn summary(&self) -> String {
-        let (first, total) = (self.first.as_secs_f64() * 1e3, self.total.as_secs_f64() * 1e3);
+        let first = self.first.as_secs_f64() * 1e3;
+        let total = self.total.as_secs_f64() * 1e3;
         format!(
             "HTTP {}, {}; first text after {first:.1} ms, done after {total:.0} ms",
             self.status, self.ending
@@ -44,7 +45,8 @@ pub(super) fn post(address: SocketAddr, body: &[u8]) -> Result<Outcome> {
         let Ok(event) = serde_json::from_str::<Value>(line?.trim_start_matches("data: ")) else {
             continue;
         };
-        let (choice, error) = (&event["choices"][0], &event["error"]);
+        let choice = &event["choices"][0];
+        let error = &event["error"];
         if let Some(ending) = choice["finish_reason"].as_str().or(error["code"].as_str()) {
             outcome.ending = ending.to_owned();
         }
@@ -53,7 +55,9 @@ pub(super) fn post(address: SocketAddr, body: &[u8]) -> Result<Outcome> {
         if outcome.events.is_empty() {
             outcome.first = start.elapsed();
         }
-        outcome.events.extend((!text.is_empty()).then(|| text.to_owned()));
+        if !text.is_empty() {
+            outcome.events.push(text.to_owned());
+        }
     }
     Ok(Outcome { text: outcome.events.concat(), total: start.elapsed(), ..outcome })
 }

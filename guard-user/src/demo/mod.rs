@@ -27,9 +27,10 @@ pub(crate) fn run() -> Result<()> {
     println!("\nWithout the guard, from {server}:");
     let before = show(server)?;
 
-    let duty = match in_place {
-        true => Duty::Transparent(vec![server.port()]),
-        false => Duty::Proxy { listen: (Ipv4Addr::LOCALHOST, 0).into(), upstream: server },
+    let duty = if in_place {
+        Duty::Transparent(vec![server.port()])
+    } else {
+        Duty::Proxy { listen: (Ipv4Addr::LOCALHOST, 0).into(), upstream: server }
     };
     let plan =
         Plan { duty, source: Source::default(), relay: relay::Options::default(), state: None };

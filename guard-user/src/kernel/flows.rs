@@ -70,11 +70,12 @@ impl Flows {
         server: SocketAddr,
     ) -> Option<Flow> {
         let mut tables = self.tables.lock();
-        tables.ports.contains(&server.port()).then(|| {
-            let key = FlowKey::new(client, server);
-            tables.clients.insert(key, Arc::downgrade(socket));
-            Flow { flows: self.clone(), key, has_moved: false }
-        })
+        if !tables.ports.contains(&server.port()) {
+            return None;
+        }
+        let key = FlowKey::new(client, server);
+        tables.clients.insert(key, Arc::downgrade(socket));
+        Some(Flow { flows: self.clone(), key, has_moved: false })
     }
 
     pub(super) fn is_steered(&self, key: &FlowKey) -> bool {

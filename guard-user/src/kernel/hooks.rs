@@ -41,7 +41,8 @@ impl Hooks {
     /// The next refresh hooks every interface anew.
     pub(super) fn use_xdp(&mut self, uses_xdp: bool) {
         self.detach();
-        (self.uses_xdp, self.refreshed) = (uses_xdp, None);
+        self.uses_xdp = uses_xdp;
+        self.refreshed = None;
     }
 
     /// Hooks the interfaces that have appeared. One that cannot be hooked only lacks the backstop.
@@ -128,14 +129,10 @@ fn attach_tc(
     side: TcAttachType,
 ) -> Result<(Box<dyn Any>, &'static str)> {
     let classifier = program::<SchedClassifier>(programs, name)?;
-    let tcx = std::env::var_os("STREAMGUARD_NO_TCX").is_none().then(|| {
-        classifier.attach_with_options(
-            interface,
-            side,
-            TcAttachOptions::TcxOrder(LinkOrder::first()),
-        )
-    });
-    if let Some(Ok(link)) = tcx {
+    let first = TcAttachOptions::TcxOrder(LinkOrder::first());
+    if std::env::var_os("STREAMGUARD_NO_TCX").is_none()
+        && let Ok(link) = classifier.attach_with_options(interface, side, first)
+    {
         return Ok((Box::new(classifier.take_link(link)?), "tcx"));
     }
     // Before Linux 6.6. Such a filter outlives a killed daemon; it passes everything then.

@@ -156,17 +156,18 @@ impl Kernel {
             fs::remove_file(pin)?;
         }
         if is_pinned && self.pin.is_none() {
-            let (place, link) = (
-                pins.place(self.namespace.id)?,
-                self.steering.take().context("nothing is attached")?,
-            );
+            let place = pins.place(self.namespace.id)?;
+            let link = self.steering.take().context("nothing is attached")?;
             // A dead daemon's number may have come round again.
             let place = (0..)
                 .map(|number| PathBuf::from(format!("{}-{number}", place.display())))
-                .find(|own| !own.exists());
+                .find(|path| !path.exists());
             let place = place.context("there is no free name")?;
             match link.pin(&place) {
-                Ok(pinned) => (self.steering, self.pin) = (Some(pinned.into()), Some(place)),
+                Ok(pinned) => {
+                    self.steering = Some(pinned.into());
+                    self.pin = Some(place);
+                }
                 // The link has gone with the attempt.
                 Err(error) => {
                     return self
@@ -175,19 +176,22 @@ impl Kernel {
                 }
             }
         }
-        let own = self.pin.as_deref().and_then(Path::file_name);
-        pins.remove(|namespace, pin| namespace == self.namespace.id && pin.file_name() != own)
+        let name = self.pin.as_deref().and_then(Path::file_name);
+        pins.remove(|namespace, pin| namespace == self.namespace.id && pin.file_name() != name)
             .map(drop)
     }
 
     /// The connections to these ports that have gone straight to the server.
     pub(crate) fn unguarded(&self, ports: &BTreeSet<u16>) -> Result<Vec<tcp::Entry>> {
         let mut all = self.namespace.enter(|| tcp::sockets("thread-self"))?;
-        let is_served = |port| all.iter().any(|own| own.is_listening && own.local.port() == port);
+        let is_served =
+            |port| all.iter().any(|socket| socket.is_listening && socket.local.port() == port);
         let served: Vec<_> = ports.iter().copied().filter(|&port| is_served(port)).collect();
-        all.retain(|own| {
-            let key = FlowKey::new(own.remote, own.local);
-            !own.is_listening && served.contains(&own.local.port()) && !self.flows.is_steered(&key)
+        all.retain(|socket| {
+            let key = FlowKey::new(socket.remote, socket.local);
+            !socket.is_listening
+                && served.contains(&socket.local.port())
+                && !self.flows.is_steered(&key)
         });
         Ok(all)
     }
@@ -229,11 +233,14 @@ impl Kernel {
         let wanted: HashSet<_> = addresses.iter().map(key).collect();
         let present: HashSet<_> = self.quarantine.keys().flatten().collect();
         for address in present.symmetric_difference(&wanted) {
-            let changed = match wanted.contains(address) {
-                true => self.quarantine.insert(address, 1, 0),
-                false => self.quarantine.remove(address),
+            let changed = if wanted.contains(address) {
+                self.quarantine.insert(address, 1, 0)
+            } else {
+                self.quarantine.remove(address)
             };
-            changed.unwrap_or_else(|error| warn!("cannot change the kernel's quarantine: {error}"));
+            if let Err(error) = changed {
+                warn!("cannot change the kernel's quarantine: {error}");
+            }
         }
     }
 

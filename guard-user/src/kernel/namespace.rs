@@ -31,9 +31,14 @@ impl Namespace {
     }
 
     pub(crate) fn open(path: impl AsRef<Path>) -> io::Result<Self> {
-        let (file, own) = (File::open(path)?, Self::own()?);
+        let file = File::open(path)?;
+        let current = Self::own()?;
         let id = file.metadata()?.ino();
-        Ok(if id == own.id { own } else { Self { id, file: Arc::new(file), home: Some(own.file) } })
+        Ok(if id == current.id {
+            current
+        } else {
+            Self { id, file: Arc::new(file), home: Some(current.file) }
+        })
     }
 
     pub(crate) fn is_own(&self) -> bool {

@@ -113,7 +113,7 @@ fn detach(pin: &Path) -> io::Result<()> {
 
 fn is_bpffs(path: impl AsRef<Path>) -> bool {
     rustix::fs::statfs(path.as_ref())
-        .is_ok_and(|own| own.f_type as u32 == libc::BPF_FS_MAGIC as u32)
+        .is_ok_and(|stat| stat.f_type as u32 == libc::BPF_FS_MAGIC as u32)
 }
 
 /// The unit shows the second folder at the first, since only root may enter `/sys/fs/bpf`.

@@ -22,7 +22,7 @@ pub(crate) fn sockets(process: &str) -> Vec<Entry> {
             return None;
         };
         // Established, CLOSE_WAIT and listening.
-        let is_listening = ["01", "08", "0A"].iter().position(|own| *own == state)? == 2;
+        let is_listening = ["01", "08", "0A"].iter().position(|code| *code == state)? == 2;
         Some(Entry {
             local: address(local)?,
             remote: address(remote)?,
@@ -108,7 +108,8 @@ mod tests {
     #[test]
     fn closing_a_connection_that_has_ended_spares_the_listener() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (local, remote) = (listener.local_addr().unwrap(), ([127, 0, 0, 1], 9).into());
+        let local = listener.local_addr().unwrap();
+        let remote = ([127, 0, 0, 1], 9).into();
         super::destroy(&super::Entry { local, remote, is_listening: false, inode: 0 }).unwrap();
         TcpStream::connect(local).unwrap();
     }

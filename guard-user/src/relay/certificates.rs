@@ -34,10 +34,13 @@ impl Certificates {
     /// A server that `is_local` is known by its socket, whatever its certificate.
     pub(crate) fn renewed(&self, policy: &Policy, is_local: bool) -> Result<Self> {
         let mut all = HashMap::new();
-        for (port, files) in
-            policy.service().protected.iter().filter_map(|own| Some((own.port, own.tls.as_ref()?)))
+        for (port, files) in policy
+            .service()
+            .protected
+            .iter()
+            .filter_map(|entry| Some((entry.port, entry.tls.as_ref()?)))
         {
-            let known = self.0.get(&port).map(|own| own.known.clone()).unwrap_or_default();
+            let known = self.0.get(&port).map(|configs| configs.known.clone()).unwrap_or_default();
             all.insert(
                 port,
                 Configs::new(files, known, is_local)
@@ -52,7 +55,10 @@ impl Certificates {
     }
 
     pub(super) fn accept(&self, port: u16) -> Result<Option<Box<Tls>>, rustls::Error> {
-        self.0.get(&port).map(|own| Tls::new(own.near.clone(), own.far.clone())).transpose()
+        self.0
+            .get(&port)
+            .map(|configs| Tls::new(configs.near.clone(), configs.far.clone()))
+            .transpose()
     }
 }
 
@@ -67,10 +73,10 @@ impl Configs {
                 .ok()
                 .context("a key file has no unencrypted key in PEM")
         };
-        let (own, algorithms) =
-            (chain(&files.identity.0)?, provider().signature_verification_algorithms);
-        known.retain(|earlier| *earlier != own[0]);
-        known.push(own[0].clone());
+        let identity = chain(&files.identity.0)?;
+        let algorithms = provider().signature_verification_algorithms;
+        known.retain(|earlier| *earlier != identity[0]);
+        known.push(identity[0].clone());
         let verifier = match &files.client_ca {
             Some(pem) => {
                 WebPkiClientVerifier::builder_with_provider(roots(pem)?.into(), provider())
@@ -81,7 +87,7 @@ impl Configs {
         let near = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
-            .with_single_cert(own, key(&files.identity.1)?);
+            .with_single_cert(identity, key(&files.identity.1)?);
         let mut near = near.context("the key does not belong to the certificate")?;
         let trust = Arc::new(Trust((!is_local).then(|| known.clone()), algorithms));
         let far = ClientConfig::builder_with_provider(provider())
@@ -117,7 +123,9 @@ pub(crate) fn provider() -> Arc<crypto::CryptoProvider> {
 
 pub(crate) fn roots(pem: &str) -> Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
-    chain(pem)?.into_iter().try_for_each(|certificate| roots.add(certificate))?;
+    for certificate in chain(pem)? {
+        roots.add(certificate)?;
+    }
     Ok(roots)
 }
 
@@ -130,9 +138,10 @@ impl ServerCertVerifier for Trust {
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        match self.0.as_ref().is_none_or(|known| known.contains(shown)) {
-            true => Ok(ServerCertVerified::assertion()),
-            false => Err(rustls::Error::General("its certificate is not the policy's".into())),
+        if self.0.as_ref().is_none_or(|known| known.contains(shown)) {
+            Ok(ServerCertVerified::assertion())
+        } else {
+            Err(rustls::Error::General("its certificate is not the policy's".into()))
         }
     }
 

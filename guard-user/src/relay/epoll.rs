@@ -35,7 +35,9 @@ pub(super) fn run(
         if let Some(lane) = lane {
             tokio::spawn(pump(watch(Arc::new(lane.as_fd().try_clone_to_owned()?.into()))?, lane));
         }
-        let (mail, bells, mut listeners) = (Arc::<Bell>::default(), Bells::default(), Vec::new());
+        let mail = Arc::<Bell>::default();
+        let bells = Bells::default();
+        let mut listeners = Vec::new();
         ready(mail.clone().into())?;
         loop {
             mail.rung.notified().await;
@@ -53,7 +55,7 @@ pub(super) fn run(
                         ));
                     }
                     Order::Unlisten(group) => {
-                        for (_, task) in listeners.extract_if(.., |(own, _)| *own == group) {
+                        for (_, task) in listeners.extract_if(.., |(id, _)| *id == group) {
                             task.abort();
                             let _is_cancelled = task.await;
                         }
@@ -138,7 +140,8 @@ enum Event {
 
 impl Connection {
     fn new(shared: &Shared, route: &Route, socket: Socket) -> Option<Self> {
-        let (mut client, bell) = (Client::admit(route, socket)?, Arc::<Bell>::default());
+        let mut client = Client::admit(route, socket)?;
+        let bell = Arc::<Bell>::default();
         let session = Wire::new(shared, &mut client, bell.clone().into(), Instant::now())?;
         let near = Side::new(&client.socket).ok()?;
         Some(Self { session, near, client, far: None, bell, audit: shared.audit.clone() })
@@ -146,8 +149,8 @@ impl Connection {
 
     async fn run(mut self) {
         while self.flush() {
-            let (reads_client, reads_server) =
-                (self.session.reads_client(), self.session.reads_server());
+            let reads_client = self.session.reads_client();
+            let reads_server = self.session.reads_server();
             let deadline = self.session.deadline();
             let far = async {
                 match &self.far {
@@ -195,7 +198,8 @@ impl Connection {
     }
 
     fn on_server(&mut self, event: Event) {
-        let (Some((far, _)), now) = (&mut self.far, Instant::now()) else { return };
+        let Some((far, _)) = &mut self.far else { return };
+        let now = Instant::now();
         match event {
             Event::Received(Ok(0)) if far.cannot_send => {
                 self.session.handle_server_end(ServerEnd::Broken, now)

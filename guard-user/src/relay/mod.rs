@@ -109,11 +109,14 @@ impl Relay {
         if batch.is_some() && !uses_uring {
             warn!("--batch has no effect on the tokio driver");
         }
-        let ((failure, failed), mut threads) = (UnixStream::pair()?, Vec::new());
+        let (failure, failed) = UnixStream::pair()?;
+        let mut threads = Vec::new();
         for index in 0..options.threads() {
-            let (shared, mailbox, (started, start)) =
-                (shared.clone(), Mailbox::default(), mpsc::channel());
-            let (mut failed, posted) = (failed.try_clone()?, mailbox.clone());
+            let shared = shared.clone();
+            let mailbox = Mailbox::default();
+            let (started, start) = mpsc::channel();
+            let mut failed = failed.try_clone()?;
+            let posted = mailbox.clone();
             thread::Builder::new().name(format!("relay-{index}")).spawn(move || {
                 let lane = shared.verdicts.as_ref().and_then(|verdicts| verdicts.enter(index));
                 let worker = Worker { shared, lane, mailbox, batch };
@@ -199,7 +202,9 @@ impl Relay {
     }
 
     fn post(&self, order: impl Fn() -> Order) {
-        self.threads.iter().for_each(|(mailbox, waker)| mailbox.post(order(), waker));
+        for (mailbox, waker) in &self.threads {
+            mailbox.post(order(), waker);
+        }
     }
 }
 
@@ -298,10 +303,11 @@ mod tests {
             let finish = |[mut client, mut server]: [TcpStream; 2], text: &str| {
                 write!(server, "HTTP/1.1 200 OK\r\nContent-Length: 6\r\n\r\n{text}").unwrap();
                 let mut reply = String::new();
-                let end = client.read_to_string(&mut reply).map(drop).map_err(|own| own.kind());
-                (reply.ends_with(text), end, server.read(&mut [0]).map_err(|own| own.kind()))
+                let end = client.read_to_string(&mut reply).map(drop).map_err(|error| error.kind());
+                (reply.ends_with(text), end, server.read(&mut [0]).map_err(|error| error.kind()))
             };
-            let (earlier, reset) = (open(), io::ErrorKind::ConnectionReset);
+            let earlier = open();
+            let reset = io::ErrorKind::ConnectionReset;
             assert_eq!(finish(open(), "fatal!"), (false, Err(reset), Err(reset)));
             assert_eq!(finish(earlier, "sound!"), (true, Ok(()), Err(reset)));
             assert_eq!(finish(open(), "later!"), (true, Ok(()), Err(reset)));

@@ -70,7 +70,8 @@ impl Client {
     /// `None` for a connection that is already gone, was not meant for a server, or is one too many.
     pub(super) fn admit(route: &Route, socket: Socket) -> Option<Self> {
         descriptors::admit_client(&socket).ok()?;
-        let (address, socket) = (ip(socket.peer_addr()).ok()?, Arc::new(socket));
+        let address = ip(socket.peer_addr()).ok()?;
+        let socket = Arc::new(socket);
         Some(match route {
             &Route::Proxy { port, server } => Self { flow: None, socket, address, port, server },
             Route::Transparent(flows) => {
@@ -179,7 +180,8 @@ pub(super) fn server_end(error: &io::Error) -> ServerEnd {
 /// The kernel takes back a port that it chose as soon as the connection is reset, and a local user
 /// could then bind it and use the exemption. A port that was asked for by number stays.
 fn bound_for(server: SocketAddr, mut spare: Option<u16>) -> io::Result<(Socket, SocketAddr)> {
-    let (socket, mut source) = (tcp(server)?, server);
+    let socket = tcp(server)?;
+    let mut source = server;
     for _ in 0..8 {
         source.set_port(spare.unwrap_or(0));
         if spare.take().is_none() {

@@ -97,7 +97,9 @@ impl Tls {
                     self.far = name
                         .and_then(|name| ClientConnection::new(self.config.clone(), name).ok())
                         .map(Connection::from);
-                    self.far.iter_mut().for_each(|far| far.set_buffer_limit(None));
+                    if let Some(far) = &mut self.far {
+                        far.set_buffer_limit(None);
+                    }
                 }
                 Command::Allow(allowance) => {
                     return Some(Command::Allow(allowance.with_overhead()));
@@ -112,7 +114,8 @@ impl Tls {
             if !is_alerting {
                 return Some(command);
             }
-            (self.last, self.is_flushed) = (Some(command), false);
+            self.last = Some(command);
+            self.is_flushed = false;
         }
     }
 

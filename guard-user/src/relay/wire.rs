@@ -76,7 +76,9 @@ impl Wire {
             Some(tls) => tls.poll_client(session, buffer, now),
             None => session.poll_client(buffer, now),
         });
-        polled.unwrap_or_else(|| buffer.clear());
+        if polled.is_none() {
+            buffer.clear();
+        }
     }
 
     #[inline]
@@ -85,7 +87,9 @@ impl Wire {
             Some(tls) => tls.poll_server(session, buffer),
             None => session.poll_server(buffer),
         });
-        polled.unwrap_or_else(|| buffer.clear());
+        if polled.is_none() {
+            buffer.clear();
+        }
     }
 
     #[inline]
@@ -125,7 +129,13 @@ impl Wire {
             return None;
         }
         let work = AssertUnwindSafe(|| work(&mut self.session, self.tls.as_deref_mut()));
-        catch_unwind(work).map_err(|_| self.has_panicked = true).ok()
+        match catch_unwind(work) {
+            Ok(value) => Some(value),
+            Err(_) => {
+                self.has_panicked = true;
+                None
+            }
+        }
     }
 }
 

@@ -56,7 +56,8 @@ impl Client {
 
     pub(super) fn attach(&self, line: Line, capacity: usize) {
         let mut state = self.state.lock();
-        (state.line, state.capacity) = (Some(line), capacity);
+        state.line = Some(line);
+        state.capacity = capacity;
         state.revision.clear();
     }
 
@@ -80,7 +81,9 @@ impl Client {
         let Some(Line::Ring(endpoint)) = &mut state.line else { return };
         match endpoint.receive() {
             Ok(answers) => {
-                answers.into_iter().for_each(|answer| state.receive(answer, &self.metrics))
+                for answer in answers {
+                    state.receive(answer, &self.metrics);
+                }
             }
             Err(error) => {
                 warn!("gpu-verdict: {error}");
@@ -99,7 +102,8 @@ impl Client {
         turns: &[Turn],
         waker: &Waker,
     ) -> Option<Box<dyn check::Inquiry>> {
-        let (settings, mut state) = (policy.verdict()?, self.state.lock());
+        let settings = policy.verdict()?;
+        let mut state = self.state.lock();
         if state.line.as_ref()?.is_backed_up() {
             return None;
         }
@@ -164,7 +168,7 @@ impl State {
         }
         // An intent is asked for once, and a long chat has many.
         if !entry.wants_intents {
-            entry.asked.retain(|own| !is_answered(own));
+            entry.asked.retain(|question| !is_answered(question));
         }
         let subject = match answer.text {
             0 => Subject::Prompt,
@@ -174,8 +178,8 @@ impl State {
         let verdict = match entry.policy.verdict() {
             Some(settings) if answer.error.is_empty() && entry.wants_intents => {
                 let intent =
-                    answer.topics.first().and_then(|&own| settings.intents.get(own as usize));
-                Verdict::Pass(Vec::from_iter(intent.map(|own| own.name.clone())))
+                    answer.topics.first().and_then(|&index| settings.intents.get(index as usize));
+                Verdict::Pass(Vec::from_iter(intent.map(|intent| intent.name.clone())))
             }
             Some(settings) if answer.error.is_empty() => {
                 settings.decide(answer.score, &answer.categories, &answer.topics)
@@ -267,7 +271,8 @@ mod tests {
     #[test]
     fn a_remote_scorer_that_does_not_read_is_given_no_more_until_it_does() {
         let policy = Arc::new(Policy::parse("verdict.socket = 'v'", |_| unreachable!()).unwrap());
-        let (client, (line, mut queue)) = (Client::new(Arc::new(Metrics::new())), Line::channel());
+        let client = Client::new(Arc::new(Metrics::new()));
+        let (line, mut queue) = Line::channel();
         client.attach(line, 8);
         let turns = [Turn { role: "user".into(), text: "a".repeat(30 << 20) }];
         let opens = || client.open(&policy, &turns, Waker::noop()).is_some();

@@ -70,18 +70,22 @@ impl Verdicts {
                         bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
                     }))
                 };
-                let (lanes, path) =
-                    ((0..threads).map(lane).collect::<Result<Vec<_>>>()?, folder.join(path));
-                let (watched, status) = (lanes.clone(), status(path.display().to_string()));
+                let lanes = (0..threads).map(lane).collect::<Result<Vec<_>>>()?;
+                let path = folder.join(path);
+                let watched = lanes.clone();
+                let status = status(path.display().to_string());
                 thread.spawn(move || keep_linked(&watched, &path, status))?;
                 Way::Lanes(lanes)
             }
             Scorer::Remote(remote) => {
                 let client = Client::new(metrics.clone());
-                let (own, remote, categories) =
-                    (client.clone(), remote.clone(), client::encode(settings).categories);
+                let connected = client.clone();
+                let remote = remote.clone();
+                let categories = client::encode(settings).categories;
                 let status = status(remote.url.clone());
-                thread.spawn(move || remote::keep_connected(&own, &remote, &categories, status))?;
+                thread.spawn(move || {
+                    remote::keep_connected(&connected, &remote, &categories, status)
+                })?;
                 Way::Remote(client)
             }
         };
@@ -95,13 +99,16 @@ impl Verdicts {
             Way::Lanes(lanes) => lanes.iter().map(|lane| &lane.client).collect(),
             Way::Remote(client) => vec![client],
         };
-        (clients.iter().all(|own| own.is_attached()), clients.iter().map(|own| own.waiting()).sum())
+        (
+            clients.iter().all(|client| client.is_attached()),
+            clients.iter().map(|client| client.waiting()).sum(),
+        )
     }
 
     /// Makes a lane the calling relay thread's own.
     pub(crate) fn enter(&self, thread: usize) -> Option<Arc<Lane>> {
         let Way::Lanes(lanes) = &self.way else { return None };
-        Some(LANE.with(|own| own.get_or_init(|| lanes[thread].clone()).clone()))
+        Some(LANE.with(|cell| cell.get_or_init(|| lanes[thread].clone()).clone()))
     }
 }
 
@@ -113,7 +120,7 @@ impl Check for Verdicts {
         waker: &Waker,
     ) -> Option<Box<dyn Inquiry>> {
         match &self.way {
-            Way::Lanes(_) => LANE.with(|own| own.get()?.client.open(policy, conversation, waker)),
+            Way::Lanes(_) => LANE.with(|cell| cell.get()?.client.open(policy, conversation, waker)),
             Way::Remote(client) => client.open(policy, conversation, waker),
         }
     }
@@ -135,14 +142,16 @@ impl AsFd for Lane {
 impl Status {
     fn up(&mut self) {
         info!("connected to the guard model at {}", self.name);
-        (self.trouble, self.first) = (None, None);
+        self.trouble = None;
+        self.first = None;
     }
 
     fn down(&mut self, cause: String) {
         if self.trouble.as_ref() != Some(&cause) {
             warn!("the guard model at {} is out of reach: {cause}", self.name);
         }
-        (self.trouble, self.first) = (Some(cause), None);
+        self.trouble = Some(cause);
+        self.first = None;
         std::thread::sleep(RETRY);
     }
 }
@@ -164,7 +173,9 @@ fn keep_linked(lanes: &[Arc<Lane>], path: &Path, mut status: Status) -> ! {
             }
             Err(error) => error.to_string(),
         };
-        lanes.iter().for_each(|lane| lane.client.detach());
+        for lane in lanes {
+            lane.client.detach();
+        }
         status.down(cause);
     }
 }

@@ -75,13 +75,15 @@ fn schedule(
 
     let service = Service::new(Some(template), 1, false, remote.capacity);
     for _ in 0..remote.capacity.min(MOST_CALLS) {
-        let (service, mut scorer) = (service.clone(), scorer()?);
+        let service = service.clone();
+        let mut scorer = scorer()?;
         let thread = std::thread::Builder::new().name("scorer".into());
         thread
             .spawn(move || service.run_guard(0, &mut *scorer))
             .context("cannot start a thread")?;
     }
-    let ((line, mut queue), answered) = (Line::channel(), client.clone());
+    let (line, mut queue) = Line::channel();
+    let answered = client.clone();
     let mut connection = service.connect(move |answer| answered.receive(answer));
     client.attach(line, remote.capacity);
     status.up();

@@ -73,7 +73,9 @@ pub(super) fn run(state: &Path, options: &Options) -> Result<ExitCode> {
 }
 
 fn print(state: &Path, options: &Options) -> Result<()> {
-    let (mut reader, mut out, mut is_found) = (Reader::open(state)?, io::stdout().lock(), false);
+    let mut reader = Reader::open(state)?;
+    let mut out = io::stdout().lock();
+    let mut is_found = false;
     let widths = COLUMNS.map(|(.., width)| width);
     if !options.format.json {
         writeln!(out, "{}", table::line(&COLUMNS.map(|(title, ..)| title.to_owned()), widths))?;
@@ -85,13 +87,11 @@ fn print(state: &Path, options: &Options) -> Result<()> {
                 Some(Value::Number(uid)) => format!("user {uid}"),
                 value => crate::plain::text(value.and_then(Value::as_str).unwrap_or_default()),
             };
-            match options.format.json {
-                true => out.write_all(&line)?,
-                false => writeln!(
-                    out,
-                    "{}",
-                    table::line(&COLUMNS.map(|(_, paths, _)| cell(paths)), widths)
-                )?,
+            if options.format.json {
+                out.write_all(&line)?;
+            } else {
+                let cells = COLUMNS.map(|(_, paths, _)| cell(paths));
+                writeln!(out, "{}", table::line(&cells, widths))?;
             }
         }
         if !options.follow {
@@ -103,8 +103,9 @@ fn print(state: &Path, options: &Options) -> Result<()> {
 }
 
 fn summarize(state: &Path, options: &Options) -> Result<()> {
-    let (mut reader, mut counts, mut exchanges) =
-        (Reader::open(state)?, BTreeMap::<_, u64>::new(), 0);
+    let mut reader = Reader::open(state)?;
+    let mut counts = BTreeMap::<_, u64>::new();
+    let mut exchanges = 0;
     while let Some((_, record)) = options.filter.next(&mut reader)? {
         exchanges += u64::from(record["outcome"].is_string());
         let caller = record["caller"]["key_sha256"]
@@ -112,9 +113,9 @@ fn summarize(state: &Path, options: &Options) -> Result<()> {
             .map(|key| key.chars().take(12).collect::<String>());
         let caller =
             caller.unwrap_or(record["caller"]["address"].as_str().unwrap_or_default().to_owned());
-        for (rule, action, is_monitored) in effects(&record)
-            .filter(|(rule, ..)| options.filter.rule.as_deref().is_none_or(|own| own == *rule))
-        {
+        for (rule, action, is_monitored) in effects(&record).filter(|(rule, ..)| {
+            options.filter.rule.as_deref().is_none_or(|wanted| wanted == *rule)
+        }) {
             *counts
                 .entry((
                     rule.to_owned(),
@@ -129,13 +130,13 @@ fn summarize(state: &Path, options: &Options) -> Result<()> {
     rows.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
     let row = |((rule, action, monitor, caller), count)| json!({"rule": rule, "action": action, "monitor": monitor, "caller": caller, "count": count});
     let rows: Vec<_> = rows.into_iter().map(row).collect();
-    options.format.list(&rows, ["COUNT", "RULE", "ACTION", "CALLER"], |own| {
+    options.format.list(&rows, ["COUNT", "RULE", "ACTION", "CALLER"], |row| {
         let [rule, action, caller] = ["rule", "action", "caller"]
-            .map(|key| own[key].as_str().unwrap_or_default().to_owned());
+            .map(|key| row[key].as_str().unwrap_or_default().to_owned());
         [
-            own["count"].to_string(),
+            row["count"].to_string(),
             rule,
-            if own["monitor"] == true { format!("would be {action}") } else { action },
+            if row["monitor"] == true { format!("would be {action}") } else { action },
             caller,
         ]
     })?;
@@ -147,13 +148,13 @@ fn summarize(state: &Path, options: &Options) -> Result<()> {
 
 /// Each rule that had a say, with what it did and whether it only watched.
 fn effects(record: &Value) -> impl Iterator<Item = (&str, &'static str, bool)> {
-    let findings = record["findings"].as_array().into_iter().flatten().map(|own| {
-        let action = match own["action"].as_str() {
+    let findings = record["findings"].as_array().into_iter().flatten().map(|finding| {
+        let action = match finding["action"].as_str() {
             Some("mask") => "masked",
             Some("abort") => "refused",
             _ => "logged",
         };
-        (own["rule"].as_str().unwrap_or_default(), action, own["monitor"] == true)
+        (finding["rule"].as_str().unwrap_or_default(), action, finding["monitor"] == true)
     });
     let is_finding = findings.clone().any(|(rule, ..)| record["rule"] == rule);
     // A request that is refused for its form has only a cause.
@@ -180,20 +181,20 @@ impl Filter {
     }
 
     fn wants(&self, record: &Value) -> bool {
-        let (starts, caller) = (
-            |field: &Value, start: &str| field.as_str().is_some_and(|own| own.starts_with(start)),
-            &record["caller"],
-        );
+        let starts =
+            |field: &Value, start: &str| field.as_str().is_some_and(|text| text.starts_with(start));
+        let caller = &record["caller"];
         let time = || record["time"].as_str()?.parse::<Timestamp>().ok();
         self.id.as_ref().is_none_or(|id| starts(&record["id"], id))
-            && self.rule.as_ref().is_none_or(|rule| effects(record).any(|(own, ..)| own == rule))
-            && self.caller.as_ref().is_none_or(|own| {
-                caller["address"] == **own || starts(&caller["key_sha256"], &own.to_lowercase())
+            && self.rule.as_ref().is_none_or(|rule| effects(record).any(|(name, ..)| name == rule))
+            && self.caller.as_ref().is_none_or(|wanted| {
+                caller["address"] == **wanted
+                    || starts(&caller["key_sha256"], &wanted.to_lowercase())
             })
             && self
                 .outcome
                 .as_ref()
-                .is_none_or(|own| record["outcome"].as_str().unwrap_or("event") == own)
+                .is_none_or(|wanted| record["outcome"].as_str().unwrap_or("event") == wanted)
             && self.since.is_none_or(|since| time() >= Some(since))
     }
 }
@@ -201,7 +202,7 @@ impl Filter {
 fn since(text: &str) -> Result<Timestamp, &'static str> {
     let ago = table::seconds(text)
         .ok()
-        .and_then(|own| Timestamp::now().checked_sub(Duration::from_secs(own)).ok());
+        .and_then(|seconds| Timestamp::now().checked_sub(Duration::from_secs(seconds)).ok());
     ago.or(text.parse().ok())
         .or(format!("{text}T00:00Z").parse().ok())
         .ok_or("expected a time such as 2026-01-31T08:00Z, 15m, 2h or 7d")

@@ -37,13 +37,13 @@ impl Reader {
             last_line: Vec::new(),
             last_offset: 0,
         };
-        let opened = reader
-            .look()
-            .and_then(|_| reader.files.front().map(drop).ok_or(io::ErrorKind::NotFound.into()));
+        let opened = match reader.open_new_files() {
+            Ok(false) => Err(io::ErrorKind::NotFound.into()),
+            result => result,
+        };
         let hint = "pass the daemon's --state-dir, as a user who may read it";
-        opened
-            .with_context(|| format!("cannot read {}; {hint}", state.join(CURRENT).display()))
-            .map(|()| reader)
+        opened.with_context(|| format!("cannot read {}; {hint}", state.join(CURRENT).display()))?;
+        Ok(reader)
     }
 
     /// `None` at the end, where the daemon may be in the middle of a line.
@@ -65,7 +65,7 @@ impl Reader {
             if !is_last {
                 self.files.pop_front();
                 self.start_file();
-            } else if !self.look()? {
+            } else if !self.open_new_files()? {
                 return Ok(None);
             }
         }
@@ -116,9 +116,10 @@ impl Reader {
     }
 
     /// Opens the files that are new, and returns whether there were any.
-    fn look(&mut self) -> io::Result<bool> {
+    fn open_new_files(&mut self) -> io::Result<bool> {
         // First, so that it is either the newest or, by now, among the full ones.
-        let (current, before) = (self.state.join(CURRENT), self.files.len());
+        let current = self.state.join(CURRENT);
+        let before = self.files.len();
         let current = (File::open(&current), current);
         let mut new = Vec::new();
         for (last, path) in chain::rotated(&self.state)?
@@ -135,11 +136,8 @@ impl Reader {
                 file => file?,
             };
             let inode = file.metadata()?.ino();
-            if !self
-                .files
-                .iter()
-                .any(|(_, own)| own.get_ref().metadata().is_ok_and(|own| own.ino() == inode))
-            {
+            let is_same = |known: &File| known.metadata().is_ok_and(|known| known.ino() == inode);
+            if !self.files.iter().any(|(_, known)| is_same(known.get_ref())) {
                 self.files.push_back((path, BufReader::new(file)));
             }
         }

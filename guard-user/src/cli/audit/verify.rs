@@ -15,14 +15,18 @@ pub(super) fn run(state: &Path, anchor: Option<&str>, format: Format) -> Result<
     // So that no batch is half written, and no file rotated, while the two are opened.
     let lock =
         std::fs::File::open(state.join(HEAD)).and_then(|file| file.lock_shared().map(|()| file));
-    let (head, mut reader) = (Head::read(state), Reader::open(state)?);
+    let head = Head::read(state);
+    let mut reader = Reader::open(state)?;
     drop(lock);
     let mut problems =
         Vec::from_iter(head.is_none().then(|| format!("{HEAD} is missing or damaged")));
     let head = head.unwrap_or_default();
     // The hash is unknown after a damaged line.
-    let (mut seq, mut hash, mut damaged) = (head.pruned, (head.pruned == 0).then(String::new), 0);
-    let (mut records, mut is_anchored) = (0, anchor.is_none());
+    let mut seq = head.pruned;
+    let mut hash = (head.pruned == 0).then(String::new);
+    let mut damaged = 0;
+    let mut records = 0;
+    let mut is_anchored = anchor.is_none();
     while let Some(line) = reader.next()? {
         let mut report = |problem: &str| problems.push(format!("{}: {problem}", reader.place()));
         let link = match Link::of(&line) {
@@ -33,7 +37,8 @@ pub(super) fn run(state: &Path, anchor: Option<&str>, format: Format) -> Result<
                 } else {
                     "this record has been edited"
                 });
-                (hash, damaged) = (None, damaged + 1);
+                hash = None;
+                damaged += 1;
                 continue;
             }
         };
@@ -41,14 +46,17 @@ pub(super) fn run(state: &Path, anchor: Option<&str>, format: Format) -> Result<
             report(&format!("records {} to {} have been removed", seq + 1 + damaged, link.seq - 1));
         } else if link.seq <= seq && records > 0 {
             report(&format!("record {} is out of order", link.seq));
-        } else if hash.is_some_and(|own| own != link.previous) {
+        } else if hash.is_some_and(|hash| hash != link.previous) {
             report("the record before this one has been replaced");
         }
         if link.seq == head.seq && link.hash != head.hash {
             report(&format!("this record is not the one in {HEAD}"));
         }
         is_anchored |= anchor == Some(&link.hash);
-        (seq, hash, damaged, records) = (link.seq, Some(link.hash), 0, records + 1);
+        seq = link.seq;
+        hash = Some(link.hash);
+        damaged = 0;
+        records += 1;
     }
     // A writer at work gets a moment to finish its line.
     if reader.has_partial_line() {
@@ -65,7 +73,9 @@ pub(super) fn run(state: &Path, anchor: Option<&str>, format: Format) -> Result<
             head.seq
         ));
     }
-    problems.extend((!is_anchored).then(|| "no record has the anchor's hash".to_owned()));
+    if !is_anchored {
+        problems.push("no record has the anchor's hash".to_owned());
+    }
 
     let mut out = io::stdout();
     if format.json {

@@ -49,7 +49,9 @@ impl Buffers {
                 0,
             )
         }?;
-        (0..COUNT).for_each(|id| buffers.give_back(Filled { id, length: 0 }));
+        for id in 0..COUNT {
+            buffers.give_back(Filled { id, length: 0 });
+        }
         Ok(buffers)
     }
 

@@ -52,7 +52,8 @@ impl Driver {
             endpoint.receive = Receive::Idle;
         }
         if let Some(connection) = endpoint.connection.map(|id| &mut self.connections[id]) {
-            let (session, is_client) = (&mut connection.session, connection.near == key);
+            let session = &mut connection.session;
+            let is_client = connection.near == key;
             match &result {
                 Ok(Some(filled)) if is_client => {
                     session.handle_client(self.ring.bytes(filled), self.now)
@@ -82,7 +83,8 @@ impl Driver {
         result: io::Result<()>,
     ) -> io::Result<()> {
         // A large buffer goes back to the session at once, which frees it.
-        let (endpoint, is_small) = (&mut self.endpoints[key], buffer.capacity() <= SMALL_SEND);
+        let endpoint = &mut self.endpoints[key];
+        let is_small = buffer.capacity() <= SMALL_SEND;
         endpoint.buffer = Some(buffer);
         if let Some(connection) = endpoint.connection.map(|id| &mut self.connections[id]) {
             match result.as_ref().map_err(server_end) {
@@ -162,7 +164,9 @@ impl Driver {
                     }
                 },
                 Some(Command::ResetServer) => {
-                    far.take().map(|far| self.reset_server(far)).transpose()?;
+                    if let Some(far) = far.take() {
+                        self.reset_server(far)?;
+                    }
                 }
                 Some(Command::Allow(allowance)) => client.allow(allowance),
                 Some(Command::FinishClient) => client.finish(),
@@ -172,9 +176,12 @@ impl Driver {
                     }
                     self.set_timer(id, None);
                     let Connection { near, far, .. } = self.connections.remove(id);
-                    // Still there after a panic.
-                    far.map(|far| self.reset_server(far)).transpose()?;
-                    return self.retire(near).map(|()| false);
+                    // After a panic, the session has not asked for this.
+                    if let Some(far) = far {
+                        self.reset_server(far)?;
+                    }
+                    self.retire(near)?;
+                    return Ok(false);
                 }
             }
         }
@@ -188,7 +195,9 @@ impl Driver {
     fn set_timer(&mut self, id: usize, deadline: Option<Instant>) {
         let before = std::mem::replace(&mut self.connections[id].deadline, deadline);
         if before != deadline {
-            before.map(|at| self.timers.remove(&(at, Timer::Connection(id))));
+            if let Some(at) = before {
+                self.timers.remove(&(at, Timer::Connection(id)));
+            }
             self.timers.extend(deadline.map(|at| (at, Timer::Connection(id))));
         }
     }

@@ -27,7 +27,8 @@ pub(super) enum Receive {
 
 impl Endpoint {
     pub(super) fn new(socket: &Arc<Socket>, connection: usize) -> Self {
-        let (socket, connection) = (socket.clone(), Some(connection));
+        let socket = socket.clone();
+        let connection = Some(connection);
         Self {
             socket,
             connection,

@@ -126,7 +126,8 @@ impl Driver {
 
     /// A wake-up costs more than all else, so at a high rate of tokens several may share one.
     fn wait(&mut self) -> io::Result<()> {
-        let (is_urgent, receipts) = (mem::take(&mut self.is_urgent), mem::take(&mut self.receipts));
+        let is_urgent = mem::take(&mut self.is_urgent);
+        let receipts = mem::take(&mut self.receipts);
         match self.worker.batch {
             Some(window) if !is_urgent && window * receipts > self.now - self.woke_at => {
                 self.ring.gather(window)?
@@ -147,9 +148,9 @@ impl Driver {
             Ok(socket) => Client::admit(&self.listeners[listener].route, socket),
             Err(error) if self.listeners[listener].group.is_some() => {
                 warn!("cannot accept a connection: {error}");
-                self.timers.extend(
-                    is_last.then_some((self.now + ACCEPT_PAUSE, Timer::Listener(listener))),
-                );
+                if is_last {
+                    self.timers.insert((self.now + ACCEPT_PAUSE, Timer::Listener(listener)));
+                }
                 return Ok(());
             }
             Err(_) => None,
@@ -157,7 +158,10 @@ impl Driver {
         if is_last {
             self.accept(listener)?;
         }
-        client.map_or(Ok(()), |client| self.open(client))
+        match client {
+            Some(client) => self.open(client),
+            None => Ok(()),
+        }
     }
 
     /// For a listener that has no request on the ring.
@@ -177,8 +181,10 @@ impl Driver {
                     self.accept(key)?;
                 }
                 Order::Unlisten(group) => {
-                    for (key, listener) in
-                        self.listeners.iter_mut().filter(|(_, own)| own.group == Some(group))
+                    for (key, listener) in self
+                        .listeners
+                        .iter_mut()
+                        .filter(|(_, listener)| listener.group == Some(group))
                     {
                         listener.group = None;
                         self.ring.cancel(key, Operation::Accept)?;

@@ -177,7 +177,8 @@ impl Ring {
 
     /// Submits too, but sleeps for `window` unless very much completes.
     pub(super) fn gather(&mut self, window: Duration) -> io::Result<()> {
-        let (wanted, window) = (std::mem::take(&mut self.prompt_sends) + BATCH, window.into());
+        let wanted = std::mem::take(&mut self.prompt_sends) + BATCH;
+        let window = window.into();
         tolerate(
             self.ring.submitter().submit_with_args(wanted, &SubmitArgs::new().timespec(&window)),
         )
@@ -199,10 +200,11 @@ impl Ring {
                 Operation::Receive => {
                     let length = *result.as_ref().unwrap_or(&0);
                     // SAFETY: this completion hands the buffer over, with `length` bytes in it.
-                    let filled = cqueue::buffer_select(entry.flags())
+                    let mut filled = cqueue::buffer_select(entry.flags())
                         .map(|id| unsafe { Filled::new(id, length) });
-                    let (filled, empty) = if length > 0 { (filled, None) } else { (None, filled) };
-                    empty.into_iter().for_each(|buffer| self.give_back(buffer));
+                    if let Some(empty) = filled.take_if(|_| length == 0) {
+                        self.give_back(empty);
+                    }
                     Completion::Received { key, result: result.map(|_| filled), is_last }
                 }
                 Operation::Send => {
