@@ -2,14 +2,14 @@
 
 use guard_engine::text::is_deceptive;
 
-/// For a table.
+/// Escapes a text for a table's cell.
 pub(crate) fn text(text: &str) -> String {
     escaped(if text.is_empty() { "-" } else { text }, |character| {
         character.escape_default().to_string()
     })
 }
 
-/// The same JSON, given on one line.
+/// Escapes one line of JSON without changing its value.
 pub(crate) fn json(json: &str) -> String {
     escaped(json, |character| {
         character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect()

@@ -31,7 +31,7 @@ impl Peer {
         Self::new(TcpStream::connect_timeout(&address, PATIENCE).unwrap())
     }
 
-    /// One request on a new connection.
+    /// Sends one request on a new connection.
     pub fn ask(address: SocketAddr, request: &[u8]) -> Message {
         Self::connect(address).exchange(request)
     }
@@ -49,14 +49,14 @@ impl Peer {
         self.stream.write_all(bytes.as_ref())
     }
 
-    /// The next message, once it is complete or the connection has ended.
+    /// Returns the next message, once it is complete or the connection has ended.
     pub fn message(&mut self) -> Option<Message> {
         let message = self.until(|message| message.is_complete)?;
         self.received.drain(..message.length);
         Some(message)
     }
 
-    /// The next message as it stands when `is_enough` first holds, or the connection ends.
+    /// Returns the next message as it stands when `is_enough` first holds, or the connection ends.
     pub fn until(&mut self, is_enough: impl Fn(&Message) -> bool) -> Option<Message> {
         loop {
             let message = Message::parse(&self.received);

@@ -67,7 +67,7 @@ impl Guard {
         command
     }
 
-    /// Only from inside a namespace that the test has made.
+    /// Use this only from inside a namespace that the test has made.
     pub fn run_command(driver: &str, port: u16) -> Command {
         let mut command = Command::new(binary("guard"));
         command.args(["run", "--driver", driver, "--protect", &port.to_string()]);
@@ -83,7 +83,7 @@ impl Guard {
         Self::launch(command, folder)
     }
 
-    /// For any program that says `ready: `, such as a sidecar.
+    /// Starts any program that says `ready: `, such as a sidecar.
     pub fn launch(command: &mut Command, folder: TempDir) -> Self {
         let mut process = Process(command.stderr(Stdio::piped()).spawn().unwrap());
         let log = Arc::new(Mutex::new(String::new()));
@@ -119,7 +119,7 @@ impl Guard {
             .unwrap()
     }
 
-    /// Its state, and its `policy.toml`.
+    /// The folder holds its state and its `policy.toml`.
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }
@@ -172,14 +172,14 @@ impl Drop for Guard {
     }
 }
 
-/// The same command under a limit such as `nofile=100`.
+/// Returns the same command under a limit such as `nofile=100`.
 pub fn limited(limit: &str, command: &Command) -> Command {
     let mut outer = Command::new("prlimit");
     outer.arg(format!("--{limit}")).arg(command.get_program()).args(command.get_args());
     outer
 }
 
-/// One of this package's binaries. They lie beside each other, and one folder above the tests.
+/// Finds one of this package's binaries, which lie one folder above the tests.
 pub fn binary(name: &str) -> PathBuf {
     let program = std::env::current_exe().unwrap();
     program.ancestors().skip(1).find(|folder| !folder.ends_with("deps")).unwrap().join(name)

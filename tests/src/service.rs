@@ -35,7 +35,7 @@ impl Service {
         .unwrap();
     }
 
-    /// For `run` or `proxy`, with words separated by spaces.
+    /// Builds a `run` or `proxy` command from words that are separated by spaces.
     pub fn daemon(&self, words: &str) -> Command {
         let mut command = self.command(words);
         command.arg("--policy").arg(self.path("policy.toml"));
@@ -52,7 +52,7 @@ impl Service {
         command
     }
 
-    /// The exit code, and all that it has printed.
+    /// Returns the exit code, and all that it has printed.
     pub fn cli(&self, words: &str) -> (i32, String) {
         let output = self.command(words).output().unwrap();
         (
@@ -68,7 +68,7 @@ impl Service {
         output
     }
 
-    /// One value for each line.
+    /// Returns one value for each line.
     pub fn json(&self, words: &str) -> Vec<Value> {
         self.cli(&format!("{words} --json"))
             .1
@@ -77,7 +77,7 @@ impl Service {
             .collect()
     }
 
-    /// Of each port, with spaces between.
+    /// Returns each port's state, with spaces between.
     pub fn states(&self) -> String {
         let status = self.json("status").remove(0);
         status["ports"]

@@ -24,7 +24,7 @@ pub struct Seen {
 }
 
 impl Upstream {
-    /// On a free loopback port. `script` answers each request.
+    /// Listens on a free loopback port. `script` answers each request.
     pub fn start(script: impl Fn(&Message, &mut Peer) + Send + Sync + 'static) -> Self {
         Self::start_at(([127, 0, 0, 1], 0).into(), script)
     }

@@ -62,7 +62,7 @@ impl Link {
     }
 }
 
-/// The full files from the oldest on, each with the number of its last record.
+/// Lists the full files from the oldest on, each with the number of its last record.
 pub(crate) fn rotated(state: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
     let file = |entry: fs::DirEntry| {
         let last = entry

@@ -11,7 +11,7 @@ use super::chain::{self, CURRENT, HEAD, Head, Link};
 
 pub(super) struct Log {
     state: PathBuf,
-    /// Also the lock.
+    /// This file also serves as the lock.
     head_file: File,
     head: Head,
     /// The file's inode and length after this process's last batch.
@@ -19,7 +19,7 @@ pub(super) struct Log {
     unsynced: Option<File>,
 }
 
-/// It stays on the thread that has made it.
+/// Appends through io_uring, and must stay on the thread that has made it.
 pub(super) struct Appender(Option<tokio_uring::Runtime>);
 
 impl Log {
@@ -111,7 +111,7 @@ impl Log {
             self.head.seq = seq;
             self.head.hash = hash;
         }
-        // After a crash, so that the next record is not lost with the torn one.
+        // A crash may have torn the last line, and the next record must not be lost with it.
         if end.last().is_some_and(|&byte| byte != b'\n') { file.write_all(b"\n") } else { Ok(()) }
     }
 
@@ -129,7 +129,7 @@ impl Log {
         Ok(())
     }
 
-    /// Of a fixed length, so that it needs no new block on a full disk.
+    /// The head has a fixed length, so that it needs no new block on a full disk.
     fn save_head(&self) -> io::Result<()> {
         self.head_file
             .write_all_at(format!("{:159}\n", serde_json::to_string(&self.head)?).as_bytes(), 0)

@@ -138,7 +138,7 @@ fn daemon(status: &DaemonStatus) -> Vec<Check> {
     checks
 }
 
-/// The ports of known servers, in every namespace.
+/// Checks the ports of known servers, in every namespace.
 fn servers(status: Option<&DaemonStatus>) -> Result<Vec<Check>> {
     let host_namespace = Namespace::own()?.id;
     let mut open = BTreeSet::new();

@@ -138,7 +138,7 @@ impl Turn {
         })
     }
 
-    /// What was expected, if it did not happen.
+    /// Returns what was expected, if it did not happen.
     fn complaint(&self, outcome: Outcome, says: &str, reaction: &Reaction) -> Option<String> {
         let wrong_flow = self.flow.as_ref().filter(|flow| reaction.flow.as_ref() != Some(flow));
         (outcome != self.expect)

@@ -9,7 +9,7 @@ use super::Format;
 use crate::plain;
 
 impl Format {
-    /// An object a line, or else a table.
+    /// Prints an object a line, or else a table.
     pub(super) fn list<T: Serialize, const N: usize>(
         self,
         items: &[T],
@@ -40,7 +40,7 @@ pub(super) fn line<const N: usize>(cells: &[String; N], widths: [usize; N]) -> S
     padded.collect::<Vec<_>>().join("  ").trim_end().to_owned()
 }
 
-/// Such as `90`, `90s`, `15m`, `2h` or `7d`.
+/// Parses a time such as `90`, `90s`, `15m`, `2h` or `7d`.
 pub(super) fn seconds(text: &str) -> Result<u64, &'static str> {
     let (number, unit) =
         text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));

@@ -165,7 +165,7 @@ impl Peer {
     }
 }
 
-/// A handle that cannot come to mean another process.
+/// Opens a handle that cannot come to mean another process.
 pub(super) fn process(pid: u32) -> Option<OwnedFd> {
     pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok()
 }
@@ -175,7 +175,7 @@ pub(super) fn notify(state: NotifyState<'_>) {
     let _nobody_listens = sd_notify::notify(&[state]);
 }
 
-/// So that connections queue on them while no daemon runs.
+/// Leaves the listeners with systemd, so that connections queue on them while no daemon runs.
 pub(super) fn store(name: &str, listeners: &[Arc<Socket>]) {
     let files: Vec<_> = listeners.iter().map(|listener| listener.as_fd()).collect();
     let _nobody_listens =

@@ -35,7 +35,7 @@ pub(super) struct Survey {
 }
 
 impl Site {
-    /// Attaches nothing yet.
+    /// Loads the programs and opens the listeners, but attaches nothing yet.
     pub(super) fn load(
         namespace: Namespace,
         threads: usize,
@@ -47,7 +47,7 @@ impl Site {
         if listeners.is_empty() {
             listeners =
                 namespace.enter(|| relay::listen((Ipv4Addr::LOCALHOST, 0).into(), threads))??;
-            // Unspecified, since a host may have IPv6 with no `::1`. Direct connections are refused.
+            // The address is unspecified, since a host may lack `::1`. Direct connections are refused.
             match namespace.enter(|| relay::listen((Ipv6Addr::UNSPECIFIED, 0).into(), threads))? {
                 Ok(ipv6) => listeners.extend(ipv6),
                 Err(error) => info!("IPv6 connections will be refused: {error:#}"),
@@ -157,7 +157,7 @@ impl Site {
         })?)
     }
 
-    /// Its state and the reason, unless all that reaches the port's server passes the guard.
+    /// Returns a port's state and its reason, unless all that reaches its server passes the guard.
     pub(super) fn doubt(
         &self,
         port: u16,
@@ -186,7 +186,7 @@ impl Site {
         }
     }
 
-    /// For good, and not for a successor.
+    /// Stops guarding this namespace for good, which a handover does not.
     pub(super) fn retire(mut self, relay: &Relay, pins: Option<&Pins>) {
         relay.unlisten(self.kernel.namespace.id);
         handover::unstore(&self.name());

@@ -18,13 +18,13 @@ use crate::relay::Relay;
 
 pub(super) struct Sites {
     pub(super) all: BTreeMap<u64, Site>,
-    /// From the command line.
+    /// These ports come from the command line.
     ports: Vec<u16>,
     pins: Option<Pins>,
     failures: HashMap<u64, Failure>,
     /// Listing NAT rules takes other programs, which is too slow for each scrape.
     nat: HashMap<u64, (Instant, Nat)>,
-    /// Of the sites that are gone.
+    /// The kernel's counters of the namespaces that have been left.
     counted: [u64; Counter::ALL.len()],
 }
 
@@ -58,7 +58,7 @@ impl Sites {
         entries
     }
 
-    /// Step 1 of an upgrade. A container that fails here is tried again, and reported, later.
+    /// Does step 1 of an upgrade. A container that fails here is tried again, and reported, later.
     pub(super) fn load(
         &mut self,
         policy: &Policy,
@@ -87,7 +87,7 @@ impl Sites {
         Ok(())
     }
 
-    /// Step 3.
+    /// Does step 3 of an upgrade.
     pub(super) fn attach(&mut self, policy: &Policy) -> Result<()> {
         for site in self.all.values_mut() {
             site.kernel.attach()?;

@@ -27,7 +27,7 @@ impl Source {
         text::decode(&bytes).with_context(|| path.display().to_string())
     }
 
-    /// As if `text` stood in the file.
+    /// Parses `text` as if it stood in the file.
     pub(crate) fn parse(&self, text: &str) -> Result<Arc<Policy>> {
         let policy = Policy::parse(text, |name| fs::read(self.folder().join(name)));
         Ok(Arc::new(
@@ -36,7 +36,7 @@ impl Source {
         ))
     }
 
-    /// What the policy's paths are relative to.
+    /// Returns the folder that the policy's paths are relative to.
     pub(crate) fn folder(&self) -> &Path {
         self.policy.as_deref().and_then(Path::parent).unwrap_or(Path::new(""))
     }

@@ -33,7 +33,7 @@ pub(crate) struct Plan {
 }
 
 pub(crate) enum Duty {
-    /// These ports of this thread's namespace, besides the policy's.
+    /// Guards these ports of this thread's namespace, besides the policy's.
     Transparent(Vec<u16>),
     Proxy {
         listen: SocketAddr,

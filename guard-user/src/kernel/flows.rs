@@ -62,7 +62,7 @@ impl Flows {
         }
     }
 
-    /// `None` if the client dialled the daemon's listener itself, which would make it dial itself.
+    /// Returns `None` if the client dialled the listener itself, which would make the daemon loop.
     pub(crate) fn admit(
         self: &Arc<Self>,
         socket: &Arc<Socket>,
@@ -111,7 +111,7 @@ impl Flow {
         }
     }
 
-    /// Most likely free, which saves asking the kernel for one. The latest may not be closed yet.
+    /// Returns a port that is most likely free. The latest ones may not be closed yet.
     pub(crate) fn spare_port(&self) -> Option<u16> {
         let spare = &mut self.flows.tables.lock().spare_ports;
         if spare.len() > SPARE_PORTS / 2 { spare.pop_front() } else { None }
@@ -129,10 +129,10 @@ impl Drop for Flow {
     fn drop(&mut self) {
         let mut tables = self.flows.tables.lock();
         tables.clients.remove(&self.key);
-        // First, or what is still on its way would be counted against the first ceiling.
+        // This goes first, or bytes still on their way would count against the first ceiling.
         let _may_be_evicted = tables.steered.remove(&self.key);
         if self.has_moved {
-            // Absent if the move had failed.
+            // The entry is absent if the move had failed.
             let _ = tables.ceilings.remove(&self.key);
         }
     }

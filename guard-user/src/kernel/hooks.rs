@@ -15,7 +15,7 @@ use log::{info, warn};
 use super::interface::{Interface, Kind};
 
 pub(super) struct Hooks {
-    /// By interface index. Dropping a link detaches it.
+    /// The key is the interface's index. Dropping a link detaches it.
     links: HashMap<u32, (String, Vec<Box<dyn Any>>)>,
     refreshed: Option<Instant>,
     uses_xdp: bool,
@@ -135,13 +135,13 @@ fn attach_tc(
     {
         return Ok((Box::new(classifier.take_link(link)?), "tcx"));
     }
-    // Before Linux 6.6. Such a filter outlives a killed daemon; it passes everything then.
+    // Linux lacks tcx before 6.6. This filter outlives a killed daemon, and passes everything then.
     match tc::qdisc_add_clsact(interface) {
         Ok(()) | Err(TcError::AlreadyAttached | TcError::NetlinkError(_)) => {}
         Err(error) => return Err(error.into()),
     }
     let _none_was_left = tc::qdisc_detach_program(interface, side, name);
-    // A handle of its own, or the old daemon of an upgrade would take this filter for its own.
+    // The handle is unique, or the old daemon of an upgrade would remove this filter as its own.
     let options = NlOptions { handle: std::process::id().into(), ..NlOptions::default() };
     let link =
         classifier.attach_with_options(interface, side, TcAttachOptions::Netlink(options))?;

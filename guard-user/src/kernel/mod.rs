@@ -120,7 +120,7 @@ impl Kernel {
         Ok(())
     }
 
-    /// For connections whose ceiling has not been moved.
+    /// Sets the ceiling of the connections whose ceiling has not been moved.
     pub(crate) fn set_first_ceiling(&mut self, first: Allowance) -> Result<()> {
         let mut ceiling: Array<_, Ceiling> =
             Array::try_from(map(&mut self.programs, "FIRST_CEILING")?)?;
@@ -181,7 +181,7 @@ impl Kernel {
             .map(drop)
     }
 
-    /// The connections to these ports that have gone straight to the server.
+    /// Lists the connections to these ports that have gone straight to the server.
     pub(crate) fn unguarded(&self, ports: &BTreeSet<u16>) -> Result<Vec<tcp::Entry>> {
         let mut all = self.namespace.enter(|| tcp::sockets("thread-self"))?;
         let is_served =
@@ -204,7 +204,7 @@ impl Kernel {
         self.flows.clone()
     }
 
-    /// Readable when [`tend`](Self::tend) has work.
+    /// These are readable when [`tend`](Self::tend) has work.
     pub(crate) fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
         [self.hits.as_fd(), self.logger.as_fd()]
     }
@@ -244,7 +244,7 @@ impl Kernel {
         }
     }
 
-    /// The interfaces that have no ceiling.
+    /// Lists the interfaces that have no ceiling.
     pub(crate) fn uncapped(&self) -> Vec<String> {
         self.hooks.uncapped()
     }
@@ -270,7 +270,7 @@ pub(crate) fn ensure_privileges() -> Result<()> {
     Ok(())
 }
 
-/// Without the second, other users' processes would silently not be found.
+/// Without `CAP_SYS_PTRACE`, other users' processes would silently not be found.
 pub(crate) fn ensure_container_privileges() -> Result<()> {
     ensure!(has(CapabilitySet::SYS_ADMIN | CapabilitySet::SYS_PTRACE), NEEDS_MORE);
     Ok(())

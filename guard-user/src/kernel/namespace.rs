@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use nix::sched::{CloneFlags, setns};
 
-/// Holding one keeps it alive.
+/// A network namespace. It stays alive for as long as this is held.
 #[derive(Clone)]
 pub(crate) struct Namespace {
     pub(crate) id: u64,
     pub(super) file: Arc<File>,
-    /// The daemon's own, if that is another.
+    /// The daemon's namespace, if that is another.
     home: Option<Arc<File>>,
 }
 
@@ -24,7 +24,7 @@ pub(crate) struct Process {
 }
 
 impl Namespace {
-    /// That of this thread.
+    /// Opens the namespace of this thread.
     pub(crate) fn own() -> io::Result<Self> {
         let file = File::open("/proc/thread-self/ns/net")?;
         Ok(Self { id: file.metadata()?.ino(), file: Arc::new(file), home: None })
@@ -82,7 +82,7 @@ impl Process {
         }
     }
 
-    /// What it runs: the program and, for Python, the script or the package.
+    /// Returns what it runs: the program and, for Python, the script or the package.
     pub(crate) fn names(&self) -> Vec<String> {
         names(&String::from_utf8_lossy(
             &fs::read(format!("/proc/{}/cmdline", self.pid)).unwrap_or_default(),

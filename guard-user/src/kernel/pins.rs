@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, mount};
 use sha2::{Digest, Sha256};
 
-/// Those of the daemons that have had one state folder. Each is named by its namespace and process.
+/// The pins of all daemons with one state folder. Each is named by its namespace and process.
 #[derive(Clone)]
 pub(crate) struct Pins(String);
 
@@ -25,7 +25,7 @@ impl Pins {
         )
     }
 
-    /// Where this process pins its link for a namespace. Mounts a bpffs if there is none.
+    /// Returns where this process pins its link for a namespace. Mounts a bpffs if there is none.
     pub(super) fn place(&self, namespace: u64) -> Result<PathBuf> {
         let make = || -> io::Result<_> {
             let root = match ROOTS
@@ -50,7 +50,7 @@ impl Pins {
         make().context("when_down = \"refuse\" needs a bpffs; mount one at /sys/fs/bpf")
     }
 
-    /// Each with its namespace.
+    /// Lists the pins, each with its namespace.
     pub(crate) fn all(&self) -> Vec<(u64, PathBuf)> {
         let pin = |entry: fs::DirEntry| {
             let namespace = entry
@@ -90,7 +90,7 @@ impl Pins {
     }
 }
 
-/// At once: a link that is only unpinned goes on steering for a while.
+/// Detaches a link at once. One that is only unpinned goes on steering for a while.
 #[allow(unsafe_code)]
 fn detach(pin: &Path) -> io::Result<()> {
     const OBJ_GET: libc::c_int = 7;

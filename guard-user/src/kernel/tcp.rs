@@ -13,7 +13,7 @@ pub(crate) struct Entry {
     pub(crate) inode: u64,
 }
 
-/// Those that listen or can still send, in the namespace of `process`: a number, or `thread-self`.
+/// Lists the sockets that listen or can send, in the namespace of a process id or `thread-self`.
 pub(crate) fn sockets(process: &str) -> Vec<Entry> {
     let entry = |line: &str| {
         let [_, local, remote, state, _, _, _, _, _, inode, ..] =
@@ -21,7 +21,7 @@ pub(crate) fn sockets(process: &str) -> Vec<Entry> {
         else {
             return None;
         };
-        // Established, CLOSE_WAIT and listening.
+        // The states are ESTABLISHED, CLOSE_WAIT and LISTEN.
         let is_listening = ["01", "08", "0A"].iter().position(|code| *code == state)? == 2;
         Some(Entry {
             local: address(local)?,
@@ -58,7 +58,7 @@ fn diagnose(
         IpAddr::V6(ip) => ip.octets().to_vec(),
     };
     let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
-    // A `nlmsghdr`, and an `inet_diag_req_v2` for any state and interface.
+    // The request is a `nlmsghdr`, and an `inet_diag_req_v2` for any state and interface.
     let request: [&[u8]; 12] = [
         &72_u32.to_ne_bytes(),
         &operation.to_ne_bytes(),
@@ -89,7 +89,7 @@ fn diagnose(
     }
 }
 
-/// Words of the address in the machine's byte order, a colon and the port, all in hex.
+/// Parses an address's words in the machine's byte order, a colon and the port, all in hex.
 fn address(text: &str) -> Option<SocketAddr> {
     let (words, port) = text.split_once(':')?;
     let word =

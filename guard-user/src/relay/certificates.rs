@@ -14,7 +14,7 @@ use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, S
 
 use super::tls::Tls;
 
-/// By the server's port.
+/// The TLS configuration of each server's port.
 #[derive(Clone, Default)]
 pub(crate) struct Certificates(HashMap<u16, Configs>);
 
@@ -94,7 +94,7 @@ impl Configs {
             .with_safe_default_protocol_versions()?
             .dangerous()
             .with_custom_certificate_verifier(trust);
-        // Only for clients that have shown one themselves, or it would vouch for strangers.
+        // The guard shows a certificate only if its clients must, or it would vouch for strangers.
         let mut far = match files.client_ca {
             Some(_) => far.with_client_auth_cert(
                 chain(&files.client_identity.0)?,

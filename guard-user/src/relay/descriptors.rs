@@ -19,7 +19,7 @@ pub(crate) fn raise_limit() {
     let _as_before = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
-/// Leaves some for the clients that are in to reach their server.
+/// Leaves descriptors with which the admitted clients can reach their server.
 pub(super) fn admit_client(socket: &Socket) -> io::Result<()> {
     admit(socket, 2 * RESERVE)
 }

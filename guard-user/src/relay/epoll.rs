@@ -272,7 +272,7 @@ impl Side {
         self.sent == self.buffer.len()
     }
 
-    /// Safe to cancel: each call ends in the same poll as its system call.
+    /// This is safe to cancel, since each call ends in the same poll as its system call.
     async fn next(&self, reads: bool) -> Event {
         let send = self.socket.async_io(Interest::WRITABLE, |socket| {
             socket.send_with_flags(&self.buffer[self.sent..], libc::MSG_NOSIGNAL)
@@ -295,6 +295,6 @@ fn watch(socket: Arc<Socket>) -> io::Result<AsyncFd<Arc<Socket>>> {
 }
 
 thread_local! {
-    /// Shared by the thread's connections; none awaits between filling it and using it.
+    /// The thread's connections share it, and none awaits between filling it and using it.
     static RECEIVED: RefCell<Vec<u8>> = RefCell::new(vec![0; 64 * 1024]);
 }

@@ -11,11 +11,11 @@ use super::Route;
 use super::outgoing::Outgoing;
 
 pub(super) enum Order {
-    /// Under the number of its group.
+    /// The number names the listener's group.
     Listen(u64, Arc<Socket>, Route),
     Unlisten(u64),
     Visit(Visit),
-    /// Dropped when the orders before it have been carried out.
+    /// It is dropped when the messages before it have been carried out.
     Confirm(#[expect(dead_code, reason = "its drop is the answer")] mpsc::Sender<()>),
 }
 

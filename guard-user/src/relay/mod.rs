@@ -196,7 +196,7 @@ impl Relay {
         collect(&all)
     }
 
-    /// Readable once a thread has stopped. Its listener would take connections and serve none.
+    /// This is readable once a thread has stopped, whose listener would then serve nobody.
     pub(crate) fn failure(&self) -> BorrowedFd<'_> {
         self.failure.as_fd()
     }
@@ -208,7 +208,7 @@ impl Relay {
     }
 }
 
-/// Why io_uring cannot be used here, if it cannot.
+/// Says why io_uring cannot be used here, if it cannot.
 pub(crate) fn uring_trouble() -> Option<&'static str> {
     uring::probe().err().map(|error| explain(&error))
 }
@@ -224,7 +224,7 @@ fn explain(error: &io::Error) -> &'static str {
     }
 }
 
-/// Until every sender is gone.
+/// Receives until every sender is gone.
 fn collect<T>(receiver: &mpsc::Receiver<T>) -> Result<Vec<T>> {
     let mut all = Vec::new();
     loop {

@@ -27,7 +27,7 @@ pub(crate) enum Route {
 }
 
 pub(super) struct Client {
-    // Before the socket, so that its entries go while the ports are still ours.
+    // This is dropped before the socket, so that its entries go while the ports are still ours.
     flow: Option<Flow>,
     pub(super) socket: Arc<Socket>,
     address: SocketAddr,
@@ -37,14 +37,14 @@ pub(super) struct Client {
 }
 
 pub(super) struct Upstream {
-    // Before the socket: once that closes, anyone may bind its port.
+    // This is dropped before the socket, since anyone may bind the port once that closes.
     _exemption: Option<Exemption>,
     pub(super) socket: Arc<Socket>,
 }
 
-/// Sockets that share one address, as many as there are relay threads.
+/// Opens sockets that share one address, as many as there are relay threads.
 pub(crate) fn listen(address: SocketAddr, count: usize) -> Result<Vec<Arc<Socket>>> {
-    // Alone first, or `SO_REUSEPORT` would quietly share a port that is in use.
+    // One socket binds alone first, or `SO_REUSEPORT` would quietly share a port that is in use.
     let bind_all = || {
         let address = ip(listener(address, false)?.local_addr())?;
         (0..count).map(|_| listener(address, true).map(Arc::new)).collect::<io::Result<_>>()
@@ -59,7 +59,7 @@ fn listener(address: SocketAddr, is_shared: bool) -> io::Result<Socket> {
     socket.set_reuse_address(true)?;
     socket.set_reuse_port(is_shared)?;
     socket.set_tcp_nodelay(true)?;
-    // Notices a client that vanished while the server is silent.
+    // This notices a client that vanished while the server is silent.
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
     socket.bind(&address.into())?;
     socket.listen(i32::MAX)?;
@@ -67,7 +67,7 @@ fn listener(address: SocketAddr, is_shared: bool) -> io::Result<Socket> {
 }
 
 impl Client {
-    /// `None` for a connection that is already gone, was not meant for a server, or is one too many.
+    /// Returns `None` if the connection is gone, was not meant for a server, or is one too many.
     pub(super) fn admit(route: &Route, socket: Socket) -> Option<Self> {
         descriptors::admit_client(&socket).ok()?;
         let address = ip(socket.peer_addr()).ok()?;
@@ -100,7 +100,7 @@ impl Client {
         let upstream = Upstream { _exemption: exemption, socket: Arc::new(socket) };
         descriptors::admit_server(&upstream.socket)?;
         upstream.socket.set_tcp_nodelay(true)?;
-        // Always ended by a reset: that stops generation, and leaves no port in TIME_WAIT.
+        // It always ends in a reset, which stops generation and leaves no port in TIME_WAIT.
         upstream.socket.set_linger(Some(Duration::ZERO))?;
         match upstream.socket.connect(&self.server.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
@@ -131,7 +131,7 @@ impl Client {
         Origin { client: self.address.ip(), port: self.port }
     }
 
-    /// The session's next command. Its records are kept first, unless that would delay a reset:
+    /// Returns the session's next command. Its records are kept first, unless that would delay a reset:
     /// generation is stopped before anything is written about it.
     #[inline]
     pub(super) fn next_command(&self, session: &mut Wire, audit: &Audit) -> Option<Command> {
@@ -158,13 +158,13 @@ impl Client {
 }
 
 impl Upstream {
-    /// At once. A close has to wait until the ring has let go of the socket.
+    /// Resets it at once. A close would have to wait until the ring has let go of the socket.
     pub(super) fn reset(self) {
         let _close_will_do_it = rustix::net::connect_unspec(&self.socket);
     }
 }
 
-/// What an error on the server's socket means.
+/// Says what an error on the server's socket means.
 pub(super) fn server_end(error: &io::Error) -> ServerEnd {
     use ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable, TimedOut};
     match error.kind() {
@@ -175,7 +175,7 @@ pub(super) fn server_end(error: &io::Error) -> ServerEnd {
     }
 }
 
-/// A socket whose source port is known before it connects, and is its own until it closes.
+/// Binds a socket to a source port that it keeps until it closes.
 ///
 /// The kernel takes back a port that it chose as soon as the connection is reset, and a local user
 /// could then bind it and use the exemption. A port that was asked for by number stays.

@@ -15,7 +15,7 @@ pub(super) struct Tls {
     far: Option<Connection>,
     config: Arc<ClientConfig>,
     plain: Vec<u8>,
-    /// It waits until an alert has been sent.
+    /// This command waits until an alert has been sent.
     last: Option<Command>,
     is_flushed: bool,
 }

@@ -122,7 +122,7 @@ impl Wire {
         self.tls.as_ref().is_some_and(|tls| tls.has_alert())
     }
 
-    /// `None` at a panic, and ever after.
+    /// Returns `None` at a panic, and ever after.
     #[inline]
     fn contain<T>(&mut self, work: impl FnOnce(&mut Session, Option<&mut Tls>) -> T) -> Option<T> {
         if self.has_panicked {

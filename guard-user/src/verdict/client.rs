@@ -24,7 +24,7 @@ pub(super) struct Client {
 struct State {
     line: Option<Line>,
     capacity: usize,
-    /// Of the policy whose settings the scorer has.
+    /// The revision of the policy whose settings the scorer has.
     revision: String,
     inquiries: HashMap<u64, Entry>,
     last_id: u64,
@@ -66,7 +66,7 @@ impl Client {
         self.state.lock().detach();
     }
 
-    /// Inquiries with a question open.
+    /// Counts the inquiries with a question open.
     pub(super) fn waiting(&self) -> usize {
         self.state.lock().inquiries.values().filter(|entry| !entry.asked.is_empty()).count()
     }

@@ -31,7 +31,7 @@ pub(crate) struct Verdicts {
 }
 
 enum Way {
-    /// One for each relay thread, which polls it from its own ring.
+    /// Each relay thread has one, and polls it from its own ring.
     Lanes(Vec<Arc<Lane>>),
     Remote(Arc<Client>),
 }
@@ -39,7 +39,7 @@ enum Way {
 /// One relay thread's link to the sidecar.
 pub(crate) struct Lane {
     client: Arc<Client>,
-    /// Never read: each write is an edge, and a peer could make a read block.
+    /// It is never read, since each write is an edge, and a peer could make a read block.
     bell: OwnedFd,
 }
 
@@ -47,7 +47,7 @@ pub(crate) struct Lane {
 struct Status {
     name: String,
     trouble: Option<String>,
-    /// Dropped after the first attempt.
+    /// It is dropped after the first attempt.
     first: Option<mpsc::Sender<()>>,
 }
 
@@ -180,7 +180,7 @@ fn keep_linked(lanes: &[Arc<Lane>], path: &Path, mut status: Status) -> ! {
     }
 }
 
-/// Waits up to a second for that.
+/// Waits up to a second for one of the sockets to hang up.
 fn has_hung_up(sockets: &[Arc<Socket>]) -> bool {
     let mut polled: Vec<_> =
         sockets.iter().map(|socket| PollFd::new(&**socket, PollFlags::RDHUP)).collect();

@@ -93,5 +93,5 @@ fn schedule(
     bail!("its line was closed")
 }
 
-/// Under way at once.
+/// How many calls may be under way at once.
 const MOST_CALLS: usize = 32;

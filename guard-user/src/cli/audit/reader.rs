@@ -46,7 +46,7 @@ impl Reader {
         Ok(reader)
     }
 
-    /// `None` at the end, where the daemon may be in the middle of a line.
+    /// Returns `None` at the end, where the daemon may be in the middle of a line.
     pub(super) fn next(&mut self) -> io::Result<Option<Vec<u8>>> {
         loop {
             let is_last = self.files.len() == 1;
@@ -71,7 +71,7 @@ impl Reader {
         }
     }
 
-    /// Of the line that it has last given.
+    /// Names the file and the number of the line that it has last given.
     pub(super) fn place(&self) -> String {
         let file = self.files.front().and_then(|(path, _)| path.file_name()).unwrap_or_default();
         format!("{}:{}", file.display(), self.number)
@@ -117,7 +117,7 @@ impl Reader {
 
     /// Opens the files that are new, and returns whether there were any.
     fn open_new_files(&mut self) -> io::Result<bool> {
-        // First, so that it is either the newest or, by now, among the full ones.
+        // The current file is opened first, so it is either the newest or by now among the full ones.
         let current = self.state.join(CURRENT);
         let before = self.files.len();
         let current = (File::open(&current), current);

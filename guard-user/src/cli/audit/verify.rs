@@ -12,7 +12,7 @@ use crate::audit::chain::{Damage, HEAD, Head, Link};
 use crate::cli::{Format, verdict};
 
 pub(super) fn run(state: &Path, anchor: Option<&str>, format: Format) -> Result<ExitCode> {
-    // So that no batch is half written, and no file rotated, while the two are opened.
+    // The lock keeps a batch from being half written, or a file rotated, while both are opened.
     let lock =
         std::fs::File::open(state.join(HEAD)).and_then(|file| file.lock_shared().map(|()| file));
     let head = Head::read(state);

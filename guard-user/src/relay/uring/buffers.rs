@@ -80,14 +80,14 @@ impl Buffers {
     }
 }
 
-/// Aligned for the largest page size in use, and left untouched, so that it costs no memory yet.
+/// The memory is aligned for the largest page size, and untouched, so that it costs nothing yet.
 fn allocate(size: usize) -> io::Result<NonNull<u8>> {
     let layout = Layout::from_size_align(size, 64 * 1024).map_err(io::Error::other)?;
     // SAFETY: both callers pass a size above zero.
     NonNull::new(unsafe { alloc::alloc(layout) }).ok_or_else(|| io::ErrorKind::OutOfMemory.into())
 }
 
-/// Each is given back as soon as it has been parsed, so few are needed. A power of two.
+/// Each is given back as soon as it has been parsed, so few are needed. It must be a power of two.
 const COUNT: u16 = 256;
-/// Not a multiple of the page size, or the buffers' starts would all compete for one cache set.
+/// It is no multiple of the page size, or the buffers' starts would compete for one cache set.
 const SIZE: usize = 16 * 1024 + 320;

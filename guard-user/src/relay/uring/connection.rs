@@ -59,7 +59,7 @@ impl Driver {
                     session.handle_client(self.ring.bytes(filled), self.now)
                 }
                 Ok(Some(filled)) => session.handle_server(self.ring.bytes(filled), self.now),
-                // Out of buffers, or paused: it is armed again when there is room.
+                // It is out of buffers or paused, and is armed again when there is room.
                 Err(error)
                     if matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::ECANCELED)) => {}
                 _ if is_client => session.handle_client_end(self.now),

@@ -13,7 +13,7 @@ pub(super) struct Endpoint {
     pub(super) socket: Arc<Socket>,
     pub(super) connection: Option<usize>,
     pub(super) receive: Receive,
-    /// `None` while the ring has it.
+    /// This is `None` while the ring has it.
     pub(super) buffer: Option<Vec<u8>>,
     pub(super) cannot_send: bool,
 }
@@ -38,7 +38,7 @@ impl Endpoint {
         }
     }
 
-    /// One send at a time: two could overtake each other.
+    /// Only one send is under way at a time, since two could overtake each other.
     pub(super) fn send(
         &mut self,
         ring: &mut Ring,

@@ -75,7 +75,7 @@ struct Driver {
 }
 
 struct Listener {
-    /// `None` once it is being cancelled.
+    /// This is `None` once it is being cancelled.
     group: Option<u64>,
     socket: Arc<Socket>,
     route: Route,
@@ -94,7 +94,7 @@ impl Driver {
         if let Some(next) = first.into_iter().chain(tick).min()
             && self.wakes_at.is_none_or(|at| next < at)
         {
-            // Not far ahead: a timeout that an earlier one overtakes stays in the kernel.
+            // It is never far ahead, since a timeout that an earlier one overtakes stays in the kernel.
             let next = next.min(self.now + 10 * TICK);
             self.wakes_at = Some(next);
             self.ring.wake_after(next.saturating_duration_since(self.now))?;
@@ -164,7 +164,7 @@ impl Driver {
         }
     }
 
-    /// For a listener that has no request on the ring.
+    /// Arms a listener that has no request on the ring, or removes it if it is cancelled.
     fn accept(&mut self, key: usize) -> io::Result<()> {
         if self.listeners[key].group.is_some() {
             return self.ring.accept(key, &self.listeners[key].socket);

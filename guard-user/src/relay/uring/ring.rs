@@ -16,7 +16,7 @@ use super::buffers::{Buffers, Filled};
 /// and one send in flight, and its socket must stay open until both have ended.
 pub(super) struct Ring {
     ring: IoUring,
-    // Never freed: closing a ring does not wait for its requests, and a thread has one for life.
+    // It is never freed, since closing a ring does not wait for its requests.
     memory: ManuallyDrop<Memory>,
     /// Sends since the last wait that will complete as they are submitted.
     prompt_sends: usize,
@@ -155,7 +155,7 @@ impl Ring {
         unsafe { self.push(entry.flags(squeue::Flags::SKIP_SUCCESS), key, Operation::Cancel) }
     }
 
-    /// At most once between two calls of [`wait`](Self::wait).
+    /// Call this at most once between two calls of [`wait`](Self::wait).
     pub(super) fn wake_after(&mut self, delay: Duration) -> io::Result<()> {
         *self.memory.timeout = delay.into();
         let entry = opcode::Timeout::new(&raw const *self.memory.timeout).build();
@@ -279,6 +279,6 @@ const OPERATIONS: [Operation; 6] = [
     Operation::Watch,
 ];
 const ENTRIES: u32 = 1024;
-/// Well below the number of receive buffers.
+/// This must stay well below the number of receive buffers.
 const BATCH: usize = 64;
 pub(super) const SMALL_SEND: usize = 4096;
