@@ -2,12 +2,14 @@
 //! operators and systemd ask.
 
 mod bans;
+mod discovery;
 mod drain;
 mod front;
 mod handover;
 mod operate;
 mod predecessors;
 mod reload;
+mod shut_ports;
 mod signals;
 mod site;
 mod sites;
@@ -35,9 +37,10 @@ use self::handover::{Peer, notify};
 pub(crate) use self::predecessors::LEGACY_DETAIL;
 use self::predecessors::Predecessors;
 pub(crate) use self::reload::vet;
+pub(crate) use self::shut_ports::detach;
 use self::signals::Signals;
 pub(crate) use self::source::Source;
-pub(crate) use self::start::{Duty, Plan, detach};
+pub(crate) use self::start::{Duty, Plan};
 use self::state::State;
 use crate::control::Control;
 use crate::relay::{Relay, Shared};

@@ -1,7 +1,7 @@
 //! Follows the policy's servers into whatever namespaces they are in.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::io::ErrorKind;
+use std::collections::{BTreeMap, HashMap};
+
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -9,11 +9,12 @@ use guard_common::Counter;
 use guard_engine::{Place, Policy, Protected};
 use log::{info, warn};
 
+use super::discovery;
 use super::handover::Inheritance;
 use super::site::{self, Site};
 use crate::audit::Audit;
 use crate::control::proto::Port;
-use crate::kernel::{self, Namespace, Nat, Pins, Process};
+use crate::kernel::{Namespace, Nat, Pins};
 use crate::relay::Relay;
 
 pub(super) struct Sites {
@@ -33,8 +34,6 @@ struct Failure {
     cause: String,
     entries: Vec<Protected>,
 }
-
-type Wanted = BTreeMap<u64, (Namespace, Vec<Protected>)>;
 
 impl Sites {
     pub(super) fn new(ports: Vec<u16>, pins: Option<Pins>) -> Self {
@@ -66,7 +65,7 @@ impl Sites {
         inheritance: &mut Inheritance,
     ) -> Result<()> {
         let succeeds = inheritance.predecessor.is_some();
-        for (id, (namespace, entries)) in self.find(policy)? {
+        for (id, (namespace, entries)) in discovery::find(&self.entries(policy), &self.all)? {
             let is_own = namespace.is_own();
             if !is_own && self.all.len() >= MOST_SITES {
                 continue;
@@ -102,7 +101,7 @@ impl Sites {
     /// Brings the sites in line with the policy and the running processes. Only a failure in the
     /// daemon's own namespace is an error.
     pub(super) fn follow(&mut self, policy: &Policy, relay: &Relay, audit: &Audit) -> Result<()> {
-        let wanted = self.find(policy)?;
+        let wanted = discovery::find(&self.entries(policy), &self.all)?;
         for (id, site) in self.all.extract_if(.., |id, _| !wanted.contains_key(id)) {
             info!("leaving namespace {id}");
             for (sum, counter) in self.counted.iter_mut().zip(Counter::ALL) {
@@ -222,58 +221,6 @@ impl Sites {
         site.set_lasting(self.pins.as_ref(), policy)?;
         site.kernel.tend();
         site.sweep(policy, audit)
-    }
-
-    fn find(&self, policy: &Policy) -> Result<Wanted> {
-        let entries = self.entries(policy);
-        let mut wanted = Wanted::new();
-        let mut add = |namespace: Namespace, entry: &Protected| {
-            let (_, known) = wanted.entry(namespace.id).or_insert((namespace, Vec::new()));
-            if !known.contains(entry) {
-                known.push(entry.clone());
-            }
-        };
-        if entries.iter().any(|entry| entry.place != Place::Host) {
-            kernel::ensure_container_privileges()?;
-        }
-        let seeks = entries.iter().any(|entry| matches!(entry.place, Place::Process(_)));
-        let processes = if seeks { Process::all()? } else { Vec::new() };
-        let (alive, names): (HashSet<_>, Vec<_>) =
-            processes.iter().map(|process| (process.namespace, process.names())).unzip();
-        for entry in &entries {
-            let is_same =
-                |other: &Protected| (other.port, &other.place) == (entry.port, &entry.place);
-            let guarded = || {
-                let sites = self.all.values().filter(|site| site.entries.iter().any(is_same));
-                sites.map(|site| &site.kernel.namespace)
-            };
-            match &entry.place {
-                Place::Host => add(Namespace::own()?, entry),
-                Place::Namespace(path) => match Namespace::open(path) {
-                    Ok(namespace) => add(namespace, entry),
-                    Err(error) if error.kind() == ErrorKind::NotFound => {}
-                    // Being out of descriptors, say, is no reason to stop guarding it.
-                    Err(_) => {
-                        for namespace in guarded() {
-                            add(namespace.clone(), entry);
-                        }
-                    }
-                },
-                Place::Process(name) => {
-                    let name = name.to_lowercase();
-                    let servers =
-                        processes.iter().zip(&names).filter(|(_, names)| names.contains(&name));
-                    for namespace in servers.flat_map(|(process, _)| process.open_namespace()) {
-                        add(namespace, entry);
-                    }
-                    // A pod outlives its server, which is then guarded from its first moment again.
-                    for namespace in guarded().filter(|namespace| alive.contains(&namespace.id)) {
-                        add(namespace.clone(), entry);
-                    }
-                }
-            }
-        }
-        Ok(wanted)
     }
 }
 

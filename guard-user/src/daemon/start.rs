@@ -3,7 +3,7 @@
 use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use guard_engine::{Host, Policy, VerdictSettings};
@@ -14,12 +14,13 @@ use parking_lot::Mutex;
 use super::front::PROXY;
 use super::handover::Inheritance;
 use super::predecessors::Predecessors;
+use super::shut_ports::keep_shut;
 use super::sites::Sites;
-use super::state::{Saved, State};
+use super::state::State;
 use super::{Daemon, Front, Source, bans, vet};
 use crate::audit::Audit;
 use crate::control;
-use crate::kernel::{self, Kernel, Namespace, Pins};
+use crate::kernel::{self, Pins};
 use crate::metrics::Metrics;
 use crate::relay::{self, Certificates, Relay, Shared};
 use crate::verdict::Verdicts;
@@ -206,48 +207,6 @@ impl Plan {
             listeners[0].local_addr()?.as_socket().context("the listener has no address")?;
         Ok(Front::Proxy { sockets: listeners, address, upstream })
     }
-}
-
-/// After a boot nothing is pinned, and a daemon that cannot start must not leave the ports open.
-fn keep_shut(pins: &Pins, ports: &[u16]) -> Result<()> {
-    let namespace = Namespace::own()?;
-    let ports = ports.iter().copied().collect::<std::collections::BTreeSet<_>>();
-    if ports.is_empty() || pins.all().iter().any(|(id, _)| *id == namespace.id) {
-        return Ok(());
-    }
-    let mut kernel = Kernel::load(namespace)?;
-    kernel.lock(&ports)?;
-    kernel.set_ports(&ports)?;
-    kernel.attach()?;
-    kernel.set_pinned(pins, true)?;
-    warn!("{ports:?} stay shut; `streamguard detach` opens them");
-    Ok(())
-}
-
-/// Opens the ports that a daemon has left shut, and returns in how many namespaces.
-pub(crate) fn detach(folder: &Path) -> Result<usize> {
-    kernel::ensure_privileges()?;
-    if folder.exists() {
-        let state = State::claim(folder, &mut Inheritance::default())?;
-        let mut state =
-            state.context("the daemon runs; stop it first, with `systemctl stop streamguard`")?;
-        let saved = Saved { shut_ports: Vec::new(), ..state.saved.clone() };
-        state.save(saved, Duration::MAX);
-    }
-    let count = Pins::new(folder).remove(|_, _| true)?;
-    if count > 0 && folder.exists() {
-        let policy = Source::default()
-            .parse("defaults = false\naudit.keep = 100_000\naudit.rotate_bytes = '1EiB'")?;
-        let audit =
-            Audit::open(Some(folder), Arc::new(Host::new(policy)), Arc::new(Metrics::new()))?;
-        audit.event(
-            "detach",
-            Some(crate::audit::Operator::of(rustix::process::getuid().as_raw(), "self")),
-            "the ports are open and unguarded",
-        );
-        audit.finish(Duration::ZERO);
-    }
-    Ok(count)
 }
 
 /// Metrics are not worth a failure to start.
