@@ -136,14 +136,14 @@ impl Connection {
     fn new(settings: &Syslog) -> Result<Self> {
         let mut socket = Err(io::Error::other("the name has no address"));
         for address in (settings.host.as_str(), settings.port).to_socket_addrs()? {
-            socket = TcpStream::connect_timeout(&address, PATIENCE);
+            socket = TcpStream::connect_timeout(&address, TIMEOUT);
             if socket.is_ok() {
                 break;
             }
         }
         let socket = socket?;
-        socket.set_read_timeout(Some(PATIENCE))?;
-        socket.set_write_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        socket.set_write_timeout(Some(TIMEOUT))?;
         let stream: Box<dyn Stream> = if settings.is_tls {
             let tls =
                 ClientConnection::new(config(settings)?.into(), settings.host.clone().try_into()?)?;
@@ -177,4 +177,4 @@ pub(crate) fn config(settings: &Syslog) -> Result<ClientConfig> {
         .with_no_client_auth())
 }
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);

@@ -77,7 +77,7 @@ fn host() -> Vec<Check> {
             ),
         ];
     }
-    let kernel = match Namespace::own().map_err(Into::into).and_then(Kernel::load) {
+    let kernel = match Namespace::current().map_err(Into::into).and_then(Kernel::load) {
         Ok(_) => good("kernel", format!("{release} accepts the eBPF programs")),
         Err(error) => bad(
             "kernel",
@@ -140,7 +140,7 @@ fn daemon(status: &DaemonStatus) -> Vec<Check> {
 
 /// Checks the ports of known servers, in every namespace.
 fn servers(status: Option<&DaemonStatus>) -> Result<Vec<Check>> {
-    let host_namespace = Namespace::own()?.id;
+    let host_namespace = Namespace::current()?.id;
     let mut open = BTreeSet::new();
     for process in Process::all()? {
         let names = process.names();

@@ -20,7 +20,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use clap::{Args, Parser, Subcommand, value_parser};
 
 use crate::control::client::NotRunning;
-use crate::daemon::{self, Duty, Plan, Source};
+use crate::daemon::{self, Mode, Plan, Source};
 use crate::logging::{self, LogQueue};
 use crate::{demo, relay};
 
@@ -131,21 +131,21 @@ fn report(error: &anyhow::Error, queue: Option<&LogQueue>) -> ExitCode {
 
 impl Command {
     fn run(self, state: Option<PathBuf>) -> Result<ExitCode> {
-        let serve = |duty, source, relay| {
+        let serve = |mode, source, relay| {
             let state = state
                 .clone()
                 .map(|folder| (folder, true))
-                .or(own_state().map(|folder| (folder, false)));
-            Plan { duty, source, relay, state }.start(Source::load)?.serve()
+                .or(user_state().map(|folder| (folder, false)));
+            Plan { mode, source, relay, state }.start(Source::load)?.serve()
         };
         let found = || state.clone().unwrap_or_else(daemons_state);
         match self {
             Self::Demo => demo::run()?,
             Self::Run { protect, policy, relay } => {
-                serve(Duty::Transparent(protect), policy, relay)?
+                serve(Mode::Transparent(protect), policy, relay)?
             }
             Self::Proxy { listen, upstream, policy, relay } => {
-                serve(Duty::Proxy { listen, upstream }, policy, relay)?
+                serve(Mode::Proxy { listen, upstream }, policy, relay)?
             }
             Self::Scan { jsonl, file, policy } => {
                 return scan::run(&*policy.load()?, file.as_deref(), jsonl);
@@ -172,7 +172,7 @@ fn verdict(is_good: bool) -> ExitCode {
 }
 
 /// That of a daemon which this user starts.
-fn own_state() -> Option<PathBuf> {
+fn user_state() -> Option<PathBuf> {
     if rustix::process::geteuid().is_root() {
         return Some(SERVICE_STATE.into());
     }
@@ -184,7 +184,7 @@ fn own_state() -> Option<PathBuf> {
 
 /// The service's, if there is one.
 fn daemons_state() -> PathBuf {
-    own_state().filter(|_| !Path::new(SERVICE_STATE).exists()).unwrap_or(SERVICE_STATE.into())
+    user_state().filter(|_| !Path::new(SERVICE_STATE).exists()).unwrap_or(SERVICE_STATE.into())
 }
 
 fn address(text: &str) -> Result<SocketAddr> {

@@ -11,7 +11,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use serde_json::json;
 
 use super::{Format, SERVICE_POLICY};
-use crate::daemon::{Source, vet};
+use crate::daemon::{Source, validate};
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -77,7 +77,7 @@ fn init(file: Option<&Path>, ports: &[u16]) -> Result<()> {
 fn check(path: PathBuf, format: Format) -> Result<ExitCode> {
     let policy = Source { policy: Some(path) }
         .load()
-        .and_then(|policy| vet(&policy, &Default::default(), true).map(|_| policy));
+        .and_then(|policy| validate(&policy, &Default::default(), true).map(|_| policy));
     match (&policy, format.json) {
         (Ok(policy), true) => println!("{}", json!({"ok": true, "revision": policy.revision()})),
         (Ok(policy), false) => println!(

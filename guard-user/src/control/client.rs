@@ -49,7 +49,7 @@ impl Client {
     ) -> Result<T> {
         let reply = self
             .runtime
-            .block_on(async { tokio::time::timeout(PATIENCE, method(&mut self.channel)).await });
+            .block_on(async { tokio::time::timeout(TIMEOUT, method(&mut self.channel)).await });
         reply
             .context("the daemon does not answer")?
             .map(Response::into_inner)
@@ -66,4 +66,4 @@ impl std::fmt::Display for NotRunning {
 impl std::error::Error for NotRunning {}
 
 /// An upgrade compiles the policy again.
-const PATIENCE: Duration = Duration::from_secs(150);
+const TIMEOUT: Duration = Duration::from_secs(150);

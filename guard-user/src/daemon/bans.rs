@@ -7,7 +7,7 @@ use guard_engine::{Host, Offender, Place};
 use jiff::Timestamp;
 
 use super::state::{SAVE_TIMEOUT, Saved};
-use super::{Daemon, Front};
+use super::{Daemon, Listeners};
 use crate::control::proto::Ban;
 
 impl Daemon {
@@ -64,8 +64,8 @@ impl Daemon {
                 addresses.push(*address);
             }
         }
-        for site in self.front.sites_mut() {
-            site.kernel.shut_out(&addresses);
+        for netns in self.listeners.namespaces_mut() {
+            netns.kernel.shut_out(&addresses);
         }
 
         let Some(state) = &mut self.state else { return };
@@ -74,8 +74,11 @@ impl Daemon {
             (Timestamp::now().as_second() + (end - now).as_secs() as i64) / 60 * 60 + 60
         };
         bans.sort_by_cached_key(|(offender, _)| offender.to_string());
-        let entries =
-            if let Front::Sites(sites) = &self.front { sites.entries(&policy) } else { Vec::new() };
+        let entries = if let Listeners::Namespaces(namespaces) = &self.listeners {
+            namespaces.entries(&policy)
+        } else {
+            Vec::new()
+        };
         let shut = entries
             .iter()
             .filter(|entry| entry.place == Place::Host && policy.service().refuses_when_down);

@@ -6,13 +6,16 @@ use std::io::ErrorKind;
 use anyhow::Result;
 use guard_engine::{Place, Protected};
 
-use super::site::Site;
+use super::netns::NetnsState;
 use crate::kernel::{self, Namespace, Process};
 
 type Wanted = BTreeMap<u64, (Namespace, Vec<Protected>)>;
 
-/// `sites` are those that are guarded now.
-pub(super) fn find(entries: &[Protected], sites: &BTreeMap<u64, Site>) -> Result<Wanted> {
+/// `namespaces` are those that are guarded already.
+pub(super) fn find(
+    entries: &[Protected],
+    namespaces: &BTreeMap<u64, NetnsState>,
+) -> Result<Wanted> {
     let mut wanted = Wanted::new();
     let mut add = |namespace: Namespace, entry: &Protected| {
         let (_, known) = wanted.entry(namespace.id).or_insert((namespace, Vec::new()));
@@ -30,11 +33,11 @@ pub(super) fn find(entries: &[Protected], sites: &BTreeMap<u64, Site>) -> Result
     for entry in entries {
         let is_same = |other: &Protected| (other.port, &other.place) == (entry.port, &entry.place);
         let guarded = || {
-            let matching = sites.values().filter(|site| site.entries.iter().any(is_same));
-            matching.map(|site| &site.kernel.namespace)
+            let matching = namespaces.values().filter(|netns| netns.entries.iter().any(is_same));
+            matching.map(|netns| &netns.kernel.namespace)
         };
         match &entry.place {
-            Place::Host => add(Namespace::own()?, entry),
+            Place::Host => add(Namespace::current()?, entry),
             Place::Namespace(path) => match Namespace::open(path) {
                 Ok(namespace) => add(namespace, entry),
                 Err(error) if error.kind() == ErrorKind::NotFound => {}

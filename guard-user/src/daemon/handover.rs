@@ -108,7 +108,7 @@ impl Peer {
     /// Starts `program` with this process's arguments. A shell stands in between and leaves, so
     /// that the new daemon becomes systemd's child and its death is noticed.
     pub(super) fn start(program: &Path, files: &[(String, BorrowedFd<'_>)]) -> Result<Self> {
-        let (near, far) = Socket::pair(Domain::UNIX, Type::SEQPACKET, None)?;
+        let (ours, theirs) = Socket::pair(Domain::UNIX, Type::SEQPACKET, None)?;
         let mut shell = Command::new("/bin/sh");
         shell
             .args(["-c", r#""$0" "$@" &"#])
@@ -118,20 +118,20 @@ impl Peer {
             // Names of descriptors that it does not get would be an error there.
             .env_remove("LISTEN_FDNAMES");
         ensure!(
-            shell.stdout(OwnedFd::from(far)).status()?.success(),
+            shell.stdout(OwnedFd::from(theirs)).status()?.success(),
             "cannot start {}",
             program.display()
         );
         drop(shell);
-        near.set_write_timeout(Some(Duration::from_secs(10)))?;
+        ours.set_write_timeout(Some(Duration::from_secs(10)))?;
         for (name, file) in files {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
             let mut control = SendAncillaryBuffer::new(&mut space);
             control.push(SendAncillaryMessage::ScmRights(std::slice::from_ref(file)));
-            sendmsg(&near, &[IoSlice::new(name.as_bytes())], &mut control, SendFlags::NOSIGNAL)
+            sendmsg(&ours, &[IoSlice::new(name.as_bytes())], &mut control, SendFlags::NOSIGNAL)
                 .context(FAILED)?;
         }
-        Ok(Self(near))
+        Ok(Self(ours))
     }
 
     /// Says that this side has done its step. Every such message is its sender's process id.

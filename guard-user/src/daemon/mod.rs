@@ -4,15 +4,15 @@
 mod bans;
 mod discovery;
 mod drain;
-mod front;
 mod handover;
+mod listeners;
+mod namespaces;
+mod netns;
 mod operate;
 mod predecessors;
 mod reload;
 mod shut_ports;
 mod signals;
-mod site;
-mod sites;
 mod source;
 mod start;
 mod state;
@@ -32,15 +32,15 @@ use rustix::io::Errno;
 use sd_notify::NotifyState;
 
 use self::drain::Drain;
-use self::front::Front;
 use self::handover::{Peer, notify};
+use self::listeners::Listeners;
 pub(crate) use self::predecessors::LEGACY_DETAIL;
 use self::predecessors::Predecessors;
-pub(crate) use self::reload::vet;
+pub(crate) use self::reload::validate;
 pub(crate) use self::shut_ports::detach;
 use self::signals::Signals;
 pub(crate) use self::source::Source;
-pub(crate) use self::start::{Duty, Plan};
+pub(crate) use self::start::{Mode, Plan};
 use self::state::State;
 use crate::control::Control;
 use crate::relay::{Relay, Shared};
@@ -48,7 +48,7 @@ use crate::relay::{Relay, Shared};
 pub(crate) struct Daemon {
     shared: Shared,
     relay: Relay,
-    front: Front,
+    listeners: Listeners,
     source: Source,
     state: Option<State>,
     scrape: Option<TcpListener>,
@@ -67,7 +67,7 @@ pub(crate) struct Daemon {
 impl Daemon {
     /// Where a proxy listens.
     pub(crate) fn address(&self) -> Option<SocketAddr> {
-        if let Front::Proxy { address, .. } = self.front { Some(address) } else { None }
+        if let Listeners::Proxy { address, .. } = self.listeners { Some(address) } else { None }
     }
 
     pub(crate) fn is_draining(&self) -> bool {
@@ -111,7 +111,7 @@ impl Daemon {
         if let Some(predecessor) = self.handover.take() {
             let _may_have_left = predecessor.tell();
         }
-        info!("ready: {}", self.front.describe(&policy));
+        info!("ready: {}", self.listeners.describe(&policy));
         Ok(())
     }
 
@@ -120,9 +120,9 @@ impl Daemon {
         notify(NotifyState::Stopping);
         self.apply_bans(state::SAVE_TIMEOUT);
         self.finish_audit(SYSLOG_TIMEOUT);
-        if let Front::Sites(sites) = &self.front {
+        if let Listeners::Namespaces(namespaces) = &self.listeners {
             let counters: Vec<_> =
-                sites.counters().map(|(name, count)| format!("{name}={count}")).collect();
+                namespaces.counters().map(|(name, count)| format!("{name}={count}")).collect();
             info!("stopping; kernel counters: {}", counters.join(" "));
         } else {
             info!("stopping");
@@ -151,8 +151,8 @@ impl Daemon {
         for call in self.control.as_ref().map(Control::take).unwrap_or_default() {
             call(self);
         }
-        for site in self.front.sites_mut() {
-            site.kernel.tend();
+        for netns in self.listeners.namespaces_mut() {
+            netns.kernel.poll_events();
         }
         if self.ticked_at.elapsed() >= TICK {
             self.ticked_at = Instant::now();
@@ -166,7 +166,7 @@ impl Daemon {
         let mut polled: Vec<_> =
             [signals.stop.as_fd(), self.relay.failure(), signals.reload.as_fd()]
                 .into_iter()
-                .chain(self.front.sites().flat_map(|site| site.kernel.descriptors()))
+                .chain(self.listeners.namespaces().flat_map(|netns| netns.kernel.descriptors()))
                 .chain(self.control.as_ref().map(Control::as_fd))
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
                 .collect();
@@ -201,9 +201,9 @@ impl Daemon {
     }
 
     fn follow(&mut self, policy: &Policy) -> Result<()> {
-        match &mut self.front {
-            Front::Sites(sites) if self.drain.is_none() => {
-                sites.follow(policy, &self.relay, &self.shared.audit)
+        match &mut self.listeners {
+            Listeners::Namespaces(namespaces) if self.drain.is_none() => {
+                namespaces.follow(policy, &self.relay, &self.shared.audit)
             }
             _ => Ok(()),
         }

@@ -36,7 +36,7 @@ impl Predecessors {
         self.legacy.extend(handover::process(pid).map(|process| (pid, process)));
     }
 
-    pub(super) fn bequest(&self) -> impl Iterator<Item = (String, BorrowedFd<'_>)> {
+    pub(super) fn handover_fds(&self) -> impl Iterator<Item = (String, BorrowedFd<'_>)> {
         self.legacy.iter().map(|(pid, process)| (format!("{LEGACY}{pid}"), process.as_fd()))
     }
 

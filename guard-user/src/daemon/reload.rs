@@ -22,7 +22,7 @@ impl Daemon {
             "{STAYS}: a new scorer in [verdict], or another address in [metrics], needs `streamguard upgrade`"
         );
         let earlier = self.shared.certificates.lock().clone();
-        let certificates = vet(&policy, &earlier, self.address().is_none()).context(STAYS)?;
+        let certificates = validate(&policy, &earlier, self.address().is_none()).context(STAYS)?;
         // They come before a new port is steered, since its first client may speak TLS.
         *self.shared.certificates.lock() = certificates;
         if let Err(error) = self.follow(&policy) {
@@ -68,7 +68,11 @@ impl Daemon {
 }
 
 /// Checks what the engine cannot, and gives the certificates.
-pub(crate) fn vet(policy: &Policy, earlier: &Certificates, is_local: bool) -> Result<Certificates> {
+pub(crate) fn validate(
+    policy: &Policy,
+    earlier: &Certificates,
+    is_local: bool,
+) -> Result<Certificates> {
     if let Some(name) =
         policy.checks().find(|name| *name != VerdictSettings::CHECK || policy.verdict().is_none())
     {

@@ -18,7 +18,7 @@ use crate::metrics::Metrics;
 
 /// After a boot nothing is pinned, and a daemon that cannot start must not leave the ports open.
 pub(super) fn keep_shut(pins: &Pins, ports: &[u16]) -> Result<()> {
-    let namespace = Namespace::own()?;
+    let namespace = Namespace::current()?;
     let ports = ports.iter().copied().collect::<BTreeSet<_>>();
     if ports.is_empty() || pins.all().iter().any(|(id, _)| *id == namespace.id) {
         return Ok(());

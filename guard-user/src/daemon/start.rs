@@ -11,13 +11,13 @@ use guard_engine::{Host, Policy, VerdictSettings};
 use log::{error, warn};
 use parking_lot::Mutex;
 
-use super::front::PROXY;
 use super::handover::Inheritance;
+use super::listeners::PROXY;
+use super::namespaces::Namespaces;
 use super::predecessors::Predecessors;
 use super::shut_ports::keep_shut;
-use super::sites::Sites;
 use super::state::State;
-use super::{Daemon, Front, Source, bans, vet};
+use super::{Daemon, Listeners, Source, bans, validate};
 use crate::audit::Audit;
 use crate::control;
 use crate::kernel::{self, Pins};
@@ -26,14 +26,14 @@ use crate::relay::{self, Certificates, Relay, Shared};
 use crate::verdict::Verdicts;
 
 pub(crate) struct Plan {
-    pub(crate) duty: Duty,
+    pub(crate) mode: Mode,
     pub(crate) source: Source,
     pub(crate) relay: relay::Options,
     /// The state folder, and whether it was asked for. The default may be out of reach.
     pub(crate) state: Option<(PathBuf, bool)>,
 }
 
-pub(crate) enum Duty {
+pub(crate) enum Mode {
     /// Guards these ports of this thread's namespace, besides the policy's.
     Transparent(Vec<u16>),
     Proxy {
@@ -47,7 +47,7 @@ impl Plan {
         let mut inheritance = Inheritance::receive()?;
         let (folder, state) = self.claim(&mut inheritance)?;
         let shut = state.as_ref().filter(|_| {
-            inheritance.predecessor.is_none() && matches!(self.duty, Duty::Transparent(_))
+            inheritance.predecessor.is_none() && matches!(self.mode, Mode::Transparent(_))
         });
         let shut = shut.map(|state| (Pins::new(&state.folder), state.saved.shut_ports.clone()));
         let daemon = load(&self.source)
@@ -88,9 +88,12 @@ impl Plan {
         state: Option<State>,
         mut inheritance: Inheritance,
     ) -> Result<Daemon> {
-        let mut front = self.front(&policy, state.as_ref(), &mut inheritance)?;
-        let certificates =
-            vet(&policy, &Certificates::default(), matches!(front, Front::Sites(_)))?;
+        let mut listeners = self.listeners(&policy, state.as_ref(), &mut inheritance)?;
+        let certificates = validate(
+            &policy,
+            &Certificates::default(),
+            matches!(listeners, Listeners::Namespaces(_)),
+        )?;
         let metrics = Arc::new(Metrics::new());
         let mut verdicts = None;
         if let Some(settings) = policy.verdict() {
@@ -121,8 +124,8 @@ impl Plan {
             Some(peer) => Some(peer.exchange()?),
             None => None,
         };
-        if let Front::Sites(sites) = &mut front {
-            sites.attach(&policy)?;
+        if let Listeners::Namespaces(namespaces) = &mut listeners {
+            namespaces.attach(&policy)?;
         }
         if let Some(peer) = &inheritance.predecessor {
             peer.exchange()?;
@@ -151,7 +154,7 @@ impl Plan {
         let mut daemon = Daemon {
             shared,
             relay,
-            front,
+            listeners,
             source: self.source,
             state,
             scrape,
@@ -162,29 +165,29 @@ impl Plan {
             drain: None,
             ticked_at: Instant::now(),
         };
-        daemon.front.listen(&daemon.relay);
+        daemon.listeners.listen(&daemon.relay);
         daemon.follow(&policy)?;
         Ok(daemon)
     }
 
-    fn front(
+    fn listeners(
         &self,
         policy: &Policy,
         state: Option<&State>,
         inheritance: &mut Inheritance,
-    ) -> Result<Front> {
-        let (listen, upstream) = match &self.duty {
-            &Duty::Proxy { listen, upstream } => (listen, upstream),
-            Duty::Transparent(ports) => {
-                let mut sites =
-                    Sites::new(ports.clone(), state.map(|state| Pins::new(&state.folder)));
+    ) -> Result<Listeners> {
+        let (listen, upstream) = match &self.mode {
+            &Mode::Proxy { listen, upstream } => (listen, upstream),
+            Mode::Transparent(ports) => {
+                let mut namespaces =
+                    Namespaces::new(ports.clone(), state.map(|state| Pins::new(&state.folder)));
                 ensure!(
-                    !sites.entries(policy).is_empty(),
+                    !namespaces.entries(policy).is_empty(),
                     "no port to guard: pass --protect PORT, or add [[protect]] to the policy"
                 );
                 kernel::ensure_privileges()?;
-                sites.load(policy, self.relay.threads(), inheritance)?;
-                return Ok(Front::Sites(Box::new(sites)));
+                namespaces.load(policy, self.relay.threads(), inheritance)?;
+                return Ok(Listeners::Namespaces(Box::new(namespaces)));
             }
         };
         let same_host = listen.ip() == upstream.ip()
@@ -199,13 +202,13 @@ impl Plan {
         if with_tls.peek().is_some() && with_tls.all(|entry| entry.port != upstream.port()) {
             warn!("{listen} is plain text: no tls table is for the upstream's port");
         }
-        let mut listeners = inheritance.listeners(PROXY);
-        if listeners.is_empty() {
-            listeners = relay::listen(listen, self.relay.threads())?;
+        let mut sockets = inheritance.listeners(PROXY);
+        if sockets.is_empty() {
+            sockets = relay::listen(listen, self.relay.threads())?;
         }
         let address =
-            listeners[0].local_addr()?.as_socket().context("the listener has no address")?;
-        Ok(Front::Proxy { sockets: listeners, address, upstream })
+            sockets[0].local_addr()?.as_socket().context("the listener has no address")?;
+        Ok(Listeners::Proxy { sockets, address, upstream })
     }
 }
 

@@ -92,7 +92,7 @@ impl State {
         self.latest_save = ended;
     }
 
-    pub(super) fn bequest(&self) -> (String, BorrowedFd<'_>) {
+    pub(super) fn handover_fds(&self) -> (String, BorrowedFd<'_>) {
         (LOCK.to_owned(), self.lock.as_fd())
     }
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 use guard_engine::Policy;
 
-use super::{Daemon, Front};
+use super::{Daemon, Listeners};
 use crate::control::proto::{DaemonStatus, Port, Scorer};
 use crate::metrics;
 
@@ -35,8 +35,8 @@ impl Daemon {
         let mut open = self.open_streams()?;
         open.add(self.predecessors.open);
         let mut counts = self.shared.audit.metrics.total();
-        if let Front::Sites(sites) = &self.front {
-            metrics::add_all(&mut counts.kernel, sites.counters());
+        if let Listeners::Namespaces(namespaces) = &self.listeners {
+            metrics::add_all(&mut counts.kernel, namespaces.counters());
         }
         let metrics_address = self.scrape.as_ref().and_then(|listener| listener.local_addr().ok());
         Ok(DaemonStatus {
@@ -88,9 +88,9 @@ impl Daemon {
     }
 
     fn ports(&mut self, policy: &Policy, is_fresh: bool) -> Result<Vec<Port>> {
-        match &mut self.front {
-            Front::Sites(sites) => sites.status(policy, is_fresh),
-            Front::Proxy { address, upstream, .. } => Ok(vec![Port {
+        match &mut self.listeners {
+            Listeners::Namespaces(namespaces) => namespaces.status(policy, is_fresh),
+            Listeners::Proxy { address, upstream, .. } => Ok(vec![Port {
                 port: address.port().into(),
                 place: format!("proxy {address}"),
                 state: guarded_state(policy).to_owned(),

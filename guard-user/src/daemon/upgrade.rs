@@ -9,7 +9,7 @@ use super::drain::Drain;
 use super::handover::{Peer, notify};
 use super::predecessors::Predecessors;
 use super::state::{SAVE_TIMEOUT, State};
-use super::{Daemon, Front, METRICS};
+use super::{Daemon, Listeners, METRICS};
 
 impl Daemon {
     pub(crate) fn upgrade(&mut self) -> Result<String> {
@@ -35,11 +35,11 @@ impl Daemon {
 
     /// Does steps 1 to 3. After an error this daemon accepts connections as before.
     fn start_successor(&self) -> Result<(Peer, u32)> {
-        let successor = Peer::start(&self.program, &self.bequest())?;
+        let successor = Peer::start(&self.program, &self.handover_fds())?;
         let pid = successor.exchange()?;
-        self.front.unlisten(&self.relay);
+        self.listeners.unlisten(&self.relay);
         if let Err(error) = self.relay.confirm().and_then(|()| successor.exchange()) {
-            self.front.listen(&self.relay);
+            self.listeners.listen(&self.relay);
             return Err(error);
         }
         Ok((successor, pid))
@@ -47,10 +47,10 @@ impl Daemon {
 
     /// Does step 4.
     fn step_down(&mut self) {
-        if let Front::Sites(sites) = &self.front {
-            self.shared.audit.metrics.counts.lock().kernel = sites.counters().collect();
+        if let Listeners::Namespaces(namespaces) = &self.listeners {
+            self.shared.audit.metrics.counts.lock().kernel = namespaces.counters().collect();
         }
-        self.front.close();
+        self.listeners.close();
         if let Some(control) = &mut self.control {
             control.hand_over();
         }
@@ -61,11 +61,11 @@ impl Daemon {
         self.shared.host.drain();
     }
 
-    fn bequest(&self) -> Vec<(String, BorrowedFd<'_>)> {
-        let mut files = self.front.bequest();
+    fn handover_fds(&self) -> Vec<(String, BorrowedFd<'_>)> {
+        let mut files = self.listeners.handover_fds();
         files.extend(self.scrape.as_ref().map(|listener| (METRICS.to_owned(), listener.as_fd())));
-        files.extend(self.state.as_ref().map(State::bequest));
-        files.extend(self.predecessors.bequest());
+        files.extend(self.state.as_ref().map(State::handover_fds));
+        files.extend(self.predecessors.handover_fds());
         files
     }
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, unshare};
 
 use self::client::Outcome;
-use crate::daemon::{Duty, Plan, Source};
+use crate::daemon::{Mode, Plan, Source};
 use crate::kernel::{self, interface};
 use crate::relay;
 
@@ -27,13 +27,13 @@ pub(crate) fn run() -> Result<()> {
     println!("\nWithout the guard, from {server}:");
     let before = show(server)?;
 
-    let duty = if in_place {
-        Duty::Transparent(vec![server.port()])
+    let mode = if in_place {
+        Mode::Transparent(vec![server.port()])
     } else {
-        Duty::Proxy { listen: (Ipv4Addr::LOCALHOST, 0).into(), upstream: server }
+        Mode::Proxy { listen: (Ipv4Addr::LOCALHOST, 0).into(), upstream: server }
     };
     let plan =
-        Plan { duty, source: Source::default(), relay: relay::Options::default(), state: None };
+        Plan { mode, source: Source::default(), relay: relay::Options::default(), state: None };
     let daemon = plan.start(|source| source.parse(POLICY))?;
     match daemon.address() {
         None => {

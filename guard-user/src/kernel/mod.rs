@@ -1,6 +1,6 @@
 //! Loads the eBPF programs for one network namespace, and listens to what they report.
 
-mod flows;
+mod connections;
 mod hooks;
 pub(crate) mod interface;
 mod namespace;
@@ -32,7 +32,7 @@ use log::warn;
 use rustix::thread::CapabilitySet;
 use socket2::Socket;
 
-pub(crate) use self::flows::{Exemption, Flow, Flows};
+pub(crate) use self::connections::{ConnectionTable, Exemption, TrackedConnection};
 use self::hooks::Hooks;
 pub(crate) use self::namespace::{Namespace, Process};
 pub(crate) use self::nat::Nat;
@@ -45,7 +45,7 @@ pub(crate) struct Kernel {
     steering: Option<FdLink>,
     pin: Option<PathBuf>,
     hooks: Hooks,
-    flows: Arc<Flows>,
+    connections: Arc<ConnectionTable>,
     listeners: SockMap<MapData>,
     counters: PerCpuArray<MapData, u64>,
     quarantine: aya::maps::HashMap<MapData, [u8; 16], u8>,
@@ -69,7 +69,7 @@ impl Kernel {
         let hooks = Hooks::load(&mut programs)?;
         let mut listeners: SockMap<_> = take(&mut programs, "LISTENERS")?;
         listeners.set(SIGN_OF_LIFE, &sign_of_life, 0)?;
-        let flows = Flows::new(
+        let connections = ConnectionTable::new(
             namespace.clone(),
             take(&mut programs, "EXEMPT")?,
             take(&mut programs, "CEILINGS")?,
@@ -80,7 +80,7 @@ impl Kernel {
             steering: None,
             pin: None,
             hooks,
-            flows: Arc::new(flows),
+            connections: Arc::new(connections),
             listeners,
             counters: take(&mut programs, "COUNTERS")?,
             quarantine: take(&mut programs, "QUARANTINE")?,
@@ -113,7 +113,7 @@ impl Kernel {
 
     pub(crate) fn set_ports(&mut self, ports: &BTreeSet<u16>) -> Result<()> {
         let mut bitmap: Array<_, u64> = Array::try_from(map(&mut self.programs, "PORTS")?)?;
-        for &port in self.flows.replace_ports(ports.clone()).symmetric_difference(ports) {
+        for &port in self.connections.replace_ports(ports.clone()).symmetric_difference(ports) {
             let (word, mask) = port_bit(port);
             bitmap.set(word, bitmap.get(&word, 0)? ^ mask, 0)?;
         }
@@ -124,7 +124,7 @@ impl Kernel {
     pub(crate) fn set_first_ceiling(&mut self, first: Allowance) -> Result<()> {
         let mut ceiling: Array<_, Ceiling> =
             Array::try_from(map(&mut self.programs, "FIRST_CEILING")?)?;
-        Ok(ceiling.set(0, flows::ceiling(first), 0)?)
+        Ok(ceiling.set(0, connections::ceiling(first), 0)?)
     }
 
     pub(crate) fn use_xdp(&mut self, uses_xdp: bool) -> Result<()> {
@@ -191,7 +191,7 @@ impl Kernel {
             let key = FlowKey::new(socket.remote, socket.local);
             !socket.is_listening
                 && served.contains(&socket.local.port())
-                && !self.flows.is_steered(&key)
+                && !self.connections.is_steered(&key)
         });
         Ok(all)
     }
@@ -200,17 +200,17 @@ impl Kernel {
         self.namespace.enter(|| tcp::destroy(connection))?
     }
 
-    pub(crate) fn flows(&self) -> Arc<Flows> {
-        self.flows.clone()
+    pub(crate) fn connections(&self) -> Arc<ConnectionTable> {
+        self.connections.clone()
     }
 
-    /// These are readable when [`tend`](Self::tend) has work.
+    /// These are readable when [`poll_events`](Self::poll_events) has work.
     pub(crate) fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
         [self.hits.as_fd(), self.logger.as_fd()]
     }
 
     /// Ends the connections that the kernel has cut, and hooks new interfaces.
-    pub(crate) fn tend(&mut self) {
+    pub(crate) fn poll_events(&mut self) {
         self.logger.flush();
         while let Some(record) = self.hits.next() {
             let Some(CeilingHit { flow, direction, ceiling }) = decode_hit(&record) else {
@@ -222,7 +222,7 @@ impl Kernel {
                 flow.client_address(),
                 flow.server_port
             );
-            self.flows.end(&flow);
+            self.connections.end(&flow);
         }
         let _as_at_load = self.namespace.enter(|| self.hooks.refresh(&mut self.programs));
     }

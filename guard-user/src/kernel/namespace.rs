@@ -25,14 +25,14 @@ pub(crate) struct Process {
 
 impl Namespace {
     /// Opens the namespace of this thread.
-    pub(crate) fn own() -> io::Result<Self> {
+    pub(crate) fn current() -> io::Result<Self> {
         let file = File::open("/proc/thread-self/ns/net")?;
         Ok(Self { id: file.metadata()?.ino(), file: Arc::new(file), home: None })
     }
 
     pub(crate) fn open(path: impl AsRef<Path>) -> io::Result<Self> {
         let file = File::open(path)?;
-        let current = Self::own()?;
+        let current = Self::current()?;
         let id = file.metadata()?.ino();
         Ok(if id == current.id {
             current
@@ -41,7 +41,7 @@ impl Namespace {
         })
     }
 
-    pub(crate) fn is_own(&self) -> bool {
+    pub(crate) fn is_current(&self) -> bool {
         self.home.is_none()
     }
 

@@ -20,8 +20,8 @@ pub(crate) struct Certificates(HashMap<u16, Configs>);
 
 #[derive(Clone)]
 struct Configs {
-    near: Arc<ServerConfig>,
-    far: Arc<ClientConfig>,
+    downstream: Arc<ServerConfig>,
+    upstream: Arc<ClientConfig>,
     /// Every certificate that the port has had, since the server may not have reloaded yet.
     known: Vec<CertificateDer<'static>>,
 }
@@ -57,7 +57,7 @@ impl Certificates {
     pub(super) fn accept(&self, port: u16) -> Result<Option<Box<Tls>>, rustls::Error> {
         self.0
             .get(&port)
-            .map(|configs| Tls::new(configs.near.clone(), configs.far.clone()))
+            .map(|configs| Tls::new(configs.downstream.clone(), configs.upstream.clone()))
             .transpose()
     }
 }
@@ -84,27 +84,27 @@ impl Configs {
             }
             None => WebPkiClientVerifier::no_client_auth(),
         };
-        let near = ServerConfig::builder_with_provider(provider())
+        let downstream = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
             .with_single_cert(identity, key(&files.identity.1)?);
-        let mut near = near.context("the key does not belong to the certificate")?;
+        let mut downstream = downstream.context("the key does not belong to the certificate")?;
         let trust = Arc::new(Trust((!is_local).then(|| known.clone()), algorithms));
-        let far = ClientConfig::builder_with_provider(provider())
+        let upstream = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?
             .dangerous()
             .with_custom_certificate_verifier(trust);
         // The guard shows a certificate only if its clients must, or it would vouch for strangers.
-        let mut far = match files.client_ca {
-            Some(_) => far.with_client_auth_cert(
+        let mut upstream = match files.client_ca {
+            Some(_) => upstream.with_client_auth_cert(
                 chain(&files.client_identity.0)?,
                 key(&files.client_identity.1)?,
             )?,
-            None => far.with_no_client_auth(),
+            None => upstream.with_no_client_auth(),
         };
-        near.alpn_protocols = vec![b"http/1.1".to_vec(), b"http/1.0".to_vec()];
-        far.alpn_protocols = near.alpn_protocols[..1].to_vec();
-        Ok(Self { near: near.into(), far: far.into(), known })
+        downstream.alpn_protocols = vec![b"http/1.1".to_vec(), b"http/1.0".to_vec()];
+        upstream.alpn_protocols = downstream.alpn_protocols[..1].to_vec();
+        Ok(Self { downstream: downstream.into(), upstream: upstream.into(), known })
     }
 }
 

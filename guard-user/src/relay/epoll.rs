@@ -17,75 +17,83 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
 use tokio::time::sleep_until;
 
-use super::mail::{Order, Visit};
-use super::sockets::{Client, Route, Upstream, server_end};
-use super::wire::Wire;
+use super::mail::{Visit, WorkerMessage};
+use super::sockets::{Client, Route, ServerSocket, server_end};
+use super::transport::Transport;
 use super::{ACCEPT_PAUSE, Ready, Shared, Worker};
 use crate::audit::Audit;
-use crate::verdict::Lane;
+use crate::verdict::WorkerLink;
 
-/// The bells of a thread's connections.
-type Bells = Arc<Mutex<Vec<Weak<Bell>>>>;
+/// The notifiers of a thread's connections.
+type Notifiers = Arc<Mutex<Vec<Weak<Notifier>>>>;
 
 pub(super) fn run(
-    Worker { shared, lane, mailbox, .. }: Worker,
+    Worker { shared, worker_link, mailbox, .. }: Worker,
     ready: Ready<'_>,
 ) -> io::Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        if let Some(lane) = lane {
-            tokio::spawn(pump(watch(Arc::new(lane.as_fd().try_clone_to_owned()?.into()))?, lane));
+        if let Some(worker_link) = worker_link {
+            tokio::spawn(pump(
+                watch(Arc::new(worker_link.as_fd().try_clone_to_owned()?.into()))?,
+                worker_link,
+            ));
         }
-        let mail = Arc::<Bell>::default();
-        let bells = Bells::default();
+        let mail = Arc::<Notifier>::default();
+        let notifiers = Notifiers::default();
         let mut listeners = Vec::new();
         ready(mail.clone().into())?;
         loop {
-            mail.rung.notified().await;
-            for order in mailbox.take() {
-                match order {
-                    Order::Listen(group, socket, route) => {
+            mail.notify.notified().await;
+            for message in mailbox.take() {
+                match message {
+                    WorkerMessage::Listen(group, socket, route) => {
                         listeners.push((
                             group,
                             tokio::spawn(accept(
                                 watch(socket)?,
                                 shared.clone(),
                                 route,
-                                bells.clone(),
+                                notifiers.clone(),
                             )),
                         ));
                     }
-                    Order::Unlisten(group) => {
+                    WorkerMessage::Unlisten(group) => {
                         for (_, task) in listeners.extract_if(.., |(id, _)| *id == group) {
                             task.abort();
                             let _is_cancelled = task.await;
                         }
                     }
-                    Order::Visit(visit) => {
-                        for bell in bells.lock().iter().filter_map(Weak::upgrade) {
-                            bell.visits.lock().push(visit.clone());
-                            bell.wake();
+                    WorkerMessage::Visit(visit) => {
+                        for notifier in notifiers.lock().iter().filter_map(Weak::upgrade) {
+                            notifier.visits.lock().push(visit.clone());
+                            notifier.wake();
                         }
                     }
-                    Order::Confirm(_) => {}
+                    WorkerMessage::Confirm(_) => {}
                 }
             }
         }
     })
 }
 
-async fn accept(listener: AsyncFd<Arc<Socket>>, shared: Shared, route: Route, bells: Bells) {
+async fn accept(
+    listener: AsyncFd<Arc<Socket>>,
+    shared: Shared,
+    route: Route,
+    notifiers: Notifiers,
+) {
     let flags = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
     loop {
         match listener.async_io(Interest::READABLE, |listener| listener.accept4(flags)).await {
             Ok((socket, _)) => {
                 if let Some(connection) = Connection::new(&shared, &route, socket) {
-                    let mut bells = bells.lock();
-                    if bells.len() == bells.capacity() {
-                        bells.retain(|bell| bell.strong_count() > 0);
-                        let live = bells.len();
-                        bells.reserve(live);
+                    let mut notifiers = notifiers.lock();
+                    if notifiers.len() == notifiers.capacity() {
+                        notifiers.retain(|notifier| notifier.strong_count() > 0);
+                        let live = notifiers.len();
+                        notifiers.reserve(live);
                     }
-                    bells.push(Arc::downgrade(&connection.bell));
+                    notifiers.push(Arc::downgrade(&connection.notifier));
                     tokio::spawn(connection.run());
                 }
             }
@@ -97,31 +105,31 @@ async fn accept(listener: AsyncFd<Arc<Socket>>, shared: Shared, route: Route, be
     }
 }
 
-async fn pump(bell: AsyncFd<Arc<Socket>>, lane: Arc<Lane>) {
-    while let Ok(mut rung) = bell.readable().await {
-        rung.clear_ready();
-        lane.pump();
+async fn pump(notifier: AsyncFd<Arc<Socket>>, worker_link: Arc<WorkerLink>) {
+    while let Ok(mut readiness) = notifier.readable().await {
+        readiness.clear_ready();
+        worker_link.pump();
     }
 }
 
 struct Connection {
-    session: Wire,
-    near: Side,
+    session: Transport,
+    downstream: Side,
     client: Client,
-    far: Option<(Side, Upstream)>,
-    bell: Arc<Bell>,
+    upstream: Option<(Side, ServerSocket)>,
+    notifier: Arc<Notifier>,
     audit: Audit,
 }
 
 #[derive(Default)]
-struct Bell {
-    rung: Notify,
+struct Notifier {
+    notify: Notify,
     visits: Mutex<Vec<Visit>>,
 }
 
-impl Wake for Bell {
+impl Wake for Notifier {
     fn wake(self: Arc<Self>) {
-        self.rung.notify_one();
+        self.notify.notify_one();
     }
 }
 
@@ -141,10 +149,17 @@ enum Event {
 impl Connection {
     fn new(shared: &Shared, route: &Route, socket: Socket) -> Option<Self> {
         let mut client = Client::admit(route, socket)?;
-        let bell = Arc::<Bell>::default();
-        let session = Wire::new(shared, &mut client, bell.clone().into(), Instant::now())?;
-        let near = Side::new(&client.socket).ok()?;
-        Some(Self { session, near, client, far: None, bell, audit: shared.audit.clone() })
+        let notifier = Arc::<Notifier>::default();
+        let session = Transport::new(shared, &mut client, notifier.clone().into(), Instant::now())?;
+        let downstream = Side::new(&client.socket).ok()?;
+        Some(Self {
+            session,
+            downstream,
+            client,
+            upstream: None,
+            notifier,
+            audit: shared.audit.clone(),
+        })
     }
 
     async fn run(mut self) {
@@ -152,9 +167,9 @@ impl Connection {
             let reads_client = self.session.reads_client();
             let reads_server = self.session.reads_server();
             let deadline = self.session.deadline();
-            let far = async {
-                match &self.far {
-                    Some((far, _)) => far.next(reads_server).await,
+            let upstream = async {
+                match &self.upstream {
+                    Some((upstream, _)) => upstream.next(reads_server).await,
                     None => pending().await,
                 }
             };
@@ -165,19 +180,22 @@ impl Connection {
                 }
             };
             tokio::select! {
-                event = self.near.next(reads_client) => self.on_client(event),
-                event = far => self.on_server(event),
+                event = self.downstream.next(reads_client) => self.on_client(event),
+                event = upstream => self.on_server(event),
                 () = timer => self.session.handle_wake(Instant::now()),
-                () = self.bell.rung.notified() => self.on_bell(),
+                () = self.notifier.notify.notified() => self.on_notify(),
             }
         }
     }
 
-    fn on_bell(&mut self) {
+    fn on_notify(&mut self) {
         self.session.handle_wake(Instant::now());
-        let visits = std::mem::take(&mut *self.bell.visits.lock());
-        let is_sending = !self.near.is_idle()
-            || self.far.as_ref().is_some_and(|(far, _)| !far.is_idle() && !far.cannot_send);
+        let visits = std::mem::take(&mut *self.notifier.visits.lock());
+        let is_sending = !self.downstream.is_idle()
+            || self
+                .upstream
+                .as_ref()
+                .is_some_and(|(upstream, _)| !upstream.is_idle() && !upstream.cannot_send);
         for visit in &visits {
             self.session.visit(visit, &self.client, is_sending);
         }
@@ -190,7 +208,7 @@ impl Connection {
                     self.session.handle_client(&bytes[..length], Instant::now())
                 });
             }
-            Event::Sent(Ok(length)) => self.near.sent += length,
+            Event::Sent(Ok(length)) => self.downstream.sent += length,
             Event::Received(_) | Event::Sent(Err(_)) => {
                 self.session.handle_client_end(Instant::now())
             }
@@ -198,20 +216,20 @@ impl Connection {
     }
 
     fn on_server(&mut self, event: Event) {
-        let Some((far, _)) = &mut self.far else { return };
+        let Some((upstream, _)) = &mut self.upstream else { return };
         let now = Instant::now();
         match event {
-            Event::Received(Ok(0)) if far.cannot_send => {
+            Event::Received(Ok(0)) if upstream.cannot_send => {
                 self.session.handle_server_end(ServerEnd::Broken, now)
             }
             Event::Received(Ok(0)) => self.session.handle_server_end(ServerEnd::Closed, now),
             Event::Received(Ok(length)) => {
                 RECEIVED.with_borrow(|bytes| self.session.handle_server(&bytes[..length], now))
             }
-            Event::Sent(Ok(length)) => far.sent += length,
+            Event::Sent(Ok(length)) => upstream.sent += length,
             // The server may have answered before it stopped reading.
             Event::Sent(Err(error)) if server_end(&error) == ServerEnd::Broken => {
-                far.cannot_send = true
+                upstream.cannot_send = true
             }
             Event::Received(Err(error)) | Event::Sent(Err(error)) => {
                 self.session.handle_server_end(server_end(&error), now)
@@ -221,36 +239,37 @@ impl Connection {
 
     /// Returns whether the session goes on.
     fn flush(&mut self) -> bool {
-        if !self.obey() {
+        if !self.run_commands() {
             return false;
         }
-        if self.near.is_idle() {
-            self.near.sent = 0;
-            self.session.poll_client(&mut self.near.buffer, Instant::now());
+        if self.downstream.is_idle() {
+            self.downstream.sent = 0;
+            self.session.poll_client(&mut self.downstream.buffer, Instant::now());
         }
-        if let Some((far, _)) = self.far.as_mut().filter(|(far, _)| far.is_idle()) {
-            far.sent = 0;
-            self.session.poll_server(&mut far.buffer);
+        if let Some((upstream, _)) =
+            self.upstream.as_mut().filter(|(upstream, _)| upstream.is_idle())
+        {
+            upstream.sent = 0;
+            self.session.poll_server(&mut upstream.buffer);
         }
-        self.obey() && (!(self.session.has_alert() && self.near.is_idle()) || self.flush())
+        self.run_commands()
+            && (!(self.session.has_alert() && self.downstream.is_idle()) || self.flush())
     }
 
-    fn obey(&mut self) -> bool {
+    fn run_commands(&mut self) -> bool {
         loop {
             let command = self.client.next_command(&mut self.session, &self.audit);
             let Some(command) = command else { return true };
             match command {
-                Command::Connect => match self
-                    .client
-                    .dial()
-                    .and_then(|upstream| Ok((Side::new(&upstream.socket)?, upstream)))
-                {
-                    Ok(far) => self.far = Some(far),
+                Command::Connect => match self.client.dial().and_then(|server_socket| {
+                    Ok((Side::new(&server_socket.socket)?, server_socket))
+                }) {
+                    Ok(upstream) => self.upstream = Some(upstream),
                     Err(error) => self
                         .session
                         .handle_server_end(ServerEnd::Unreachable(error.kind()), Instant::now()),
                 },
-                Command::ResetServer => self.far = None,
+                Command::ResetServer => self.upstream = None,
                 Command::Allow(allowance) => self.client.allow(allowance),
                 Command::FinishClient => self.client.finish(),
                 Command::CloseClient => return false,

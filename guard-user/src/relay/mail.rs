@@ -10,7 +10,7 @@ use socket2::Socket;
 use super::Route;
 use super::outgoing::Outgoing;
 
-pub(super) enum Order {
+pub(super) enum WorkerMessage {
     /// The number names the listener's group.
     Listen(u64, Arc<Socket>, Route),
     Unlisten(u64),
@@ -23,15 +23,15 @@ pub(super) enum Order {
 pub(super) type Visit = Arc<dyn Fn(&mut Session, Outgoing<'_>) + Send + Sync>;
 
 #[derive(Clone, Default)]
-pub(super) struct Mailbox(Arc<Mutex<Vec<Order>>>);
+pub(super) struct Mailbox(Arc<Mutex<Vec<WorkerMessage>>>);
 
 impl Mailbox {
-    pub(super) fn post(&self, order: Order, waker: &Waker) {
-        self.0.lock().push(order);
+    pub(super) fn post(&self, message: WorkerMessage, waker: &Waker) {
+        self.0.lock().push(message);
         waker.wake_by_ref();
     }
 
-    pub(super) fn take(&self) -> Vec<Order> {
+    pub(super) fn take(&self) -> Vec<WorkerMessage> {
         std::mem::take(&mut self.0.lock())
     }
 }

@@ -7,8 +7,8 @@ mod mail;
 mod outgoing;
 mod sockets;
 mod tls;
+mod transport;
 mod uring;
-mod wire;
 
 use std::io::{self, Write};
 use std::num::NonZeroUsize;
@@ -28,11 +28,11 @@ use parking_lot::Mutex;
 use socket2::Socket;
 
 pub(crate) use self::certificates::{Certificates, provider, roots};
-use self::mail::{Mailbox, Order};
+use self::mail::{Mailbox, WorkerMessage};
 use self::outgoing::Outgoing;
 pub(crate) use self::sockets::{Route, listen};
 use crate::audit::Audit;
-use crate::verdict::{Lane, Verdicts};
+use crate::verdict::{Verdicts, WorkerLink};
 
 #[derive(Args, Default)]
 pub(crate) struct Options {
@@ -75,7 +75,7 @@ pub(crate) struct Shared {
 /// What one relay thread works with.
 struct Worker {
     shared: Shared,
-    lane: Option<Arc<Lane>>,
+    worker_link: Option<Arc<WorkerLink>>,
     mailbox: Mailbox,
     batch: Option<Duration>,
 }
@@ -101,7 +101,7 @@ impl Options {
 }
 
 impl Relay {
-    /// Returns once every thread takes orders.
+    /// Returns once every thread takes messages.
     pub(crate) fn start(shared: &Shared, options: &Options) -> Result<Self> {
         descriptors::raise_limit();
         let uses_uring = options.uses_uring()?;
@@ -118,8 +118,9 @@ impl Relay {
             let mut failed = failed.try_clone()?;
             let posted = mailbox.clone();
             thread::Builder::new().name(format!("relay-{index}")).spawn(move || {
-                let lane = shared.verdicts.as_ref().and_then(|verdicts| verdicts.enter(index));
-                let worker = Worker { shared, lane, mailbox, batch };
+                let worker_link =
+                    shared.verdicts.as_ref().and_then(|verdicts| verdicts.enter(index));
+                let worker = Worker { shared, worker_link, mailbox, batch };
                 let ready = move |waker| started.send(waker).map_err(io::Error::other);
                 let run = if uses_uring { uring::run } else { epoll::run };
                 if let Ok(Err(error)) = catch_unwind(AssertUnwindSafe(|| run(worker, &ready))) {
@@ -144,18 +145,18 @@ impl Relay {
     /// Deals a group's listeners out to the threads.
     pub(crate) fn listen(&self, group: u64, listeners: &[Arc<Socket>], route: &Route) {
         for (listener, (mailbox, waker)) in listeners.iter().zip(self.threads.iter().cycle()) {
-            mailbox.post(Order::Listen(group, listener.clone(), route.clone()), waker);
+            mailbox.post(WorkerMessage::Listen(group, listener.clone(), route.clone()), waker);
         }
     }
 
     pub(crate) fn unlisten(&self, group: u64) {
-        self.post(|| Order::Unlisten(group));
+        self.post(|| WorkerMessage::Unlisten(group));
     }
 
-    /// Waits until every thread has carried out its orders.
+    /// Waits until every thread has carried out its messages.
     pub(crate) fn confirm(&self) -> Result<()> {
         let (done, all) = mpsc::channel();
-        self.post(move || Order::Confirm(done.clone()));
+        self.post(move || WorkerMessage::Confirm(done.clone()));
         collect(&all).map(drop)
     }
 
@@ -192,7 +193,7 @@ impl Relay {
                 let _daemon_has_given_up = found.send(value);
             }
         });
-        self.post(move || Order::Visit(visit.clone()));
+        self.post(move || WorkerMessage::Visit(visit.clone()));
         collect(&all)
     }
 
@@ -201,9 +202,9 @@ impl Relay {
         self.failure.as_fd()
     }
 
-    fn post(&self, order: impl Fn() -> Order) {
+    fn post(&self, message: impl Fn() -> WorkerMessage) {
         for (mailbox, waker) in &self.threads {
-            mailbox.post(order(), waker);
+            mailbox.post(message(), waker);
         }
     }
 }

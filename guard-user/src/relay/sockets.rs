@@ -11,9 +11,9 @@ use log::{Level, log};
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
 use super::descriptors;
-use super::wire::Wire;
+use super::transport::Transport;
 use crate::audit::Audit;
-use crate::kernel::{Exemption, Flow, Flows};
+use crate::kernel::{ConnectionTable, Exemption, TrackedConnection};
 
 /// How a client's server is found.
 #[derive(Clone)]
@@ -23,12 +23,12 @@ pub(crate) enum Route {
         server: SocketAddr,
     },
     /// It is the very address that the client dialled, so a loopback-only server stays private.
-    Transparent(Arc<Flows>),
+    Transparent(Arc<ConnectionTable>),
 }
 
 pub(super) struct Client {
     // This is dropped before the socket, so that its entries go while the ports are still ours.
-    flow: Option<Flow>,
+    tracked: Option<TrackedConnection>,
     pub(super) socket: Arc<Socket>,
     address: SocketAddr,
     /// The port that it dialled.
@@ -36,7 +36,7 @@ pub(super) struct Client {
     server: SocketAddr,
 }
 
-pub(super) struct Upstream {
+pub(super) struct ServerSocket {
     // This is dropped before the socket, since anyone may bind the port once that closes.
     _exemption: Option<Exemption>,
     pub(super) socket: Arc<Socket>,
@@ -73,11 +73,11 @@ impl Client {
         let address = ip(socket.peer_addr()).ok()?;
         let socket = Arc::new(socket);
         Some(match route {
-            &Route::Proxy { port, server } => Self { flow: None, socket, address, port, server },
-            Route::Transparent(flows) => {
+            &Route::Proxy { port, server } => Self { tracked: None, socket, address, port, server },
+            Route::Transparent(table) => {
                 let server = ip(socket.local_addr()).ok()?;
                 Self {
-                    flow: Some(flows.admit(&socket, address, server)?),
+                    tracked: Some(table.admit(&socket, address, server)?),
                     socket,
                     address,
                     port: server.port(),
@@ -88,29 +88,29 @@ impl Client {
     }
 
     /// Starts to connect. A failure may also show in the first send or receive.
-    pub(super) fn dial(&self) -> io::Result<Upstream> {
-        let (socket, exemption) = match &self.flow {
-            Some(flow) => {
-                let bind = || bound_for(self.server, flow.spare_port());
-                let (socket, source) = flow.namespace().enter(bind)??;
-                (socket, Some(flow.exempt(source, self.server)?))
+    pub(super) fn dial(&self) -> io::Result<ServerSocket> {
+        let (socket, exemption) = match &self.tracked {
+            Some(tracked) => {
+                let bind = || bound_for(self.server, tracked.spare_port());
+                let (socket, source) = tracked.namespace().enter(bind)??;
+                (socket, Some(tracked.exempt(source, self.server)?))
             }
             None => (tcp(self.server)?, None),
         };
-        let upstream = Upstream { _exemption: exemption, socket: Arc::new(socket) };
-        descriptors::admit_server(&upstream.socket)?;
-        upstream.socket.set_tcp_nodelay(true)?;
+        let server_socket = ServerSocket { _exemption: exemption, socket: Arc::new(socket) };
+        descriptors::admit_server(&server_socket.socket)?;
+        server_socket.socket.set_tcp_nodelay(true)?;
         // It always ends in a reset, which stops generation and leaves no port in TIME_WAIT.
-        upstream.socket.set_linger(Some(Duration::ZERO))?;
-        match upstream.socket.connect(&self.server.into()) {
+        server_socket.socket.set_linger(Some(Duration::ZERO))?;
+        match server_socket.socket.connect(&self.server.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-            _ => Ok(upstream),
+            _ => Ok(server_socket),
         }
     }
 
     pub(super) fn allow(&mut self, allowance: Allowance) {
-        if let Some(flow) = &mut self.flow {
-            flow.allow(allowance);
+        if let Some(tracked) = &mut self.tracked {
+            tracked.allow(allowance);
         }
     }
 
@@ -134,7 +134,7 @@ impl Client {
     /// Returns the session's next command. Its records are kept first, unless that would delay a reset:
     /// generation is stopped before anything is written about it.
     #[inline]
-    pub(super) fn next_command(&self, session: &mut Wire, audit: &Audit) -> Option<Command> {
+    pub(super) fn next_command(&self, session: &mut Transport, audit: &Audit) -> Option<Command> {
         let command = session.poll_command();
         if command != Some(Command::ResetServer) {
             self.keep_records(session, audit);
@@ -143,7 +143,7 @@ impl Client {
     }
 
     #[inline]
-    fn keep_records(&self, session: &mut Wire, audit: &Audit) {
+    fn keep_records(&self, session: &mut Transport, audit: &Audit) {
         if session.has_panicked() {
             audit.event("panic", None, &format!("the connection of {} was reset", self.address));
         }
@@ -157,7 +157,7 @@ impl Client {
     }
 }
 
-impl Upstream {
+impl ServerSocket {
     /// Resets it at once. A close would have to wait until the ring has let go of the socket.
     pub(super) fn reset(self) {
         let _close_will_do_it = rustix::net::connect_unspec(&self.socket);

@@ -11,8 +11,8 @@ use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerCon
 
 /// One client's TLS, and that of its server's connection.
 pub(super) struct Tls {
-    near: Connection,
-    far: Option<Connection>,
+    downstream: Connection,
+    upstream: Option<Connection>,
     config: Arc<ClientConfig>,
     plain: Vec<u8>,
     /// This command waits until an alert has been sent.
@@ -22,14 +22,14 @@ pub(super) struct Tls {
 
 impl Tls {
     pub(super) fn new(
-        near: Arc<ServerConfig>,
+        downstream: Arc<ServerConfig>,
         config: Arc<ClientConfig>,
     ) -> Result<Box<Self>, rustls::Error> {
-        let mut near = Connection::from(ServerConnection::new(near)?);
-        near.set_buffer_limit(None);
+        let mut downstream = Connection::from(ServerConnection::new(downstream)?);
+        downstream.set_buffer_limit(None);
         Ok(Box::new(Self {
-            near,
-            far: None,
+            downstream,
+            upstream: None,
             config,
             plain: Vec::new(),
             last: None,
@@ -41,7 +41,7 @@ impl Tls {
         if self.last == Some(Command::CloseClient) {
             return;
         }
-        match decrypt(&mut self.near, bytes, |plain| session.handle_client(plain, now)) {
+        match decrypt(&mut self.downstream, bytes, |plain| session.handle_client(plain, now)) {
             Ok(true) => {}
             Ok(false) => session.handle_client_end(now),
             Err(error) => {
@@ -52,8 +52,8 @@ impl Tls {
     }
 
     pub(super) fn handle_server(&mut self, session: &mut Session, bytes: &[u8], now: Instant) {
-        let Some(far) = &mut self.far else { return };
-        match decrypt(far, bytes, |plain| session.handle_server(plain, now)) {
+        let Some(upstream) = &mut self.upstream else { return };
+        match decrypt(upstream, bytes, |plain| session.handle_server(plain, now)) {
             Ok(true) => {}
             Ok(false) => session.handle_server_end(ServerEnd::Closed, now),
             Err(error) => {
@@ -70,17 +70,17 @@ impl Tls {
         now: Instant,
     ) {
         session.poll_client(&mut self.plain, now);
-        encrypt(&mut self.near, &self.plain, buffer);
+        encrypt(&mut self.downstream, &self.plain, buffer);
         self.is_flushed = buffer.is_empty();
     }
 
     pub(super) fn poll_server(&mut self, session: &mut Session, buffer: &mut Vec<u8>) {
-        let Some(far) = &mut self.far else { return buffer.clear() };
+        let Some(upstream) = &mut self.upstream else { return buffer.clear() };
         self.plain.clear();
-        if !far.is_handshaking() {
+        if !upstream.is_handshaking() {
             session.poll_server(&mut self.plain);
         }
-        encrypt(far, &self.plain, buffer);
+        encrypt(upstream, &self.plain, buffer);
     }
 
     pub(super) fn poll_command(&mut self, session: &mut Session) -> Option<Command> {
@@ -90,27 +90,28 @@ impl Tls {
             };
             match command {
                 Command::Connect => {
-                    let Connection::Server(near) = &self.near else { return None };
-                    let name =
-                        ServerName::try_from(near.server_name().unwrap_or("localhost").to_owned())
-                            .ok();
-                    self.far = name
+                    let Connection::Server(downstream) = &self.downstream else { return None };
+                    let name = ServerName::try_from(
+                        downstream.server_name().unwrap_or("localhost").to_owned(),
+                    )
+                    .ok();
+                    self.upstream = name
                         .and_then(|name| ClientConnection::new(self.config.clone(), name).ok())
                         .map(Connection::from);
-                    if let Some(far) = &mut self.far {
-                        far.set_buffer_limit(None);
+                    if let Some(upstream) = &mut self.upstream {
+                        upstream.set_buffer_limit(None);
                     }
                 }
                 Command::Allow(allowance) => {
                     return Some(Command::Allow(allowance.with_overhead()));
                 }
-                Command::ResetServer => self.far = None,
+                Command::ResetServer => self.upstream = None,
                 // Without the alert, a client could not tell the end of a reply from a cut.
-                Command::FinishClient => self.near.send_close_notify(),
+                Command::FinishClient => self.downstream.send_close_notify(),
                 _ => {}
             }
             let is_alerting = command == Command::FinishClient
-                || (command == Command::CloseClient && self.near.is_handshaking());
+                || (command == Command::CloseClient && self.downstream.is_handshaking());
             if !is_alerting {
                 return Some(command);
             }
@@ -125,8 +126,8 @@ impl Tls {
 
     pub(super) fn awaits_send(&self) -> bool {
         self.last.is_some()
-            || self.near.wants_write()
-            || self.far.as_ref().is_some_and(|far| far.wants_write())
+            || self.downstream.wants_write()
+            || self.upstream.as_ref().is_some_and(|upstream| upstream.wants_write())
     }
 }
 

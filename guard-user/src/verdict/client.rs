@@ -12,7 +12,7 @@ use guard_verdict::proto::{self, Answer, Question, Request};
 use log::warn;
 use parking_lot::Mutex;
 
-use super::line::Line;
+use super::transport::Transport;
 use crate::metrics::Metrics;
 
 pub(super) struct Client {
@@ -22,7 +22,7 @@ pub(super) struct Client {
 
 #[derive(Default)]
 struct State {
-    line: Option<Line>,
+    transport: Option<Transport>,
     capacity: usize,
     /// The revision of the policy whose settings the scorer has.
     revision: String,
@@ -35,7 +35,7 @@ struct Entry {
     waker: Waker,
     policy: Arc<Policy>,
     answers: VecDeque<(Subject, Verdict)>,
-    /// It cannot go on, on this line or a later one.
+    /// It cannot go on, on this transport or a later one.
     is_lost: bool,
     wants_intents: bool,
     /// The text, length and time of each question that is open.
@@ -54,9 +54,9 @@ impl Client {
         Arc::new(Self { state: Mutex::default(), metrics })
     }
 
-    pub(super) fn attach(&self, line: Line, capacity: usize) {
+    pub(super) fn attach(&self, transport: Transport, capacity: usize) {
         let mut state = self.state.lock();
-        state.line = Some(line);
+        state.transport = Some(transport);
         state.capacity = capacity;
         state.revision.clear();
     }
@@ -72,13 +72,13 @@ impl Client {
     }
 
     pub(super) fn is_attached(&self) -> bool {
-        self.state.lock().line.is_some()
+        self.state.lock().transport.is_some()
     }
 
     /// Takes what has come through the ring.
     pub(super) fn pump(&self) {
         let mut state = self.state.lock();
-        let Some(Line::Ring(endpoint)) = &mut state.line else { return };
+        let Some(Transport::Ring(endpoint)) = &mut state.transport else { return };
         match endpoint.receive() {
             Ok(answers) => {
                 for answer in answers {
@@ -104,7 +104,7 @@ impl Client {
     ) -> Option<Box<dyn check::Inquiry>> {
         let settings = policy.verdict()?;
         let mut state = self.state.lock();
-        if state.line.as_ref()?.is_backed_up() {
+        if state.transport.as_ref()?.is_backed_up() {
             return None;
         }
         // The gauge counts for all clients of this daemon.
@@ -141,9 +141,9 @@ impl Client {
 impl State {
     fn send(&mut self, inquiry: u64, kind: Kind) {
         let request = Request { inquiry, kind: Some(kind) };
-        let is_sent = match &mut self.line {
+        let is_sent = match &mut self.transport {
             _ if self.inquiries.get(&inquiry).is_some_and(|entry| entry.is_lost) => true,
-            Some(line) => line.send(request),
+            Some(transport) => transport.send(request),
             None => false,
         };
         if !is_sent {
@@ -193,7 +193,7 @@ impl State {
     }
 
     fn detach(&mut self) {
-        self.line = None;
+        self.transport = None;
         for entry in self.inquiries.values_mut().filter(|entry| !entry.is_lost) {
             entry.is_lost = true;
             entry.answers.push_back((Subject::Prompt, Verdict::Error));
@@ -272,8 +272,8 @@ mod tests {
     fn a_remote_scorer_that_does_not_read_is_given_no_more_until_it_does() {
         let policy = Arc::new(Policy::parse("verdict.socket = 'v'", |_| unreachable!()).unwrap());
         let client = Client::new(Arc::new(Metrics::new()));
-        let (line, mut queue) = Line::channel();
-        client.attach(line, 8);
+        let (transport, mut queue) = Transport::channel();
+        client.attach(transport, 8);
         let turns = [Turn { role: "user".into(), text: "a".repeat(30 << 20) }];
         let opens = || client.open(&policy, &turns, Waker::noop()).is_some();
         assert_eq!([opens(), opens(), opens(), opens()], [true, true, true, false]);

@@ -3,8 +3,8 @@
 //! The daemon starts without it and connects by itself. Until then the check has no capacity.
 
 mod client;
-mod line;
 mod remote;
+mod transport;
 
 use std::cell::OnceCell;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -22,25 +22,25 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use socket2::Socket;
 
 use self::client::Client;
-use self::line::Line;
+use self::transport::Transport;
 use crate::metrics::Metrics;
 
 pub(crate) struct Verdicts {
     pub(crate) scorer: Scorer,
-    way: Way,
+    backend: Backend,
 }
 
-enum Way {
+enum Backend {
     /// Each relay thread has one, and polls it from its own ring.
-    Lanes(Vec<Arc<Lane>>),
+    Sidecar(Vec<Arc<WorkerLink>>),
     Remote(Arc<Client>),
 }
 
 /// One relay thread's link to the sidecar.
-pub(crate) struct Lane {
+pub(crate) struct WorkerLink {
     client: Arc<Client>,
     /// It is never read, since each write is an edge, and a peer could make a read block.
-    bell: OwnedFd,
+    notifier: OwnedFd,
 }
 
 /// Says when a scorer comes and goes, and not at each attempt.
@@ -62,20 +62,20 @@ impl Verdicts {
         let (first, tried) = mpsc::channel();
         let status = |name| Status { name, trouble: None, first: Some(first) };
         let thread = std::thread::Builder::new().name("verdict".into());
-        let way = match &settings.scorer {
+        let backend = match &settings.scorer {
             Scorer::Socket(path) => {
-                let lane = |_| {
-                    Ok(Arc::new(Lane {
+                let worker_link = |_| {
+                    Ok(Arc::new(WorkerLink {
                         client: Client::new(metrics.clone()),
-                        bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+                        notifier: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
                     }))
                 };
-                let lanes = (0..threads).map(lane).collect::<Result<Vec<_>>>()?;
+                let worker_links = (0..threads).map(worker_link).collect::<Result<Vec<_>>>()?;
                 let path = folder.join(path);
-                let watched = lanes.clone();
+                let watched = worker_links.clone();
                 let status = status(path.display().to_string());
                 thread.spawn(move || keep_linked(&watched, &path, status))?;
-                Way::Lanes(lanes)
+                Backend::Sidecar(worker_links)
             }
             Scorer::Remote(remote) => {
                 let client = Client::new(metrics.clone());
@@ -86,18 +86,20 @@ impl Verdicts {
                 thread.spawn(move || {
                     remote::keep_connected(&connected, &remote, &categories, status)
                 })?;
-                Way::Remote(client)
+                Backend::Remote(client)
             }
         };
         let _either_way = tried.recv_timeout(Duration::from_secs(3));
-        Ok(Arc::new(Self { scorer: settings.scorer.clone(), way }))
+        Ok(Arc::new(Self { scorer: settings.scorer.clone(), backend }))
     }
 
     /// Whether the scorer is there, and how many streams wait for it.
     pub(crate) fn state(&self) -> (bool, usize) {
-        let clients = match &self.way {
-            Way::Lanes(lanes) => lanes.iter().map(|lane| &lane.client).collect(),
-            Way::Remote(client) => vec![client],
+        let clients = match &self.backend {
+            Backend::Sidecar(worker_links) => {
+                worker_links.iter().map(|worker_link| &worker_link.client).collect()
+            }
+            Backend::Remote(client) => vec![client],
         };
         (
             clients.iter().all(|client| client.is_attached()),
@@ -105,10 +107,10 @@ impl Verdicts {
         )
     }
 
-    /// Makes a lane the calling relay thread's own.
-    pub(crate) fn enter(&self, thread: usize) -> Option<Arc<Lane>> {
-        let Way::Lanes(lanes) = &self.way else { return None };
-        Some(LANE.with(|cell| cell.get_or_init(|| lanes[thread].clone()).clone()))
+    /// Makes a link the calling relay thread's own.
+    pub(crate) fn enter(&self, thread: usize) -> Option<Arc<WorkerLink>> {
+        let Backend::Sidecar(worker_links) = &self.backend else { return None };
+        Some(WORKER_LINK.with(|cell| cell.get_or_init(|| worker_links[thread].clone()).clone()))
     }
 }
 
@@ -119,23 +121,25 @@ impl Check for Verdicts {
         conversation: &[Turn],
         waker: &Waker,
     ) -> Option<Box<dyn Inquiry>> {
-        match &self.way {
-            Way::Lanes(_) => LANE.with(|cell| cell.get()?.client.open(policy, conversation, waker)),
-            Way::Remote(client) => client.open(policy, conversation, waker),
+        match &self.backend {
+            Backend::Sidecar(_) => {
+                WORKER_LINK.with(|cell| cell.get()?.client.open(policy, conversation, waker))
+            }
+            Backend::Remote(client) => client.open(policy, conversation, waker),
         }
     }
 }
 
-impl Lane {
+impl WorkerLink {
     /// Call whenever its descriptor has been written to.
     pub(crate) fn pump(&self) {
         self.client.pump();
     }
 }
 
-impl AsFd for Lane {
+impl AsFd for WorkerLink {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.notifier.as_fd()
     }
 }
 
@@ -156,25 +160,27 @@ impl Status {
     }
 }
 
-fn keep_linked(lanes: &[Arc<Lane>], path: &Path, mut status: Status) -> ! {
+fn keep_linked(worker_links: &[Arc<WorkerLink>], path: &Path, mut status: Status) -> ! {
     loop {
-        let attach = |lane: &Arc<Lane>| {
-            let link = link::connect(path, lane.as_fd())?;
-            lane.client.attach(Line::Ring(Box::new(link.endpoint)), link.capacity);
-            lane.pump();
+        let attach = |worker_link: &Arc<WorkerLink>| {
+            let link = link::connect(path, worker_link.as_fd())?;
+            worker_link.client.attach(Transport::Ring(Box::new(link.endpoint)), link.capacity);
+            worker_link.pump();
             Ok(link.socket)
         };
-        let cause = match lanes.iter().map(attach).collect::<std::io::Result<Vec<_>>>() {
+        let cause = match worker_links.iter().map(attach).collect::<std::io::Result<Vec<_>>>() {
             Ok(sockets) => {
                 status.up();
-                while !has_hung_up(&sockets) && lanes.iter().all(|lane| lane.client.is_attached()) {
+                while !has_hung_up(&sockets)
+                    && worker_links.iter().all(|worker_link| worker_link.client.is_attached())
+                {
                 }
                 "its link has ended".to_owned()
             }
             Err(error) => error.to_string(),
         };
-        for lane in lanes {
-            lane.client.detach();
+        for worker_link in worker_links {
+            worker_link.client.detach();
         }
         status.down(cause);
     }
@@ -188,7 +194,7 @@ fn has_hung_up(sockets: &[Arc<Socket>]) -> bool {
 }
 
 thread_local! {
-    static LANE: OnceCell<Arc<Lane>> = const { OnceCell::new() };
+    static WORKER_LINK: OnceCell<Arc<WorkerLink>> = const { OnceCell::new() };
 }
 
 const RETRY: Duration = Duration::from_millis(250);

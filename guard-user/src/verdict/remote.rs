@@ -12,7 +12,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use super::Status;
 use super::client::Client;
-use super::line::{Line, Queued};
+use super::transport::{Queued, Transport};
 
 pub(super) fn keep_connected(
     client: &Arc<Client>,
@@ -39,10 +39,10 @@ pub(super) fn keep_connected(
 
 fn call_sidecar(client: &Client, address: &Address, status: &mut Status) -> Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let (line, queue) = Line::channel();
+        let (transport, queue) = Transport::channel();
         let requests = UnboundedReceiverStream::new(queue).map(Queued::take);
         let (mut answers, capacity) = grpc::call_with(address, requests).await?;
-        client.attach(line, capacity);
+        client.attach(transport, capacity);
         status.up();
         while let Some(answer) = answers.message().await? {
             client.receive(answer);
@@ -74,7 +74,7 @@ fn schedule(
     self_test.run(&template, categories.to_vec(), &mut *scorer()?)?;
 
     let service = Service::new(Some(template), 1, false, remote.capacity);
-    for _ in 0..remote.capacity.min(MOST_CALLS) {
+    for _ in 0..remote.capacity.min(MAX_CALLS) {
         let service = service.clone();
         let mut scorer = scorer()?;
         let thread = std::thread::Builder::new().name("scorer".into());
@@ -82,16 +82,16 @@ fn schedule(
             .spawn(move || service.run_guard(0, &mut *scorer))
             .context("cannot start a thread")?;
     }
-    let (line, mut queue) = Line::channel();
+    let (transport, mut queue) = Transport::channel();
     let answered = client.clone();
     let mut connection = service.connect(move |answer| answered.receive(answer));
-    client.attach(line, remote.capacity);
+    client.attach(transport, remote.capacity);
     status.up();
     while let Some(queued) = queue.blocking_recv() {
         connection.handle(queued.take());
     }
-    bail!("its line was closed")
+    bail!("its transport was closed")
 }
 
 /// How many calls may be under way at once.
-const MOST_CALLS: usize = 32;
+const MAX_CALLS: usize = 32;

@@ -10,14 +10,14 @@ use super::endpoint::{Endpoint, Receive};
 use super::ring::{Operation, SMALL_SEND};
 use super::{Driver, Timer};
 use crate::relay::mail::Visit;
-use crate::relay::sockets::{Client, Upstream, server_end};
-use crate::relay::wire::Wire;
+use crate::relay::sockets::{Client, ServerSocket, server_end};
+use crate::relay::transport::Transport;
 
 pub(super) struct Connection {
-    pub(super) session: Wire,
+    pub(super) session: Transport,
     client: Client,
-    near: usize,
-    far: Option<(usize, Upstream)>,
+    downstream: usize,
+    upstream: Option<(usize, ServerSocket)>,
     pub(super) deadline: Option<Instant>,
     awaits_send: bool,
 }
@@ -25,16 +25,17 @@ pub(super) struct Connection {
 impl Driver {
     pub(super) fn open(&mut self, mut client: Client) -> io::Result<()> {
         let waker = self.wakeups.waker(self.connections.vacant_key());
-        let Some(session) = Wire::new(&self.worker.shared, &mut client, waker, self.now) else {
+        let Some(session) = Transport::new(&self.worker.shared, &mut client, waker, self.now)
+        else {
             return Ok(());
         };
-        let near =
+        let downstream =
             self.endpoints.insert(Endpoint::new(&client.socket, self.connections.vacant_key()));
         let id = self.connections.insert(Connection {
             session,
             client,
-            near,
-            far: None,
+            downstream,
+            upstream: None,
             deadline: None,
             awaits_send: false,
         });
@@ -53,7 +54,7 @@ impl Driver {
         }
         if let Some(connection) = endpoint.connection.map(|id| &mut self.connections[id]) {
             let session = &mut connection.session;
-            let is_client = connection.near == key;
+            let is_client = connection.downstream == key;
             match &result {
                 Ok(Some(filled)) if is_client => {
                     session.handle_client(self.ring.bytes(filled), self.now)
@@ -90,7 +91,9 @@ impl Driver {
             match result.as_ref().map_err(server_end) {
                 Ok(()) if is_small && !connection.awaits_send => return Ok(()),
                 Ok(()) => {}
-                Err(_) if connection.near == key => connection.session.handle_client_end(self.now),
+                Err(_) if connection.downstream == key => {
+                    connection.session.handle_client_end(self.now)
+                }
                 // The server may have answered before it stopped reading.
                 Err(ServerEnd::Broken) => endpoint.cannot_send = true,
                 Err(end) => connection.session.handle_server_end(end, self.now),
@@ -100,9 +103,10 @@ impl Driver {
     }
 
     pub(super) fn visit(&mut self, id: usize, visit: &Visit) -> io::Result<()> {
-        let Connection { session, client, near, far, .. } = &mut self.connections[id];
+        let Connection { session, client, downstream, upstream, .. } = &mut self.connections[id];
         let has_send = |key: usize| self.endpoints[key].buffer.is_none();
-        let is_sending = has_send(*near) || far.as_ref().is_some_and(|(key, _)| has_send(*key));
+        let is_sending =
+            has_send(*downstream) || upstream.as_ref().is_some_and(|(key, _)| has_send(*key));
         session.visit(visit, client, is_sending);
         self.flush(id)
     }
@@ -119,22 +123,23 @@ impl Driver {
 
     /// Does what the session asks for.
     pub(super) fn flush(&mut self, id: usize) -> io::Result<()> {
-        if !self.obey(id)? {
+        if !self.run_commands(id)? {
             return Ok(());
         }
-        let Connection { session, near, far, .. } = &mut self.connections[id];
+        let Connection { session, downstream, upstream, .. } = &mut self.connections[id];
         let now = self.now;
-        self.endpoints[*near]
-            .send(&mut self.ring, *near, |buffer| session.poll_client(buffer, now))?;
-        if let Some((far, _)) = far {
-            self.endpoints[*far]
-                .send(&mut self.ring, *far, |buffer| session.poll_server(buffer))?;
-            self.endpoints[*far].read(&mut self.ring, *far, session.reads_server())?;
+        self.endpoints[*downstream]
+            .send(&mut self.ring, *downstream, |buffer| session.poll_client(buffer, now))?;
+        if let Some((upstream, _)) = upstream {
+            self.endpoints[*upstream]
+                .send(&mut self.ring, *upstream, |buffer| session.poll_server(buffer))?;
+            self.endpoints[*upstream].read(&mut self.ring, *upstream, session.reads_server())?;
         }
-        self.endpoints[*near].read(&mut self.ring, *near, session.reads_client())?;
-        if self.obey(id)? {
-            let Connection { session, deadline, near, awaits_send, .. } = &mut self.connections[id];
-            if session.has_alert() && self.endpoints[*near].buffer.is_some() {
+        self.endpoints[*downstream].read(&mut self.ring, *downstream, session.reads_client())?;
+        if self.run_commands(id)? {
+            let Connection { session, deadline, downstream, awaits_send, .. } =
+                &mut self.connections[id];
+            if session.has_alert() && self.endpoints[*downstream].buffer.is_some() {
                 return self.flush(id);
             }
             *awaits_send = session.awaits_send() || session.has_alert();
@@ -147,16 +152,16 @@ impl Driver {
     }
 
     /// Returns whether the session goes on.
-    fn obey(&mut self, id: usize) -> io::Result<bool> {
+    fn run_commands(&mut self, id: usize) -> io::Result<bool> {
         loop {
-            let Connection { session, client, far, .. } = &mut self.connections[id];
+            let Connection { session, client, upstream, .. } = &mut self.connections[id];
             match client.next_command(session, &self.worker.shared.audit) {
                 None => return Ok(true),
                 Some(Command::Connect) => match client.dial() {
-                    Ok(upstream) => {
-                        *far = Some((
-                            self.endpoints.insert(Endpoint::new(&upstream.socket, id)),
-                            upstream,
+                    Ok(server_socket) => {
+                        *upstream = Some((
+                            self.endpoints.insert(Endpoint::new(&server_socket.socket, id)),
+                            server_socket,
                         ))
                     }
                     Err(error) => {
@@ -164,8 +169,8 @@ impl Driver {
                     }
                 },
                 Some(Command::ResetServer) => {
-                    if let Some(far) = far.take() {
-                        self.reset_server(far)?;
+                    if let Some(upstream) = upstream.take() {
+                        self.reset_server(upstream)?;
                     }
                 }
                 Some(Command::Allow(allowance)) => client.allow(allowance),
@@ -175,20 +180,20 @@ impl Driver {
                         client.reset_on_close();
                     }
                     self.set_timer(id, None);
-                    let Connection { near, far, .. } = self.connections.remove(id);
+                    let Connection { downstream, upstream, .. } = self.connections.remove(id);
                     // After a panic, the session has not asked for this.
-                    if let Some(far) = far {
-                        self.reset_server(far)?;
+                    if let Some(upstream) = upstream {
+                        self.reset_server(upstream)?;
                     }
-                    self.retire(near)?;
+                    self.retire(downstream)?;
                     return Ok(false);
                 }
             }
         }
     }
 
-    fn reset_server(&mut self, (key, upstream): (usize, Upstream)) -> io::Result<()> {
-        upstream.reset();
+    fn reset_server(&mut self, (key, server_socket): (usize, ServerSocket)) -> io::Result<()> {
+        server_socket.reset();
         self.retire(key)
     }
 

@@ -21,7 +21,7 @@ use self::connection::Connection;
 use self::endpoint::Endpoint;
 use self::ring::{Completion, Operation, Ring};
 use self::wake::Wakeups;
-use super::mail::Order;
+use super::mail::WorkerMessage;
 use super::sockets::{Client, Route};
 use super::{ACCEPT_PAUSE, Ready, Worker};
 
@@ -31,10 +31,10 @@ pub(super) fn probe() -> io::Result<()> {
 }
 
 pub(super) fn run(worker: Worker, ready: Ready<'_>) -> io::Result<()> {
-    let (wakeups, bell) = Wakeups::new()?;
+    let (wakeups, notifier) = Wakeups::new()?;
     let mut driver = Driver {
         wakeups,
-        bell,
+        notifier,
         ring: Ring::new()?,
         worker,
         listeners: Slab::new(),
@@ -47,8 +47,8 @@ pub(super) fn run(worker: Worker, ready: Ready<'_>) -> io::Result<()> {
         woke_at: Instant::now(),
         now: Instant::now(),
     };
-    driver.ring.receive(BELL, &driver.bell)?;
-    driver.rung(true)?;
+    driver.ring.receive(NOTIFIER, &driver.notifier)?;
+    driver.on_notify(true)?;
     ready(driver.wakeups.waker(MAIL))?;
     loop {
         driver.turn()?;
@@ -59,7 +59,7 @@ struct Driver {
     ring: Ring,
     worker: Worker,
     wakeups: Arc<Wakeups>,
-    bell: Socket,
+    notifier: Socket,
     listeners: Slab<Listener>,
     connections: Slab<Connection>,
     endpoints: Slab<Endpoint>,
@@ -105,7 +105,7 @@ impl Driver {
                 Completion::Accepted { key, result, is_last } => {
                     self.accepted(key, result, is_last)?
                 }
-                Completion::Received { key: BELL, result, is_last } => {
+                Completion::Received { key: NOTIFIER, result, is_last } => {
                     self.woken(result, is_last)?
                 }
                 Completion::Received { key, result, is_last } => {
@@ -117,7 +117,7 @@ impl Driver {
                     self.ring.resume_send(key, &self.endpoints[key].socket, rest)?;
                 }
                 Completion::SentPart { key, .. } => self.sent(key, Vec::new(), Ok(()))?,
-                Completion::Rung { is_last } => self.rung(is_last)?,
+                Completion::Notified { is_last } => self.on_notify(is_last)?,
                 Completion::Timer => self.expire()?,
             }
         }
@@ -174,13 +174,13 @@ impl Driver {
     }
 
     fn read_mail(&mut self) -> io::Result<()> {
-        for order in self.worker.mailbox.take() {
-            match order {
-                Order::Listen(group, socket, route) => {
+        for message in self.worker.mailbox.take() {
+            match message {
+                WorkerMessage::Listen(group, socket, route) => {
                     let key = self.listeners.insert(Listener { group: Some(group), socket, route });
                     self.accept(key)?;
                 }
-                Order::Unlisten(group) => {
+                WorkerMessage::Unlisten(group) => {
                     for (key, listener) in self
                         .listeners
                         .iter_mut()
@@ -190,12 +190,12 @@ impl Driver {
                         self.ring.cancel(key, Operation::Accept)?;
                     }
                 }
-                Order::Visit(visit) => {
+                WorkerMessage::Visit(visit) => {
                     for id in self.connections.iter().map(|(id, _)| id).collect::<Vec<_>>() {
                         self.visit(id, &visit)?;
                     }
                 }
-                Order::Confirm(_) => {}
+                WorkerMessage::Confirm(_) => {}
             }
         }
         Ok(())
@@ -206,16 +206,16 @@ impl Driver {
             self.ring.give_back(filled);
         }
         self.wake_sessions()?;
-        if is_last { self.ring.receive(BELL, &self.bell) } else { Ok(()) }
+        if is_last { self.ring.receive(NOTIFIER, &self.notifier) } else { Ok(()) }
     }
 
     /// The sidecar has answered.
-    fn rung(&mut self, is_last: bool) -> io::Result<()> {
-        let Some(lane) = &self.worker.lane else { return Ok(()) };
+    fn on_notify(&mut self, is_last: bool) -> io::Result<()> {
+        let Some(worker_link) = &self.worker.worker_link else { return Ok(()) };
         if is_last {
-            self.ring.watch(lane.as_fd())?;
+            self.ring.watch(worker_link.as_fd())?;
         }
-        lane.pump();
+        worker_link.pump();
         self.wake_sessions()
     }
 
@@ -250,7 +250,7 @@ impl Driver {
 }
 
 /// The key of the socket that [`Wakeups`] writes to.
-const BELL: usize = usize::MAX >> 3;
+const NOTIFIER: usize = usize::MAX >> 3;
 /// Stands for no connection among the [`Wakeups`].
 const MAIL: usize = usize::MAX;
 /// The longest that a small send which found its socket full goes unnoticed.

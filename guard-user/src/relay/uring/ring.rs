@@ -59,7 +59,7 @@ pub(super) enum Completion {
     },
     Timer,
     /// The watched descriptor has been written to.
-    Rung {
+    Notified {
         is_last: bool,
     },
 }
@@ -102,9 +102,9 @@ impl Ring {
     }
 
     /// Completes at each write to an eventfd, which must stay open.
-    pub(super) fn watch(&mut self, bell: BorrowedFd<'_>) -> io::Result<()> {
+    pub(super) fn watch(&mut self, notifier: BorrowedFd<'_>) -> io::Result<()> {
         let entry =
-            opcode::PollAdd::new(Fd(bell.as_raw_fd()), libc::POLLIN as u32).multi(true).build();
+            opcode::PollAdd::new(Fd(notifier.as_raw_fd()), libc::POLLIN as u32).multi(true).build();
         // SAFETY: the entry points to no memory.
         unsafe { self.push(entry, 0, Operation::Watch) }
     }
@@ -216,7 +216,7 @@ impl Ring {
                     }
                     Completion::Sent { key, buffer: rest.buffer, result: result.map(drop) }
                 }
-                Operation::Watch => Completion::Rung { is_last },
+                Operation::Watch => Completion::Notified { is_last },
                 Operation::Timer => Completion::Timer,
                 Operation::Cancel => continue,
             });

@@ -10,7 +10,7 @@ use socket2::Socket;
 
 pub(super) struct Wakeups {
     connections: Mutex<Vec<usize>>,
-    bell: UnixStream,
+    notifier: UnixStream,
 }
 
 struct Connection(Arc<Wakeups>, usize);
@@ -18,11 +18,11 @@ struct Connection(Arc<Wakeups>, usize);
 impl Wakeups {
     /// The socket gets a byte whenever there is something to [`take`](Self::take).
     pub(super) fn new() -> io::Result<(Arc<Self>, Socket)> {
-        let (bell, ear) = UnixStream::pair()?;
-        bell.set_nonblocking(true)?;
+        let (notifier, receiver) = UnixStream::pair()?;
+        notifier.set_nonblocking(true)?;
         Ok((
-            Arc::new(Self { connections: Mutex::default(), bell }),
-            std::os::fd::OwnedFd::from(ear).into(),
+            Arc::new(Self { connections: Mutex::default(), notifier }),
+            std::os::fd::OwnedFd::from(receiver).into(),
         ))
     }
 
@@ -41,7 +41,7 @@ impl Wake for Connection {
         let mut connections = self.0.connections.lock();
         connections.push(self.1);
         if connections.len() == 1 {
-            let _is_ringing_already = (&self.0.bell).write(b"!");
+            let _is_notified_already = (&self.0.notifier).write(b"!");
         }
     }
 }

@@ -7,32 +7,32 @@ use std::sync::Arc;
 use guard_engine::Policy;
 use socket2::Socket;
 
-use super::site::{self, Site};
-use super::sites::Sites;
+use super::namespaces::Namespaces;
+use super::netns::{self, NetnsState};
 use crate::relay::{Relay, Route};
 
-pub(super) enum Front {
-    Sites(Box<Sites>),
+pub(super) enum Listeners {
+    Namespaces(Box<Namespaces>),
     Proxy { sockets: Vec<Arc<Socket>>, address: SocketAddr, upstream: SocketAddr },
 }
 
-impl Front {
+impl Listeners {
     pub(super) fn describe(&self, policy: &Policy) -> String {
         match self {
             Self::Proxy { address, upstream, .. } => {
                 format!("listening on {address} for {upstream}")
             }
-            Self::Sites(sites) => {
+            Self::Namespaces(namespaces) => {
                 let ports: Vec<_> =
-                    site::ports(&sites.entries(policy)).iter().map(u16::to_string).collect();
+                    netns::ports(&namespaces.entries(policy)).iter().map(u16::to_string).collect();
                 format!("protecting port {}", ports.join(", "))
             }
         }
     }
 
     pub(super) fn listen(&self, relay: &Relay) {
-        for site in self.sites() {
-            site.listen(relay);
+        for netns in self.namespaces() {
+            netns.listen(relay);
         }
         if let Self::Proxy { sockets, address, upstream } = self {
             let route = Route::Proxy { port: address.port(), server: *upstream };
@@ -41,17 +41,17 @@ impl Front {
     }
 
     pub(super) fn unlisten(&self, relay: &Relay) {
-        for site in self.sites() {
-            relay.unlisten(site.kernel.namespace.id);
+        for netns in self.namespaces() {
+            relay.unlisten(netns.kernel.namespace.id);
         }
         relay.unlisten(PROXY_GROUP);
     }
 
     /// Each listener comes with the name under which a successor looks for it.
-    pub(super) fn bequest(&self) -> Vec<(String, BorrowedFd<'_>)> {
+    pub(super) fn handover_fds(&self) -> Vec<(String, BorrowedFd<'_>)> {
         let mut files = Vec::new();
-        for site in self.sites() {
-            files.extend(site.listeners.iter().map(|socket| (site.name(), socket.as_fd())));
+        for netns in self.namespaces() {
+            files.extend(netns.listeners.iter().map(|socket| (netns.name(), socket.as_fd())));
         }
         if let Self::Proxy { sockets, .. } = self {
             files.extend(sockets.iter().map(|socket| (PROXY.to_owned(), socket.as_fd())));
@@ -62,19 +62,21 @@ impl Front {
     /// Closes the listeners, and detaches the steering unless it is pinned.
     pub(super) fn close(&mut self) {
         match self {
-            Self::Sites(sites) => sites.all.clear(),
+            Self::Namespaces(namespaces) => namespaces.all.clear(),
             Self::Proxy { sockets, .. } => sockets.clear(),
         }
     }
 
-    pub(super) fn sites(&self) -> impl Iterator<Item = &Site> {
-        let sites = if let Self::Sites(sites) = self { Some(&sites.all) } else { None };
-        sites.into_iter().flat_map(|all| all.values())
+    pub(super) fn namespaces(&self) -> impl Iterator<Item = &NetnsState> {
+        let namespaces =
+            if let Self::Namespaces(namespaces) = self { Some(&namespaces.all) } else { None };
+        namespaces.into_iter().flat_map(|all| all.values())
     }
 
-    pub(super) fn sites_mut(&mut self) -> impl Iterator<Item = &mut Site> {
-        let sites = if let Self::Sites(sites) = self { Some(&mut sites.all) } else { None };
-        sites.into_iter().flat_map(|all| all.values_mut())
+    pub(super) fn namespaces_mut(&mut self) -> impl Iterator<Item = &mut NetnsState> {
+        let namespaces =
+            if let Self::Namespaces(namespaces) = self { Some(&mut namespaces.all) } else { None };
+        namespaces.into_iter().flat_map(|all| all.values_mut())
     }
 }
 

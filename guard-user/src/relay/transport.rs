@@ -14,14 +14,14 @@ use super::sockets::Client;
 use super::tls::Tls;
 
 /// It stands in for the methods that change a [`Session`].
-pub(super) struct Wire {
+pub(super) struct Transport {
     session: Session,
     tls: Option<Box<Tls>>,
     /// Nothing that the session has can be trusted any more, so both sides are reset.
     has_panicked: bool,
 }
 
-impl Wire {
+impl Transport {
     pub(super) fn new(
         shared: &Shared,
         client: &mut Client,
@@ -139,7 +139,7 @@ impl Wire {
     }
 }
 
-impl Deref for Wire {
+impl Deref for Transport {
     type Target = Session;
 
     fn deref(&self) -> &Session {

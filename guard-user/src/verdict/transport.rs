@@ -1,4 +1,4 @@
-//! The way to a scorer, and how much waits on it.
+//! The transport to a scorer, and how much waits on it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -8,7 +8,7 @@ use guard_verdict::proto::Request;
 use prost::Message;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-pub(super) enum Line {
+pub(super) enum Transport {
     Ring(Box<Endpoint>),
     Channel { requests: UnboundedSender<Queued>, backlog: Arc<AtomicUsize> },
 }
@@ -19,13 +19,13 @@ pub(super) struct Queued {
     backlog: Arc<AtomicUsize>,
 }
 
-impl Line {
+impl Transport {
     pub(super) fn channel() -> (Self, UnboundedReceiver<Queued>) {
         let (requests, queue) = unbounded_channel();
         (Self::Channel { requests, backlog: Arc::default() }, queue)
     }
 
-    /// Returns whether the line is still open.
+    /// Returns whether the transport is still open.
     pub(super) fn send(&mut self, request: Request) -> bool {
         match self {
             Self::Ring(endpoint) => endpoint.send(&request).is_ok(),
@@ -42,7 +42,7 @@ impl Line {
             Self::Ring(endpoint) => endpoint.backlog(),
             Self::Channel { backlog, .. } => backlog.load(Ordering::Relaxed),
         };
-        backlog > MOST_BACKLOG
+        backlog > MAX_BACKLOG
     }
 }
 
@@ -53,4 +53,4 @@ impl Queued {
     }
 }
 
-const MOST_BACKLOG: usize = 64 << 20;
+const MAX_BACKLOG: usize = 64 << 20;

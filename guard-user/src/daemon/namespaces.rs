@@ -11,14 +11,14 @@ use log::{info, warn};
 
 use super::discovery;
 use super::handover::Inheritance;
-use super::site::{self, Site};
+use super::netns::{self, NetnsState};
 use crate::audit::Audit;
 use crate::control::proto::Port;
 use crate::kernel::{Namespace, Nat, Pins};
 use crate::relay::Relay;
 
-pub(super) struct Sites {
-    pub(super) all: BTreeMap<u64, Site>,
+pub(super) struct Namespaces {
+    pub(super) all: BTreeMap<u64, NetnsState>,
     /// These ports come from the command line.
     ports: Vec<u16>,
     pins: Option<Pins>,
@@ -35,7 +35,7 @@ struct Failure {
     entries: Vec<Protected>,
 }
 
-impl Sites {
+impl Namespaces {
     pub(super) fn new(ports: Vec<u16>, pins: Option<Pins>) -> Self {
         Self {
             all: BTreeMap::new(),
@@ -66,20 +66,20 @@ impl Sites {
     ) -> Result<()> {
         let succeeds = inheritance.predecessor.is_some();
         for (id, (namespace, entries)) in discovery::find(&self.entries(policy), &self.all)? {
-            let is_own = namespace.is_own();
-            if !is_own && self.all.len() >= MOST_SITES {
+            let is_current = namespace.is_current();
+            if !is_current && self.all.len() >= MAX_NAMESPACES {
                 continue;
             }
-            let load = |mut site: Site| {
+            let load = |mut netns: NetnsState| {
                 // A predecessor still has the locks.
                 if !succeeds {
-                    site.kernel.lock(&site::ports(&entries))?;
+                    netns.kernel.lock(&netns::ports(&entries))?;
                 }
-                site.configure(entries, policy).map(|()| site)
+                netns.configure(entries, policy).map(|()| netns)
             };
-            match Site::load(namespace, threads, inheritance).and_then(load) {
-                Ok(site) => drop(self.all.insert(id, site)),
-                Err(error) if is_own || succeeds => return Err(error),
+            match NetnsState::load(namespace, threads, inheritance).and_then(load) {
+                Ok(netns) => drop(self.all.insert(id, netns)),
+                Err(error) if is_current || succeeds => return Err(error),
                 Err(_) => {}
             }
         }
@@ -88,9 +88,9 @@ impl Sites {
 
     /// Does step 3 of an upgrade.
     pub(super) fn attach(&mut self, policy: &Policy) -> Result<()> {
-        for site in self.all.values_mut() {
-            site.kernel.attach()?;
-            site.set_lasting(self.pins.as_ref(), policy)?;
+        for netns in self.all.values_mut() {
+            netns.kernel.attach()?;
+            netns.set_lasting(self.pins.as_ref(), policy)?;
         }
         if let Some(pins) = &self.pins {
             pins.remove(|namespace, _| !self.all.contains_key(&namespace))?;
@@ -98,28 +98,29 @@ impl Sites {
         Ok(())
     }
 
-    /// Brings the sites in line with the policy and the running processes. Only a failure in the
+    /// Brings the namespaces in line with the policy and the running processes. Only a failure in the
     /// daemon's own namespace is an error.
     pub(super) fn follow(&mut self, policy: &Policy, relay: &Relay, audit: &Audit) -> Result<()> {
         let wanted = discovery::find(&self.entries(policy), &self.all)?;
-        for (id, site) in self.all.extract_if(.., |id, _| !wanted.contains_key(id)) {
+        for (id, netns) in self.all.extract_if(.., |id, _| !wanted.contains_key(id)) {
             info!("leaving namespace {id}");
             for (sum, counter) in self.counted.iter_mut().zip(Counter::ALL) {
-                *sum += site.kernel.count(counter);
+                *sum += netns.kernel.count(counter);
             }
-            site.retire(relay, self.pins.as_ref());
+            netns.retire(relay, self.pins.as_ref());
         }
         self.failures.retain(|id, _| wanted.contains_key(id));
         self.nat.retain(|id, _| wanted.contains_key(id));
         for (id, (namespace, entries)) in wanted {
-            let is_own = namespace.is_own();
-            if !is_own && self.failures.get(&id).is_some_and(|failure| failure.at.elapsed() < RETRY)
+            let is_current = namespace.is_current();
+            if !is_current
+                && self.failures.get(&id).is_some_and(|failure| failure.at.elapsed() < RETRY)
             {
                 continue;
             }
             match self.guard(namespace, entries.clone(), policy, relay, audit) {
                 Ok(()) => drop(self.failures.remove(&id)),
-                Err(error) if is_own => return Err(error),
+                Err(error) if is_current => return Err(error),
                 Err(error) => {
                     let failure =
                         Failure { at: Instant::now(), cause: format!("{error:#}"), entries };
@@ -148,17 +149,17 @@ impl Sites {
             uncapped: Vec::new(),
         };
         let mut rows = Vec::new();
-        for (&id, site) in self.all.iter().filter(|(id, _)| !self.failures.contains_key(id)) {
+        for (&id, netns) in self.all.iter().filter(|(id, _)| !self.failures.contains_key(id)) {
             let is_stale = self.nat.get(&id).is_none_or(|(at, _)| {
                 at.elapsed() > if is_fresh { Duration::ZERO } else { NAT_AGE }
             });
-            let mut survey = site.survey(is_stale)?;
+            let mut survey = netns.survey(is_stale)?;
             self.nat.extend(survey.nat.take().map(|nat| (id, (Instant::now(), nat))));
-            for entry in &site.entries {
-                let state = site
-                    .doubt(entry.port, &survey, &self.nat[&id].1)
+            for entry in &netns.entries {
+                let state = netns
+                    .problem(entry.port, &survey, &self.nat[&id].1)
                     .unwrap_or((super::status::guarded_state(policy), String::new()));
-                rows.push(Port { uncapped: site.kernel.uncapped(), ..row(entry, id, state) });
+                rows.push(Port { uncapped: netns.kernel.uncapped(), ..row(entry, id, state) });
             }
         }
         for (&id, failure) in &self.failures {
@@ -186,7 +187,7 @@ impl Sites {
         let total = |(counter, gone): (Counter, u64)| {
             (
                 format!("{counter:?}"),
-                gone + self.all.values().map(|site| site.kernel.count(counter)).sum::<u64>(),
+                gone + self.all.values().map(|netns| netns.kernel.count(counter)).sum::<u64>(),
             )
         };
         Counter::ALL.into_iter().zip(self.counted).map(total)
@@ -201,30 +202,31 @@ impl Sites {
         audit: &Audit,
     ) -> Result<()> {
         let id = namespace.id;
-        let ports = site::ports(&entries);
+        let ports = netns::ports(&entries);
         if !self.all.contains_key(&id) {
             anyhow::ensure!(
-                self.all.len() < MOST_SITES,
-                "{MOST_SITES} namespaces are guarded already"
+                self.all.len() < MAX_NAMESPACES,
+                "{MAX_NAMESPACES} namespaces are guarded already"
             );
-            let mut site = Site::load(namespace, relay.threads(), &mut Inheritance::default())?;
-            site.kernel.attach()?;
-            site.listen(relay);
-            self.all.insert(id, site);
+            let mut netns =
+                NetnsState::load(namespace, relay.threads(), &mut Inheritance::default())?;
+            netns.kernel.attach()?;
+            netns.listen(relay);
+            self.all.insert(id, netns);
             let report = format!("guarding {ports:?} in namespace {id}");
             info!("{report}");
             audit.event("attach", None, &report);
         }
-        let Some(site) = self.all.get_mut(&id) else { return Ok(()) };
-        site.kernel.lock(&ports)?;
-        site.configure(entries, policy)?;
-        site.set_lasting(self.pins.as_ref(), policy)?;
-        site.kernel.tend();
-        site.sweep(policy, audit)
+        let Some(netns) = self.all.get_mut(&id) else { return Ok(()) };
+        netns.kernel.lock(&ports)?;
+        netns.configure(entries, policy)?;
+        netns.set_lasting(self.pins.as_ref(), policy)?;
+        netns.kernel.poll_events();
+        netns.sweep(policy, audit)
     }
 }
 
 const RETRY: Duration = Duration::from_secs(2);
 const NAT_AGE: Duration = Duration::from_secs(30);
 /// Each takes about 10 MiB of the kernel's memory.
-const MOST_SITES: usize = 256;
+const MAX_NAMESPACES: usize = 256;

@@ -14,7 +14,7 @@ use socket2::Socket;
 
 use super::Namespace;
 
-pub(crate) struct Flows {
+pub(crate) struct ConnectionTable {
     namespace: Namespace,
     tables: Mutex<Tables>,
 }
@@ -30,19 +30,19 @@ struct Tables {
 }
 
 /// A client's connection, which the kernel counts.
-pub(crate) struct Flow {
-    flows: Arc<Flows>,
+pub(crate) struct TrackedConnection {
+    connections: Arc<ConnectionTable>,
     key: FlowKey,
     has_moved: bool,
 }
 
 /// Lets one connection of the daemon's own reach the server.
 pub(crate) struct Exemption {
-    flows: Arc<Flows>,
+    connections: Arc<ConnectionTable>,
     key: FlowKey,
 }
 
-impl Flows {
+impl ConnectionTable {
     pub(super) fn new(
         namespace: Namespace,
         exempt: maps::HashMap<MapData, FlowKey, u8>,
@@ -68,14 +68,14 @@ impl Flows {
         socket: &Arc<Socket>,
         client: SocketAddr,
         server: SocketAddr,
-    ) -> Option<Flow> {
+    ) -> Option<TrackedConnection> {
         let mut tables = self.tables.lock();
         if !tables.ports.contains(&server.port()) {
             return None;
         }
         let key = FlowKey::new(client, server);
         tables.clients.insert(key, Arc::downgrade(socket));
-        Some(Flow { flows: self.clone(), key, has_moved: false })
+        Some(TrackedConnection { connections: self.clone(), key, has_moved: false })
     }
 
     pub(super) fn is_steered(&self, key: &FlowKey) -> bool {
@@ -97,15 +97,15 @@ impl Flows {
     }
 }
 
-impl Flow {
+impl TrackedConnection {
     pub(crate) fn namespace(&self) -> &Namespace {
-        &self.flows.namespace
+        &self.connections.namespace
     }
 
     pub(crate) fn allow(&mut self, allowance: Allowance) {
         self.has_moved = true;
         if let Err(error) =
-            self.flows.tables.lock().ceilings.insert(self.key, ceiling(allowance), 0)
+            self.connections.tables.lock().ceilings.insert(self.key, ceiling(allowance), 0)
         {
             warn!("cannot move the ceiling of {}: {error}", self.key.client_address());
         }
@@ -113,21 +113,21 @@ impl Flow {
 
     /// Returns a port that is most likely free. The latest ones may not be closed yet.
     pub(crate) fn spare_port(&self) -> Option<u16> {
-        let spare = &mut self.flows.tables.lock().spare_ports;
+        let spare = &mut self.connections.tables.lock().spare_ports;
         if spare.len() > SPARE_PORTS / 2 { spare.pop_front() } else { None }
     }
 
     /// The caller must own `source`, and go on owning it until the exemption is dropped.
     pub(crate) fn exempt(&self, source: SocketAddr, server: SocketAddr) -> io::Result<Exemption> {
         let key = FlowKey::new(source, server);
-        self.flows.tables.lock().exempt.insert(key, 1, 0).map_err(io::Error::other)?;
-        Ok(Exemption { flows: self.flows.clone(), key })
+        self.connections.tables.lock().exempt.insert(key, 1, 0).map_err(io::Error::other)?;
+        Ok(Exemption { connections: self.connections.clone(), key })
     }
 }
 
-impl Drop for Flow {
+impl Drop for TrackedConnection {
     fn drop(&mut self) {
-        let mut tables = self.flows.tables.lock();
+        let mut tables = self.connections.tables.lock();
         tables.clients.remove(&self.key);
         // This goes first, or bytes still on their way would count against the first ceiling.
         let _may_be_evicted = tables.steered.remove(&self.key);
@@ -140,7 +140,7 @@ impl Drop for Flow {
 
 impl Drop for Exemption {
     fn drop(&mut self) {
-        let mut tables = self.flows.tables.lock();
+        let mut tables = self.connections.tables.lock();
         if let Err(error) = tables.exempt.remove(&self.key) {
             warn!("cannot remove the exemption of {}: {error}", self.key.client_address());
         }

@@ -14,7 +14,7 @@ use crate::audit::Audit;
 use crate::kernel::{Kernel, Namespace, Nat, Pins, tcp};
 use crate::relay::{self, Relay, Route};
 
-pub(super) struct Site {
+pub(super) struct NetnsState {
     pub(super) kernel: Kernel,
     pub(super) listeners: Vec<Arc<Socket>>,
     /// The policy's tables that mean this namespace.
@@ -24,7 +24,7 @@ pub(super) struct Site {
     /// An earlier daemon's connections may be open, which this one's maps do not know.
     is_inherited: bool,
     /// Connections that predate the steering, and are still open.
-    strays: Vec<tcp::Entry>,
+    unguarded: Vec<tcp::Entry>,
     is_stored: Option<bool>,
 }
 
@@ -34,7 +34,7 @@ pub(super) struct Survey {
     pub(super) nat: Option<Nat>,
 }
 
-impl Site {
+impl NetnsState {
     /// Loads the programs and opens the listeners, but attaches nothing yet.
     pub(super) fn load(
         namespace: Namespace,
@@ -62,7 +62,7 @@ impl Site {
             entries: Vec::new(),
             swept: BTreeSet::new(),
             is_inherited,
-            strays: Vec::new(),
+            unguarded: Vec::new(),
             is_stored: None,
         })
     }
@@ -108,7 +108,7 @@ impl Site {
         relay.listen(
             self.kernel.namespace.id,
             &self.listeners,
-            &Route::Transparent(self.kernel.flows()),
+            &Route::Transparent(self.kernel.connections()),
         );
     }
 
@@ -116,37 +116,37 @@ impl Site {
     /// otherwise stay unguarded.
     pub(super) fn sweep(&mut self, policy: &Policy, audit: &Audit) -> Result<()> {
         let ports = self.ports();
-        let known = self.strays.len();
+        let known = self.unguarded.len();
         let new = &ports - &std::mem::replace(&mut self.swept, ports.clone());
         if (new.is_empty() && known == 0) || std::mem::take(&mut self.is_inherited) {
             return Ok(());
         }
         let is_known = |socket: &tcp::Entry| {
-            self.strays
+            self.unguarded
                 .iter()
-                .any(|stray| stray.inode == socket.inode && stray.remote == socket.remote)
+                .any(|known| known.inode == socket.inode && known.remote == socket.remote)
         };
-        let mut strays = self.kernel.unguarded(&ports)?;
-        strays.retain(|socket| new.contains(&socket.local.port()) || is_known(socket));
-        let found = strays.len();
+        let mut unguarded = self.kernel.unguarded(&ports)?;
+        unguarded.retain(|socket| new.contains(&socket.local.port()) || is_known(socket));
+        let found = unguarded.len();
         let mut cause = "monitor mode closes nothing".to_owned();
         if !policy.monitors() {
-            for socket in std::mem::take(&mut strays) {
+            for socket in std::mem::take(&mut unguarded) {
                 if let Err(error) = self.kernel.close(&socket) {
                     cause = error.to_string();
-                    strays.push(socket);
+                    unguarded.push(socket);
                 }
             }
         }
-        let report = match strays.len() {
+        let report = match unguarded.len() {
             0 => format!("{found} connections predate the guard, and have been closed"),
             open => format!("{open} connections predate the guard, and stay open: {cause}"),
         };
-        if found > 0 && (!new.is_empty() || strays.len() < found) {
+        if found > 0 && (!new.is_empty() || unguarded.len() < found) {
             warn!("{report}");
             audit.event("predating", None, &report);
         }
-        self.strays = strays;
+        self.unguarded = unguarded;
         Ok(())
     }
 
@@ -158,20 +158,20 @@ impl Site {
     }
 
     /// Returns a port's state and its reason, unless all that reaches its server passes the guard.
-    pub(super) fn doubt(
+    pub(super) fn problem(
         &self,
         port: u16,
         survey: &Survey,
         nat: &Nat,
     ) -> Option<(&'static str, String)> {
-        let strays = self.strays.iter().filter(|socket| socket.local.port() == port).count();
+        let unguarded = self.unguarded.iter().filter(|socket| socket.local.port() == port).count();
         if nat.diverts(port) {
             Some((
                 "bypassed",
                 "a NAT rule sends this port elsewhere; name the server by process or netns".into(),
             ))
-        } else if strays > 0 {
-            Some(("bypassed", format!("{strays} connections predate the guard")))
+        } else if unguarded > 0 {
+            Some(("bypassed", format!("{unguarded} connections predate the guard")))
         } else if !survey
             .sockets
             .iter()
