@@ -1,5 +1,6 @@
 //! Project tasks. Each installs what it lacks.
 
+mod api;
 mod bench;
 mod ebpf;
 mod fuzz;
@@ -26,6 +27,8 @@ enum Task {
         /// Run only the tests whose names contain this
         filter: Option<String>,
     },
+    /// Check that the released Rust API still stands
+    Api(api::Options),
     /// Rebuild the committed eBPF object
     Ebpf,
     /// Train the tests' adapter again, and record its scores
@@ -72,6 +75,7 @@ fn main() -> anyhow::Result<()> {
     std::env::set_current_dir(shell::root())?;
     match Task::parse() {
         Task::Test { filter } => test::run(filter.as_deref()),
+        Task::Api(options) => api::run(&options),
         Task::Ebpf => ebpf::rebuild(),
         Task::Adapter => sidecar::train(),
         Task::Cuda => sidecar::build_for_cuda().map(|binary| println!("{}", binary.display())),

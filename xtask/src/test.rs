@@ -26,10 +26,11 @@ pub(crate) fn run(filter: Option<&str>) -> Result<()> {
     })?;
     lint_python()?;
     if tools::rust_version()? == ebpf::RUST {
+        crate::api::check()?;
         ebpf::check()?;
     } else {
         let reason =
-            format!("the eBPF object can be compared with its source only on Rust {}", ebpf::RUST);
+            format!("the API and the eBPF object can be checked only on Rust {}", ebpf::RUST);
         ensure!(std::env::var_os("CI").is_none(), reason);
         eprintln!("\n!!! NOT RUN: {reason}\n");
     }
