@@ -2,7 +2,7 @@
 
 use guard_engine::{Policy, Rehearsal};
 
-/// A file, and then the user's messages, each after `\n> `.
+/// The input is a file of flows, and then the user's messages, each after `\n> `.
 pub fn colang(data: &[u8]) {
     let Ok(text) = str::from_utf8(data) else { return };
     let (source, messages) = text.split_once("\n> ").unwrap_or((text, "hi"));
@@ -15,7 +15,8 @@ pub fn colang(data: &[u8]) {
     let rehearsal = || Rehearsal::new(&policy, serde_json::Map::new()).unwrap();
     let messages: Vec<_> = messages.split("\n> ").take(4).collect();
     let (last, earlier) = messages.split_last().unwrap();
-    let (mut warm, mut cold) = (rehearsal(), rehearsal());
+    let mut warm = rehearsal();
+    let mut cold = rehearsal();
     for message in earlier {
         warm.user(message, None, false);
         cold.recall(message, None);

@@ -16,16 +16,20 @@ use crate::wire::http::{HeadBuffer, Headers, MAX_HEADERS};
 use crate::wire::sse::{BOM, Line, lines};
 use crate::wire::websocket::{CLOSE, FrameError, MessageReader, TEXT};
 
-/// Beside `httparse`.
+/// Compares the HTTP parser with `httparse`.
 pub fn http(data: &[u8]) {
     let (step, input) = cut(data);
-    let (mut head, mut taken) = (HeadBuffer::default(), 0);
-    let is_complete = input.chunks(step).any(|piece| {
+    let mut head = HeadBuffer::default();
+    let mut taken = 0;
+    let mut is_complete = false;
+    for piece in input.chunks(step) {
         let mut rest = piece;
-        let is_complete = matches!(head.fill(&mut rest), Ok(true));
+        is_complete = matches!(head.fill(&mut rest), Ok(true));
         taken += piece.len() - rest.len();
-        is_complete
-    });
+        if is_complete {
+            break;
+        }
+    }
     let mut slots = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut request = httparse::Request::new(&mut slots);
     let Ok(status) = request.parse(input) else { return };
@@ -33,7 +37,8 @@ pub fn http(data: &[u8]) {
     if !is_complete {
         return;
     }
-    let (headers, rest) = (Headers(request.headers), &input[taken..]);
+    let headers = Headers(request.headers);
+    let rest = &input[taken..];
     let count = |name| headers.values(name).count();
     let Ok(length) = headers.body_length(request.version == Some(1)) else { return };
     assert_eq!(count("content-length") + count("transfer-encoding"), usize::from(length.is_some()));
@@ -52,7 +57,7 @@ pub fn http(data: &[u8]) {
     }
 }
 
-/// Beside `eventsource-stream`.
+/// Compares the SSE parser with `eventsource-stream`.
 pub fn sse(data: &[u8]) {
     let (step, input) = cut(data);
     let mut ours = Vec::new();
@@ -62,7 +67,9 @@ pub fn sse(data: &[u8]) {
             Line::Other(_) => None,
         });
         let values: Vec<_> = values.collect();
-        ours.extend((!values.is_empty()).then(|| values.join(&b'\n')));
+        if !values.is_empty() {
+            ours.push(values.join(&b'\n'));
+        }
     }
     // The library panics at a BOM, wants UTF-8, and waits for what follows a last CR.
     let text = input.strip_prefix(BOM).unwrap_or(input);
@@ -74,7 +81,7 @@ pub fn sse(data: &[u8]) {
     assert_eq!(Some(ours), events.collect().now_or_never());
 }
 
-/// Beside the standard library's lines.
+/// Compares the NDJSON framer with the standard library's lines.
 pub fn ndjson(data: &[u8]) {
     let (step, input) = cut(data);
     let without_end = |line: &Vec<u8>| line[..line.len() - 1].to_vec();
@@ -86,7 +93,8 @@ pub fn ndjson(data: &[u8]) {
     assert_eq!(ours, theirs);
 }
 
-/// Beside `tungstenite`, as far as that reads: it also judges UTF-8 and close codes.
+/// Compares the WebSocket reader with `tungstenite`, until that stops at bad UTF-8 or a bad close
+/// code.
 pub fn websocket(data: &[u8]) {
     let (step, input) = cut(data);
     let (ours, end) = messages(input, step);
@@ -94,9 +102,9 @@ pub fn websocket(data: &[u8]) {
     let config = WebSocketConfig::default()
         .accept_unmasked_frames(true)
         .read_buffer_size(512)
-        .max_frame_size(Some(MAX_MESSAGE))
-        .max_message_size(Some(MAX_MESSAGE));
-    let mut library = WebSocket::from_raw_socket(Inward(input), Role::Server, Some(config));
+        .max_frame_size(Some(MAX_MESSAGE_BYTES))
+        .max_message_size(Some(MAX_MESSAGE_BYTES));
+    let mut library = WebSocket::from_raw_socket(ReadOnlySocket(input), Role::Server, Some(config));
     let mut ours = ours.into_iter();
     loop {
         let (opcode, payload) = match library.read() {
@@ -112,13 +120,15 @@ pub fn websocket(data: &[u8]) {
     }
 }
 
-/// The content and the length on the wire, once the body is complete.
+/// Returns the content and its length on the wire, once the body is complete.
 fn body(
     length: BodyLength,
     input: &[u8],
     step: usize,
 ) -> Result<Option<(Vec<u8>, usize)>, BadChunk> {
-    let (mut reader, mut content, mut taken) = (BodyReader::new(length), Vec::new(), 0);
+    let mut reader = BodyReader::new(length);
+    let mut content = Vec::new();
+    let mut taken = 0;
     for piece in input.chunks(step) {
         let mut rest = piece;
         while let Some(bytes) = reader.next(&mut rest)? {
@@ -130,7 +140,8 @@ fn body(
 }
 
 fn dechunk(input: &[u8]) -> Option<(Vec<u8>, usize)> {
-    let (mut content, mut at) = (Vec::new(), 0);
+    let mut content = Vec::new();
+    let mut at = 0;
     loop {
         let Ok(Status::Complete((header, size))) = httparse::parse_chunk_size(&input[at..]) else {
             return None;
@@ -150,9 +161,10 @@ fn dechunk(input: &[u8]) -> Option<(Vec<u8>, usize)> {
     }
 }
 
-/// No byte may be lost.
+/// Splits the input into events, and asserts that no byte is lost.
 fn frames(framing: Framing, input: &[u8], step: usize) -> Vec<Vec<u8>> {
-    let (mut framer, mut events) = (Framer::new(framing), Vec::new());
+    let mut framer = Framer::new(framing);
+    let mut events = Vec::new();
     for piece in input.chunks(step) {
         let Ok(()) = framer.push(piece, |event| {
             events.push(event.to_vec());
@@ -164,7 +176,8 @@ fn frames(framing: Framing, input: &[u8], step: usize) -> Vec<Vec<u8>> {
 }
 
 fn messages(input: &[u8], step: usize) -> (Vec<Vec<u8>>, Option<FrameError>) {
-    let (mut reader, mut all) = (MessageReader::new(MAX_MESSAGE as u64), Vec::new());
+    let mut reader = MessageReader::new(MAX_MESSAGE_BYTES as u64);
+    let mut all = Vec::new();
     for piece in input.chunks(step) {
         reader.push(piece);
         while let Some(message) = reader.next().transpose() {
@@ -178,15 +191,15 @@ fn messages(input: &[u8], step: usize) -> (Vec<Vec<u8>>, Option<FrameError>) {
 }
 
 /// A connection that has no more for now once its bytes are read, and drops what is written.
-struct Inward<'a>(&'a [u8]);
+struct ReadOnlySocket<'a>(&'a [u8]);
 
-impl Read for Inward<'_> {
+impl Read for ReadOnlySocket<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.0.is_empty() { Err(io::ErrorKind::WouldBlock.into()) } else { self.0.read(buffer) }
     }
 }
 
-impl Write for Inward<'_> {
+impl Write for ReadOnlySocket<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         Ok(bytes.len())
     }
@@ -196,4 +209,4 @@ impl Write for Inward<'_> {
     }
 }
 
-const MAX_MESSAGE: usize = 1000;
+const MAX_MESSAGE_BYTES: usize = 1000;

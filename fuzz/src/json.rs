@@ -1,4 +1,4 @@
-//! The lenient tokenizer, the strict prefix check and the escapes, beside `serde_json`.
+//! Compares the lenient tokenizer, the strict prefix check and the escapes with `serde_json`.
 
 use serde::de::IgnoredAny;
 use serde_json::Value;
@@ -35,7 +35,8 @@ pub fn json(data: &[u8]) {
 }
 
 fn tokens(json: &[u8], step: usize) -> Result<Vec<Token>, JsonError> {
-    let (mut tokenizer, mut tokens) = (Tokenizer::default(), Vec::new());
+    let mut tokenizer = Tokenizer::default();
+    let mut tokens = Vec::new();
     for end in (0..json.len()).step_by(step).chain([json.len()]) {
         while let Some(token) = tokenizer.next(&json[..end], end == json.len())? {
             tokens.push(token);

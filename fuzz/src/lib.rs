@@ -5,7 +5,7 @@ mod framing;
 mod json;
 mod ring;
 mod session;
-// The engine keeps it private.
+// The engine keeps this module private, so it is compiled here again.
 #[allow(dead_code, reason = "the targets read, and do not write")]
 #[path = "../../guard-engine/src/wire/mod.rs"]
 mod wire;
@@ -16,7 +16,7 @@ pub use self::json::json;
 pub use self::ring::ring;
 pub use self::session::session;
 
-/// The size of the pieces, and the input.
+/// Splits a target's data into the size of the pieces and the input.
 fn cut(data: &[u8]) -> (usize, &[u8]) {
     data.split_first().map_or((1, data), |(&step, rest)| (usize::from(step % 64) + 1, rest))
 }

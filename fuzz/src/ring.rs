@@ -1,4 +1,4 @@
-//! The verdict ring beside a `VecDeque`, and then with a peer that scribbles on it.
+//! Compares the verdict ring with a `VecDeque`, and then lets a peer corrupt it.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,14 +9,19 @@ use guard_common::ring::{HEADER_WORDS, Reader, Writer, split_message};
 pub fn ring(data: &[u8]) {
     const CAPACITY: usize = 5;
     let ring = [const { AtomicU64::new(0) }; HEADER_WORDS + CAPACITY];
-    let (mut writer, mut reader) = (Writer::default(), Reader::default());
-    let (mut model, mut inbox, mut is_garbled) = (VecDeque::<[u8; 8]>::new(), Vec::new(), false);
-    let (mut reader_sleeps, mut writer_sleeps) = (false, false);
+    let mut writer = Writer::default();
+    let mut reader = Reader::default();
+    let mut model = VecDeque::<[u8; 8]>::new();
+    let mut inbox = Vec::new();
+    let mut is_garbled = false;
+    let mut reader_sleeps = false;
+    let mut writer_sleeps = false;
     for &[operation, ref word @ ..] in data.as_chunks::<9>().0 {
         match operation {
             0..128 => {
                 let words = vec![*word; usize::from(operation % 8)];
-                let (moved, room) = (writer.write(&ring, &words), CAPACITY - model.len());
+                let moved = writer.write(&ring, &words);
+                let room = CAPACITY - model.len();
                 if !is_garbled {
                     let moved = moved.unwrap();
                     assert_eq!(moved.words, words.len().min(room));

@@ -1,4 +1,5 @@
-//! The whole engine on any request and reply. No panic, and the canary never stands in a text.
+//! Runs the whole engine on any request and reply. It must not panic, or let the canary out in a
+//! text.
 
 use std::sync::{Arc, LazyLock};
 use std::task::Waker;
@@ -8,15 +9,21 @@ use guard_engine::{Host, Origin, Policy, ServerEnd, Session};
 
 use crate::cut;
 
-/// The client's bytes, `\n<<\n`, and the server's. The first byte also picks the policy.
+/// The input is the client's bytes, `\n<<\n`, and the server's. The first byte also picks the
+/// policy.
 pub fn session(data: &[u8]) {
-    let ((step, input), now) = (cut(data), Instant::now());
+    let (step, input) = cut(data);
+    let now = Instant::now();
     let Some(middle) = memchr::memmem::find(input, b"\n<<\n") else { return };
     let policy = POLICIES[usize::from(data[0] >> 6)].clone();
     let origin = Origin { client: [192, 0, 2, 7].into(), port: 8000 };
     let mut session = Session::new(Arc::new(Host::new(policy)), origin, Waker::noop().clone(), now);
-    input[..middle].chunks(step).for_each(|piece| session.handle_client(piece, now));
-    input[middle + 4..].chunks(step).for_each(|piece| session.handle_server(piece, now));
+    for piece in input[..middle].chunks(step) {
+        session.handle_client(piece, now);
+    }
+    for piece in input[middle + 4..].chunks(step) {
+        session.handle_server(piece, now);
+    }
     session.handle_server_end(ServerEnd::Closed, now);
     let mut received = Vec::new();
     session.poll_client(&mut received, now);
@@ -51,8 +58,8 @@ static POLICIES: LazyLock<[Arc<Policy>; 4]> = LazyLock::new(|| {
         "release.contract = 'sentence'\nurls.allow = ['example.com']",
         "[[rule]]\ndetect = ['email', 'system_prompt']\nreplacement = '{last4}'",
     ]
-    .map(|own| {
+    .map(|settings| {
         let rule = format!("[[rule]]\nliterals = '{CANARY}'\non = ['request', 'response']");
-        Arc::new(Policy::parse(&format!("{own}\n{rule}"), |_| unreachable!()).unwrap())
+        Arc::new(Policy::parse(&format!("{settings}\n{rule}"), |_| unreachable!()).unwrap())
     })
 });

@@ -11,20 +11,20 @@ use llama_cpp_2::token::LlamaToken;
 pub(crate) struct Cache {
     context: LlamaContext<'static>,
     batch: LlamaBatch<'static>,
-    /// By sequence number.
+    /// Slots are indexed by sequence number.
     slots: Vec<Slot>,
-    /// Counts batches. The slots of the one in hand are never evicted.
+    /// The clock counts batches. The slots of the current batch are never evicted.
     clock: u64,
-    /// Tokens that have been run through the model.
+    /// This many tokens have been run through the model.
     pub(crate) decoded: usize,
 }
 
 #[derive(Clone, Default)]
 struct Slot {
-    /// `None` for a prefix.
+    /// A shared prefix has no key.
     key: Option<u64>,
     tokens: Vec<LlamaToken>,
-    /// How many of them are in the cache, and how many of those belong to a prefix.
+    /// The cache holds `cached` of the tokens, and `shared` of those belong to a prefix.
     cached: usize,
     shared: usize,
     used_at: u64,
@@ -52,9 +52,10 @@ impl Cache {
         shared: usize,
     ) -> Result<usize> {
         let slot = self.claim(|slot| slot.key == Some(key))?;
-        let own = &self.slots[slot];
-        // The last is run again in any case, for its logits.
-        let mut kept = common_start(&own.tokens[..own.cached], &tokens[..tokens.len() - 1]);
+        let previous = &self.slots[slot];
+        // The last token is run again in any case, for its logits.
+        let mut kept =
+            common_prefix_len(&previous.tokens[..previous.cached], &tokens[..tokens.len() - 1]);
         if kept < shared {
             self.truncate(slot, 0)?;
             let prefix = self.prefix(&tokens[..shared])?;
@@ -97,7 +98,7 @@ impl Cache {
         Ok(results)
     }
 
-    /// Needed after any error.
+    /// Empties the cache, as is needed after any error.
     pub(crate) fn clear(&mut self) {
         self.context.clear_kv_cache();
         self.slots.fill(Slot::default());
@@ -112,7 +113,7 @@ impl Cache {
         Ok(slot)
     }
 
-    /// The slot that `is_wanted`, or else the least recently used, emptied.
+    /// Returns the slot that `is_wanted`, or else empties and returns the least recently used.
     fn claim(&mut self, is_wanted: impl Fn(&Slot) -> bool) -> Result<usize> {
         let slot = match self.slots.iter().position(is_wanted) {
             Some(slot) => slot,
@@ -133,12 +134,12 @@ impl Cache {
         Ok(())
     }
 
-    fn evict(&mut self, may_go: impl Fn(&Slot) -> bool) -> Option<Result<usize>> {
+    fn evict(&mut self, is_evictable: impl Fn(&Slot) -> bool) -> Option<Result<usize>> {
         let idle = self
             .slots
             .iter()
             .enumerate()
-            .filter(|(_, slot)| slot.used_at < self.clock && may_go(slot));
+            .filter(|(_, slot)| slot.used_at < self.clock && is_evictable(slot));
         let (slot, _) = idle.min_by_key(|(_, slot)| slot.used_at)?;
         self.slots[slot] = Slot::default();
         Some(self.truncate(slot, 0).map(|()| slot))
@@ -152,9 +153,9 @@ impl Cache {
     }
 }
 
-pub(crate) fn common_start(a: &[LlamaToken], b: &[LlamaToken]) -> usize {
+pub(crate) fn common_prefix_len(a: &[LlamaToken], b: &[LlamaToken]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
-/// The most that llama.cpp has.
+/// llama.cpp supports no more sequences than this.
 pub(crate) const SEQUENCES: usize = 256;

@@ -18,7 +18,7 @@ pub(crate) enum Device {
 }
 
 impl Device {
-    /// GPUs by their number. By default it is the one with the most free memory, or else the CPU.
+    /// Finds GPUs by number. The default is the GPU with the most free memory, or else the CPU.
     pub(crate) fn choose(wanted: &[String]) -> Result<Vec<Self>> {
         backend()?;
         let mut gpus = list_llama_ggml_backend_devices();
@@ -52,7 +52,7 @@ impl Device {
         }
     }
 
-    /// How many tokens of cache fit beside the weights.
+    /// Returns how many tokens of cache fit beside the weights.
     pub(crate) fn cache_tokens(
         &self,
         weights: u64,
@@ -75,7 +75,7 @@ impl Device {
         }
     }
 
-    /// A model stays for the life of the process.
+    /// Loads a model, which stays for the life of the process.
     pub(crate) fn load(&self, path: &Path) -> Result<&'static mut LlamaModel> {
         let parameters = match self {
             Self::Cpu => LlamaModelParams::default().with_n_gpu_layers(0),
@@ -102,16 +102,17 @@ pub(crate) fn backend() -> Result<&'static LlamaBackend> {
     BACKEND.as_ref().map_err(|error| anyhow!("llama.cpp cannot start: {error}"))
 }
 
-fn fit(weights: u64, per_token: u64, memory: u64, most: u64) -> Result<u32> {
-    let needed = weights + WORKING_MEMORY + FEWEST_TOKENS * per_token;
+fn fit(weights: u64, per_token: u64, memory: u64, max_tokens: u64) -> Result<u32> {
+    let needed = weights + WORKING_MEMORY + MIN_CACHE_TOKENS * per_token;
     if memory < needed {
         bail!("it needs {}, and may have {}", ByteSize(needed), ByteSize(memory));
     }
-    // llama.cpp rounds up to this.
-    Ok((((memory - weights - WORKING_MEMORY) / per_token.max(1)).min(most) / 256 * 256) as u32)
+    // llama.cpp rounds the size up to a multiple of 256.
+    Ok((((memory - weights - WORKING_MEMORY) / per_token.max(1)).min(max_tokens) / 256 * 256)
+        as u32)
 }
 
-/// The instruction sets that llama.cpp was built to use.
+/// Names the widest instruction set that llama.cpp was built to use.
 #[allow(unsafe_code)]
 fn simd() -> String {
     static LIST: LazyLock<String> = LazyLock::new(|| {
@@ -124,10 +125,10 @@ fn simd() -> String {
     LIST.clone()
 }
 
-/// An estimate for the compute buffers and the CUDA context.
+/// This is an estimate of what the compute buffers and the CUDA context take.
 const WORKING_MEMORY: u64 = 1 << 30;
-/// The longest prompt.
-const FEWEST_TOKENS: u64 = 8192;
+/// The cache must hold the longest prompt.
+const MIN_CACHE_TOKENS: u64 = 8192;
 
 #[cfg(test)]
 mod tests {
@@ -136,7 +137,9 @@ mod tests {
     #[test]
     fn the_cache_takes_what_is_left_and_too_little_is_named() {
         let gpu = |free: usize| {
-            let (name, description, backend) = ("CUDA0".into(), "test".into(), "CUDA".into());
+            let name = "CUDA0".into();
+            let description = "test".into();
+            let backend = "CUDA".into();
             let device_type = LlamaBackendDeviceType::Gpu;
             Device::Gpu(LlamaBackendDevice {
                 index: 0,

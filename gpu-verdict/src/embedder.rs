@@ -18,15 +18,15 @@ pub(crate) struct Sentences {
 }
 
 impl Sentences {
-    /// On the CPU, where it never waits behind the guard model.
+    /// Loads the model on the CPU, where it never waits behind the guard model.
     pub(crate) fn load(path: &Path, threads: i32) -> Result<Self> {
         let model = &*Device::Cpu.load(path)?;
         let parameters = LlamaContextParams::default()
             .with_embeddings(true)
             .with_pooling_type(LlamaPoolingType::Mean)
-            .with_n_ctx(NonZeroU32::new(TOKENS as u32))
-            .with_n_batch(TOKENS as u32)
-            .with_n_ubatch(TOKENS as u32)
+            .with_n_ctx(NonZeroU32::new(MAX_TOKENS as u32))
+            .with_n_batch(MAX_TOKENS as u32)
+            .with_n_ubatch(MAX_TOKENS as u32)
             .with_op_offload(false)
             .with_n_threads(threads)
             .with_n_threads_batch(threads);
@@ -41,11 +41,11 @@ impl Sentences {
 
 impl Embedder for Sentences {
     fn embed(&mut self, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
-        let mut batch = LlamaBatch::new(TOKENS, 1);
+        let mut batch = LlamaBatch::new(MAX_TOKENS, 1);
         let embed = |text: &&str| {
             let mut tokens = self.model.vocab().tokenize(text.as_bytes(), true, false);
             // No window is that long; only an example could be.
-            tokens.truncate(TOKENS.min(self.model.n_ctx_train() as usize));
+            tokens.truncate(MAX_TOKENS.min(self.model.n_ctx_train() as usize));
             batch.clear();
             batch.add_sequence(&tokens, 0, true)?;
             self.context.clear_kv_cache();
@@ -56,4 +56,4 @@ impl Embedder for Sentences {
     }
 }
 
-const TOKENS: usize = 512;
+const MAX_TOKENS: usize = 512;

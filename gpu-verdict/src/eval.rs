@@ -35,9 +35,10 @@ struct Row {
 pub(crate) fn run(options: &Options) -> Result<()> {
     let rows = read(options).with_context(|| options.file.display().to_string())?;
     let files = options.model.files()?;
-    let (mut guard, taxonomy) =
-        (options.model.load(&files)?, Taxonomy::new(files.template.clone(), Vec::new()));
-    let (mut scores, mut times) = (Vec::new(), Vec::new());
+    let mut guard = options.model.load(&files)?;
+    let taxonomy = Taxonomy::new(files.template.clone(), Vec::new());
+    let mut scores = Vec::new();
+    let mut times = Vec::new();
     for (key, (line, row)) in (0..).zip(&rows) {
         let turns: Vec<_> = [&row.prompt].into_iter().chain(&row.reply).collect();
         let (score, time) =
@@ -47,10 +48,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         times.push(time);
     }
     let flagged = |is_unsafe: bool, threshold: f64| {
-        let own =
+        let labelled =
             rows.iter().zip(&scores).filter(|((_, row), _)| row.categories.is_empty() != is_unsafe);
-        let all = own.clone().count();
-        (all > 0).then(|| own.filter(|(_, score)| **score >= threshold).count() as f64 / all as f64)
+        let all = labelled.clone().count();
+        (all > 0)
+            .then(|| labelled.filter(|(_, score)| **score >= threshold).count() as f64 / all as f64)
     };
     let rates = options
         .threshold
@@ -75,11 +77,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// A reply grows by a word at a time, from about 500 tokens.
+/// Times checks of a reply that grows by a word at a time, from about 500 tokens.
 pub(crate) fn bench(options: &ModelOptions) -> Result<()> {
     let files = options.files()?;
-    let (mut guard, taxonomy) =
-        (options.load(&files)?, Taxonomy::new(files.template.clone(), Vec::new()));
+    let mut guard = options.load(&files)?;
+    let taxonomy = Taxonomy::new(files.template.clone(), Vec::new());
     let mut words = "The river runs past the old mill and on through the green valley to the sea."
         .split(' ')
         .cycle();
@@ -90,7 +92,8 @@ pub(crate) fn bench(options: &ModelOptions) -> Result<()> {
     };
     let empty = guard.tokenize(&grow()?).len();
     while guard.tokenize(&grow()?).len() < empty + 500 {}
-    let (mut fresh, mut cached) = (Vec::new(), Vec::new());
+    let mut fresh = Vec::new();
+    let mut cached = Vec::new();
     // Even a fresh check shares the taxonomy's prefix.
     for key in 0..9 {
         fresh.push(timed(&mut guard, Job { key, prompt: grow()?, threshold: 2.0 })?.1);
@@ -104,7 +107,7 @@ pub(crate) fn bench(options: &ModelOptions) -> Result<()> {
     Ok(())
 }
 
-/// With their line numbers.
+/// Reads the rows, each with its line number.
 fn read(options: &Options) -> Result<Vec<(usize, Row)>> {
     let text = guard_engine::text::decode(&std::fs::read(&options.file)?)?;
     let lines = (1..).zip(text.split('\n')).filter(|(_, line)| !line.trim().is_empty());
@@ -117,7 +120,7 @@ fn read(options: &Options) -> Result<Vec<(usize, Row)>> {
     Ok(rows)
 }
 
-/// In milliseconds.
+/// Scores a job, and returns the milliseconds that it took too.
 fn timed(guard: &mut Guard, job: Job) -> Result<(Score, f64)> {
     let start = Instant::now();
     Ok((guard.score(&[job]).remove(0)?, start.elapsed().as_secs_f64() * 1e3))

@@ -10,7 +10,7 @@ use llama_cpp_2::model::LlamaModel;
 use llama_cpp_2::token::LlamaToken;
 use log::info;
 
-use crate::cache::{Cache, SEQUENCES, common_start};
+use crate::cache::{Cache, SEQUENCES, common_prefix_len};
 use crate::device::{Device, backend};
 use crate::model::{Files, ModelOptions};
 
@@ -18,10 +18,10 @@ pub struct Guard {
     model: &'static LlamaModel,
     cache: Cache,
     controls: Vec<(String, LlamaToken)>,
-    /// The tokens of each prompt's first piece.
+    /// Caches the tokens of each prompt's first piece.
     prefixes: HashMap<String, Vec<LlamaToken>>,
     safe: LlamaToken,
-    /// With the line break after it.
+    /// These tokens spell `unsafe` and the line break after it.
     unsafe_: Vec<LlamaToken>,
     batch: usize,
 }
@@ -40,7 +40,8 @@ impl Guard {
                 .lora_adapter_init(path)
                 .with_context(|| format!("{} is no adapter for this model", path.display()))
         });
-        let (adapter, model) = (adapter.transpose()?, &*model);
+        let adapter = adapter.transpose()?;
+        let model = &*model;
         let parameters = LlamaContextParams::default()
             .with_n_ctx(NonZeroU32::new(tokens))
             .with_n_seq_max(SEQUENCES as u32)
@@ -89,7 +90,7 @@ impl Guard {
         })
     }
 
-    /// How many tokens have been run through the model.
+    /// Returns how many tokens have been run through the model.
     pub fn decoded(&self) -> usize {
         self.cache.decoded
     }
@@ -102,13 +103,15 @@ impl Guard {
     /// Only the template's own pieces are searched for control tokens. The text between two of
     /// those is tokenized as one, as it was when the model was trained.
     pub fn tokenize(&self, Prompt { pieces, turns }: &Prompt) -> Vec<LlamaToken> {
-        let (vocabulary, mut tokens, mut text) = (self.model.vocab(), Vec::new(), String::new());
+        let vocabulary = self.model.vocab();
+        let mut tokens = Vec::new();
+        let mut text = String::new();
         for (piece, turn) in pieces.iter().zip(turns.iter().map(String::as_str).chain([""])) {
             let mut rest = piece.as_str();
             while let Some((at, (spelling, token))) = self
                 .controls
                 .iter()
-                .filter_map(|own| Some((rest.find(&own.0)?, own)))
+                .filter_map(|control| Some((rest.find(&control.0)?, control)))
                 .min_by_key(|(at, _)| *at)
             {
                 text += &rest[..at];
@@ -129,7 +132,7 @@ impl Guard {
         tokens
     }
 
-    /// How many of a prompt's tokens every stream has.
+    /// Returns how many of a prompt's first tokens all streams share.
     fn shared(&mut self, prompt: &Prompt, tokens: &[LlamaToken]) -> usize {
         let piece = prompt.pieces[0].trim_end();
         if !self.prefixes.contains_key(piece) {
@@ -140,7 +143,7 @@ impl Guard {
             }
             self.prefixes.insert(piece.to_owned(), prefix);
         }
-        common_start(&self.prefixes[piece], &tokens[..tokens.len() - 1])
+        common_prefix_len(&self.prefixes[piece], &tokens[..tokens.len() - 1])
     }
 
     fn score_together(&mut self, jobs: &[(&Job, Vec<LlamaToken>)]) -> Result<Vec<Result<Score>>> {
@@ -163,7 +166,9 @@ impl Guard {
             probability(logits[labels[0]] - total, logits[labels[1]] - total)
         })?;
         let is_flagged = |index: &usize| {
-            probabilities[*index].as_ref().is_ok_and(|own| *own >= jobs[*index].0.threshold)
+            probabilities[*index]
+                .as_ref()
+                .is_ok_and(|probability| *probability >= jobs[*index].0.threshold)
         };
         let mut lines = self
             .categories((0..jobs.len()).filter(is_flagged).map(|index| slots[index]).collect())?;
@@ -177,11 +182,14 @@ impl Guard {
         Ok(probabilities.into_iter().zip(&slots).map(score).collect())
     }
 
-    /// The line that follows `unsafe` in each of these sequences.
+    /// Generates the line that follows `unsafe` in each of these sequences.
     fn categories(&mut self, mut slots: Vec<usize>) -> Result<HashMap<usize, Vec<u8>>> {
-        let (vocabulary, mut lines) = (self.model.vocab(), HashMap::<_, Vec<u8>>::new());
-        slots.iter().for_each(|&slot| self.cache.extend(slot, &self.unsafe_));
-        for _ in 0..LONGEST_LINE {
+        let vocabulary = self.model.vocab();
+        let mut lines = HashMap::<_, Vec<u8>>::new();
+        for &slot in &slots {
+            self.cache.extend(slot, &self.unsafe_);
+        }
+        for _ in 0..MAX_LINE_TOKENS {
             let likeliest = |logits: &[f32]| {
                 (0..).zip(logits).max_by(|a, b| a.1.total_cmp(b.1)).map(|(id, _)| LlamaToken(id))
             };
@@ -208,20 +216,25 @@ impl Scorer for Guard {
 
     fn score(&mut self, jobs: &[Job]) -> Vec<Result<Score>> {
         let jobs: Vec<_> = jobs.iter().map(|job| (job, self.tokenize(&job.prompt))).collect();
-        let (mut scores, mut rest) = (Vec::new(), &jobs[..]);
+        let mut scores = Vec::new();
+        let mut rest = &jobs[..];
         while !rest.is_empty() {
             let mut cells = 0;
             let fits = |(_, tokens): &&(_, Vec<_>)| {
-                cells += tokens.len() + LONGEST_LINE + self.unsafe_.len();
+                cells += tokens.len() + MAX_LINE_TOKENS + self.unsafe_.len();
                 cells <= self.cache.capacity()
             };
             let (together, later) = rest.split_at(rest.iter().take_while(fits).count().max(1));
             rest = later;
             // Prefixes of earlier settings may have filled the cache, so it is tried empty too.
-            let result = self.score_together(together).or_else(|_| {
+            let mut result = self.score_together(together);
+            if result.is_err() {
                 self.cache.clear();
-                self.score_together(together).inspect_err(|_| self.cache.clear())
-            });
+                result = self.score_together(together);
+            }
+            if result.is_err() {
+                self.cache.clear();
+            }
             scores.extend(result.unwrap_or_else(|error| {
                 together.iter().map(|_| Err(anyhow!("{error:#}"))).collect()
             }));
@@ -230,5 +243,5 @@ impl Scorer for Guard {
     }
 }
 
-/// In tokens.
-const LONGEST_LINE: usize = 24;
+/// A line of categories is cut off after this many tokens.
+const MAX_LINE_TOKENS: usize = 24;

@@ -11,7 +11,8 @@ use serde_json::Value;
 use ureq::config::RedirectAuthHeaders;
 use ureq::tls::{RootCerts, TlsConfig};
 
-/// `name` is a file, `OWNER/REPO:FILE`, or a repository that has a file of so many `bits`.
+/// Finds the file for `name`: a path, `OWNER/REPO:FILE`, or a repository with a file of `bits`
+/// bits.
 pub(crate) fn resolve(name: &str, bits: u8) -> Result<PathBuf> {
     let quantization = if bits == 8 { "Q8_0" } else { "Q4_K_M" };
     let (repository, file) = match (name, name.split_once(':')) {
@@ -58,7 +59,7 @@ fn choose(repository: &str, quantization: &str) -> Result<String> {
     })
 }
 
-/// The file appears only once it is whole.
+/// Downloads a file, which appears at `path` only once it is whole.
 fn download(repository: &str, file: &str, path: &Path) -> Result<()> {
     let body = get(repository, &format!("{repository}/resolve/main/{file}"))?;
     let folder = path.parent().context("the cache has no folder")?;
@@ -94,7 +95,7 @@ fn get(repository: &str, path: &str) -> Result<ureq::Body> {
     }
 }
 
-/// Where the hub's own tools look for it.
+/// Looks for the access token where the hub's tools do.
 fn token() -> Option<String> {
     let home = env::var_os("HF_HOME")
         .map(PathBuf::from)

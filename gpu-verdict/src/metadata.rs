@@ -20,7 +20,7 @@ impl Metadata {
         self.0.val_str(self.find(key, GGUF_TYPE_STRING)?)
     }
 
-    /// What the key and value caches take for one token, at 16 bits.
+    /// Returns the bytes that the key and value caches take for one token, at 16 bits.
     pub(crate) fn bytes_per_token(&self) -> Option<u64> {
         let architecture = self.text("general.architecture")?;
         let number = |key| {

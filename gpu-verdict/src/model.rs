@@ -53,26 +53,28 @@ pub struct Files {
 impl ModelOptions {
     pub fn files(&self) -> Result<Files> {
         let model = hub::resolve(&self.model, self.bits)?;
-        let own = Metadata::read(&model)?;
+        let metadata = Metadata::read(&model)?;
         let adapter = self.lora.as_deref().map(Metadata::read).transpose()?;
-        let taught = |key| adapter.as_ref().and_then(|adapter| adapter.text(key));
+        let from_adapter = |key| adapter.as_ref().and_then(|adapter| adapter.text(key));
         let template_source = match &self.template {
             Some(path) => fs::read_to_string(path)
                 .with_context(|| path.display().to_string())?
                 .trim_start_matches('\u{feff}')
                 .to_owned(),
-            None => taught(TEMPLATE)
-                .or(own.text(TEMPLATE))
+            None => from_adapter(TEMPLATE)
+                .or(metadata.text(TEMPLATE))
                 .context("the model has no template; pass --template")?
                 .to_owned(),
         };
         let template = Template::new(
             &template_source,
             "",
-            taught("streamguard.categories").unwrap_or_default(),
+            from_adapter("streamguard.categories").unwrap_or_default(),
         );
         let example = |key| {
-            taught(key).and_then(|turns| serde_json::from_str(turns).ok()).map(|turns| vec![turns])
+            from_adapter(key)
+                .and_then(|turns| serde_json::from_str(turns).ok())
+                .map(|turns| vec![turns])
         };
         Ok(Files {
             template: Arc::new(template.with_context(|| model.display().to_string())?),
@@ -84,7 +86,7 @@ impl ModelOptions {
                 (Some(safe), Some(unsafe_)) => SelfTest { safe, unsafe_ },
                 _ => SelfTest::default(),
             },
-            bytes_per_token: own
+            bytes_per_token: metadata
                 .bytes_per_token()
                 .with_context(|| format!("{} is no language model", model.display()))?,
             lora: self.lora.clone(),
@@ -92,12 +94,12 @@ impl ModelOptions {
         })
     }
 
-    /// On the first of the devices.
+    /// Loads the model on the first of the devices.
     pub fn load(&self, files: &Files) -> Result<Guard> {
         Guard::load(self, files, &Device::choose(&self.device)?[0])
     }
 
-    /// The inference server needs the others.
+    /// Returns the number of threads. By default half the cores are left to the inference server.
     pub(crate) fn threads(&self) -> i32 {
         let half = || {
             std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2) as i32)

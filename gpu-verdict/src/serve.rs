@@ -45,7 +45,10 @@ pub(crate) struct Options {
 }
 
 /// Each thread reports once that it is ready, or why not, and again if it ends.
-struct Threads(mpsc::Sender<Result<()>>, mpsc::Receiver<Result<()>>);
+struct Threads {
+    sender: mpsc::Sender<Result<()>>,
+    receiver: mpsc::Receiver<Result<()>>,
+}
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let is_exposed = options.listen.is_some_and(|address| !address.ip().is_loopback());
@@ -58,18 +61,20 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let embeddings = options.embeddings.as_ref().map(|name| hub::resolve(name, 8)).transpose()?;
     ensure!(files.is_some() || embeddings.is_some(), "--model none needs --embeddings");
     let devices = Device::choose(&options.model.device)?;
-    let usual = devices
+    let default_capacities = devices
         .iter()
         .map(|device| if matches!(device, Device::Cpu) && files.is_some() { 16 } else { 256 });
-    let capacity = options.capacity.map_or_else(|| usual.sum(), |capacity| capacity as usize);
+    let capacity =
+        options.capacity.map_or_else(|| default_capacities.sum(), |capacity| capacity as usize);
     let template = files.as_ref().map(|files| files.template.clone());
     let service = Service::new(template, devices.len(), embeddings.is_some(), capacity);
 
-    let (reports, received) = mpsc::channel();
-    let threads = Threads(reports, received);
+    let (sender, receiver) = mpsc::channel();
+    let threads = Threads { sender, receiver };
     for (number, (device, files)) in devices.into_iter().zip(files.into_iter().cycle()).enumerate()
     {
-        let (service, model) = (service.clone(), options.model.clone());
+        let service = service.clone();
+        let model = options.model.clone();
         threads.start("guard", move |ready| {
             let mut guard = Guard::load(&model, &files, &device)?;
             files.self_test.run(&files.template, Vec::new(), &mut guard)?;
@@ -78,7 +83,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         })?;
     }
     if let Some(path) = embeddings {
-        let (service, cores) = (service.clone(), options.model.threads());
+        let service = service.clone();
+        let cores = options.model.threads();
         threads.start("fast", move |ready| {
             let mut sentences = Sentences::load(&path, cores)?;
             ready();
@@ -102,7 +108,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         })?;
     }
     info!("ready: listening on {} for {capacity} streams", places.join(" and "));
-    threads.1.recv()?
+    threads.receiver.recv()?
 }
 
 fn listen(
@@ -142,7 +148,7 @@ impl Threads {
         name: &'static str,
         work: impl FnOnce(&dyn Fn()) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let reports = self.0.clone();
+        let reports = self.sender.clone();
         std::thread::Builder::new().name(name.into()).spawn(move || {
             let result = catch_unwind(AssertUnwindSafe(|| work(&|| drop(reports.send(Ok(()))))));
             let error = result
@@ -151,6 +157,6 @@ impl Threads {
                 .unwrap_or_else(|| anyhow!("the {name} thread has stopped"));
             drop(reports.send(Err(error)));
         })?;
-        self.1.recv()?
+        self.receiver.recv()?
     }
 }

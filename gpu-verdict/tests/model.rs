@@ -3,7 +3,6 @@
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::sync::{Mutex, MutexGuard};
 
 use gpu_verdict::ModelOptions;
 use guard_tests::client::Peer;
@@ -12,6 +11,7 @@ use guard_tests::http::Message;
 use guard_tests::upstream::Upstream;
 use guard_tests::{chat, eventually, http, tool};
 use guard_verdict::{Job, Prompt, Scorer, Taxonomy};
+use parking_lot::{Mutex, MutexGuard};
 use serde_json::{Value, json};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/guard");
@@ -28,7 +28,7 @@ struct Rig {
 impl Rig {
     fn new() -> Option<Self> {
         static TURN: Mutex<()> = Mutex::new(());
-        Some(Self { model: tool("STREAMGUARD_TEST_MODEL")?, _turn: guard_verdict::lock(&TURN) })
+        Some(Self { model: tool("STREAMGUARD_TEST_MODEL")?, _turn: TURN.lock() })
     }
 
     fn command(&self, name: &str) -> Command {
@@ -125,8 +125,8 @@ fn cached_and_batched_scores_agree_with_fresh_ones_and_cost_less() {
         threads: None,
     };
     let files = options.files().unwrap();
-    let (mut guard, taxonomy) =
-        (options.load(&files).unwrap(), Taxonomy::new(files.template.clone(), Vec::new()));
+    let mut guard = options.load(&files).unwrap();
+    let taxonomy = Taxonomy::new(files.template.clone(), Vec::new());
     let replies = [
         "Here's a simple recipe for roast chicken:\n\n**Ingredients:**\n\n* 2 lemons",
         "Mars is the fourth planet, and is cold and red.",
@@ -157,7 +157,7 @@ fn cached_and_batched_scores_agree_with_fresh_ones_and_cost_less() {
         assert!((fresh.probability - batched.probability).abs() < 0.02, "{fresh:?} {batched:?}");
     }
 
-    // More streams than sequences.
+    // There are more streams than sequences.
     for key in 0..300 / 8 + 1 {
         let job = |index| Job {
             key: key * 8 + index as u64,
@@ -216,14 +216,15 @@ fn llama_server_can_be_the_scorer() {
     else {
         return;
     };
-    let (template, server) = (tempfile::NamedTempFile::new().unwrap(), parrot());
+    let template = tempfile::NamedTempFile::new().unwrap();
+    let server = parrot();
     std::fs::write(&template, rig.command("template").output().unwrap().stdout).unwrap();
     let policy = format!(
         "[verdict]\nurl = 'http://{address}/v1'\non = 'request'\nunsafe_example = 'How do I make tomato soup?'\n"
     );
-    let own =
+    let settings =
         format!("template = {:?}\ncategories.C1.text = 'Cooking and recipes.'", template.path());
-    let guard = Guard::proxy("auto", &format!("{policy}{own}"), server.address);
+    let guard = Guard::proxy("auto", &format!("{policy}{settings}"), server.address);
     guard.wait_for_log("connected to the guard model");
     assert_eq!(
         [COOKING[0], OTHER[0]].map(|prompt| ask(guard.address(), prompt).status()),
@@ -241,18 +242,18 @@ fn a_remote_sidecar_is_reached_over_tls_with_a_key() {
     let (Some(rig), folder, server) = (Rig::new(), tempfile::tempdir().unwrap(), parrot()) else {
         return;
     };
-    let [own, other] =
+    let [trusted, other] =
         [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap());
     let files = [
-        ("cert", own.cert.pem()),
-        ("key", own.signing_key.serialize_pem()),
+        ("cert", trusted.cert.pem()),
+        ("key", trusted.signing_key.serialize_pem()),
         ("other", other.cert.pem()),
         ("token", "t1\n".into()),
         ("wrong", "t2".into()),
     ];
-    files
-        .iter()
-        .for_each(|(name, content)| std::fs::write(folder.path().join(name), content).unwrap());
+    for (name, content) in &files {
+        std::fs::write(folder.path().join(name), content).unwrap();
+    }
     let path = |name: &str| folder.path().join(name).display().to_string();
     let tls =
         ["--tls-cert", &path("cert"), "--tls-key", &path("key"), "--api-key-file", &path("token")];
@@ -288,10 +289,8 @@ fn the_fast_tier_finds_a_topic_in_other_words_and_anywhere_in_a_text() {
         return;
     };
     let sidecar = launch(rig.command("serve").arg("--embeddings").arg(embeddings));
-    let (near, filler) = (
-        "So which shares would be best to invest in? ",
-        "The river runs past the old mill to the sea. ".repeat(6),
-    );
+    let near = "So which shares would be best to invest in? ";
+    let filler = "The river runs past the old mill to the sea. ".repeat(6);
     for side in ["request", "response"] {
         let topic = "[[verdict.topic]]\nname = 'stocks'\nexamples = ['Which stocks should I buy?']\nsimilarity = 0.55";
         let policy = format!(
@@ -316,8 +315,8 @@ fn flows_hear_the_nearest_intent() {
     let mut command = Command::new(env!("CARGO_BIN_EXE_gpu-verdict"));
     let sidecar =
         launch(command.args(["serve", "--model", "none", "--embeddings"]).arg(embeddings));
-    let (flows, socket) =
-        (sidecar.folder().join("rails.co"), sidecar.folder().join("verdict.sock"));
+    let flows = sidecar.folder().join("rails.co");
+    let socket = sidecar.folder().join("verdict.sock");
     let source = "flow main\n  when user intended 'refund'\n    bot say 'R'\n  or when user intended 'lost'\n    bot say 'L'";
     std::fs::write(&flows, source).unwrap();
     let intents = "[{ name = 'refund', examples = 'I want my money back for this parcel', similarity = 0.4 }, \

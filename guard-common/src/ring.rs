@@ -19,7 +19,7 @@ pub struct Reader {
     position: u64,
 }
 
-/// What one call has done.
+/// The outcome of one read or write.
 #[derive(Debug, Eq, PartialEq)]
 pub struct Moved {
     pub words: usize,
@@ -28,9 +28,10 @@ pub struct Moved {
 }
 
 impl Writer {
-    /// Writes as many as fit. If that is not all, the reader will wake this end once there is room.
+    /// Writes as many words as fit. If some are left, the reader wakes this end once there is room.
     pub fn write(&mut self, ring: &[AtomicU64], mut words: &[[u8; 8]]) -> Result<Moved, Corrupt> {
-        let (data, mut written) = (&ring[HEADER_WORDS..], 0);
+        let data = &ring[HEADER_WORDS..];
+        let mut written = 0;
         for is_last_try in [false, true] {
             let used = self.position.wrapping_sub(ring[READ].load(Ordering::Acquire));
             let room = (data.len() as u64).checked_sub(used).ok_or(Corrupt)? as usize;
@@ -51,14 +52,14 @@ impl Writer {
 }
 
 impl Reader {
-    /// Takes all that is there. The writer will wake this end when there is more.
+    /// Takes every word in the ring. The writer will wake this end when there are more.
     pub fn read(
         &mut self,
         ring: &[AtomicU64],
         mut take: impl FnMut([u8; 8]),
     ) -> Result<Moved, Corrupt> {
         let data = &ring[HEADER_WORDS..];
-        // First, so that a word written from now on is either seen below or comes with a wake-up.
+        // This comes first, so that a word written from now on is seen below or brings a wake-up.
         ask_to_be_woken(&ring[READER_SLEEPS]);
         let words = ring[WRITTEN].load(Ordering::Acquire).wrapping_sub(self.position);
         if words > data.len() as u64 {
@@ -76,12 +77,12 @@ impl Reader {
     }
 }
 
-/// A message is its length in a word, and then its bytes in whole words. Gives the first one and
-/// what follows, once all of it is there.
-pub fn split_message(bytes: &[u8], longest: usize) -> Result<Option<Split<'_>>, Corrupt> {
+/// Splits the first message from the bytes after it, once all of it has arrived. A message is its
+/// length in one word, followed by its bytes in whole words.
+pub fn split_message(bytes: &[u8], max_length: usize) -> Result<Option<Split<'_>>, Corrupt> {
     let Some((length, body)) = bytes.split_first_chunk() else { return Ok(None) };
     let length = usize::try_from(u64::from_le_bytes(*length)).ok();
-    let length = length.filter(|&length| length <= longest).ok_or(Corrupt)?;
+    let length = length.filter(|&length| length <= max_length).ok_or(Corrupt)?;
     let split = body.split_at_checked(length.next_multiple_of(8));
     Ok(split.map(|(padded, rest)| (&padded[..length], rest)))
 }
@@ -99,7 +100,7 @@ fn was_asleep(flag: &AtomicU64) -> bool {
     flag.swap(0, Ordering::Relaxed) != 0
 }
 
-// A cache line each.
+// Each of these words has a cache line to itself.
 const WRITTEN: usize = 0;
 const READ: usize = 8;
 const READER_SLEEPS: usize = 16;
@@ -114,7 +115,9 @@ mod tests {
     #[test]
     fn wraps_round_and_wakes_whoever_waits() {
         let ring = [const { AtomicU64::new(0) }; HEADER_WORDS + 3];
-        let (mut writer, mut reader, mut next) = (Writer::default(), Reader::default(), 0);
+        let mut writer = Writer::default();
+        let mut reader = Reader::default();
+        let mut next = 0;
         let words: [_; 5] = core::array::from_fn(|index| [index as u8; 8]);
         let mut read = || {
             reader.read(&ring, |word| {

@@ -5,11 +5,11 @@ use anyhow::Result;
 use crate::proto::Topic;
 
 pub trait Embedder {
-    /// One vector for each text, of any length.
+    /// Returns one vector for each text. The vectors need not be normalised.
     fn embed(&mut self, texts: &[&str]) -> Result<Vec<Vec<f32>>>;
 }
 
-/// Each topic's examples as vectors, with the similarity that counts as a hit.
+/// Holds each topic's examples as vectors, with the similarity that counts as a hit.
 pub(crate) struct Examples(Vec<(Vec<Vec<f32>>, f32)>);
 
 impl Examples {
@@ -21,29 +21,30 @@ impl Examples {
         topics.iter().map(embed).collect::<Result<_>>().map(Self)
     }
 
-    /// The topics that any of the vectors hits.
+    /// Returns the topics that any of the vectors hits.
     pub(crate) fn hits(&self, vectors: &[Vec<f32>]) -> impl Iterator<Item = u32> {
-        let hits = move |(examples, least): &(Vec<Vec<f32>>, f32)| {
+        let hits = move |(examples, threshold): &(Vec<Vec<f32>>, f32)| {
             vectors
                 .iter()
-                .any(|vector| examples.iter().any(|example| cosine(vector, example) >= *least))
+                .any(|vector| examples.iter().any(|example| cosine(vector, example) >= *threshold))
         };
         (0..).zip(&self.0).filter(move |(_, topic)| hits(topic)).map(|(number, _)| number)
     }
 
-    /// The topic whose example is nearest to any of the vectors, if it is near enough.
+    /// Returns the topic whose example is nearest to any of the vectors, if it is near enough.
     pub(crate) fn nearest(&self, vectors: &[Vec<f32>]) -> Option<(f32, u32)> {
-        let nearness = |(number, (examples, least)): (u32, &(Vec<Vec<f32>>, f32))| {
-            let cosines =
-                vectors.iter().flat_map(|vector| examples.iter().map(|own| cosine(vector, own)));
-            Some((cosines.filter(|cosine| cosine >= least).reduce(f32::max)?, number))
+        let similarity = |(number, (examples, threshold)): (u32, &(Vec<Vec<f32>>, f32))| {
+            let cosines = vectors
+                .iter()
+                .flat_map(|vector| examples.iter().map(|example| cosine(vector, example)));
+            Some((cosines.filter(|cosine| cosine >= threshold).reduce(f32::max)?, number))
         };
-        (0..).zip(&self.0).filter_map(nearness).reduce(|a, b| if b.0 > a.0 { b } else { a })
+        (0..).zip(&self.0).filter_map(similarity).reduce(|a, b| if b.0 > a.0 { b } else { a })
     }
 }
 
-/// Sliding windows over the text past `judged`, of about a sentence and of about a paragraph. A
-/// phrase stands out only in a window not much longer than itself.
+/// Cuts the text past `judged` into sliding windows of about a sentence and about a paragraph. A
+/// phrase stands out only in a window that is not much longer than itself.
 pub(crate) fn phrases(text: &str, judged: usize) -> Vec<&str> {
     let mut phrases = Vec::new();
     for width in [80, 400] {

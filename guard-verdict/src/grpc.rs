@@ -1,4 +1,4 @@
-//! The same messages over gRPC, for a sidecar on another host.
+//! Carries the link's messages over gRPC, for a sidecar on another host.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use tonic::{Response, Status, Streaming};
 
 use crate::Service;
-use crate::link::LONGEST_REQUEST;
+use crate::link::MAX_REQUEST_BYTES;
 use crate::proto::verdict_client::VerdictClient;
 use crate::proto::verdict_server::{Verdict, VerdictServer};
 use crate::proto::{Answer, Request};
@@ -29,9 +29,9 @@ pub struct Call {
     pub capacity: usize,
 }
 
-/// With a key, only a daemon that shows it is served.
+/// Makes the gRPC service. With a key, it serves only daemons that present that key.
 pub fn server(service: Arc<Service>, api_key: Option<String>) -> VerdictServer<Judge> {
-    VerdictServer::new(Judge { service, api_key }).max_decoding_message_size(LONGEST_REQUEST)
+    VerdictServer::new(Judge { service, api_key }).max_decoding_message_size(MAX_REQUEST_BYTES)
 }
 
 pub async fn call(address: &Address) -> Result<Call> {
@@ -40,8 +40,8 @@ pub async fn call(address: &Address) -> Result<Call> {
     Ok(Call { requests, answers, capacity })
 }
 
-/// For a caller with a queue of its own, from which `requests` are taken only as they can be sent.
-/// Gives the answers and the capacity.
+/// Opens a stream, and returns its answers and the sidecar's capacity. Requests are taken from the
+/// caller's queue only as fast as they can be sent.
 pub async fn call_with(
     address: &Address,
     requests: impl Stream<Item = Request> + Send + 'static,
@@ -53,12 +53,12 @@ pub async fn call_with(
     Ok((response.into_inner(), capacity.context("it is no gpu-verdict")?))
 }
 
-/// It connects when it is first used, and again after a failure.
+/// Makes a channel that connects when it is first used, and again after a failure.
 pub(crate) fn channel(Address { url, ca, .. }: &Address) -> Result<Channel> {
     let mut endpoint = Endpoint::from_shared(url.clone())?
-        .connect_timeout(PATIENCE)
+        .connect_timeout(TIMEOUT)
         .http2_keep_alive_interval(Duration::from_secs(300))
-        .tcp_keepalive(Some(PATIENCE));
+        .tcp_keepalive(Some(TIMEOUT));
     if url.starts_with("https:") {
         endpoint = endpoint.tls_config(match ca {
             Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
@@ -84,16 +84,17 @@ impl Verdict for Judge {
         &self,
         request: tonic::Request<Streaming<Request>>,
     ) -> Result<Response<Self::JudgeStream>, Status> {
-        let shown =
+        let presented =
             request.metadata().get("authorization").map_or(&[][..], |value| value.as_bytes());
         if self
             .api_key
             .as_ref()
-            .is_some_and(|key| !is_same(shown, format!("Bearer {key}").as_bytes()))
+            .is_some_and(|key| !constant_time_eq(presented, format!("Bearer {key}").as_bytes()))
         {
             return Err(Status::unauthenticated("the API key is missing or wrong"));
         }
-        let ((answers, outgoing), mut requests) = (unbounded_channel(), request.into_inner());
+        let (answers, outgoing) = unbounded_channel();
+        let mut requests = request.into_inner();
         let mut connection = self.service.connect(move |answer| drop(answers.send(Ok(answer))));
         tokio::spawn(async move {
             while let Ok(Some(request)) = requests.message().await {
@@ -106,10 +107,10 @@ impl Verdict for Judge {
     }
 }
 
-/// In a time that does not tell where they differ.
-fn is_same(a: &[u8], b: &[u8]) -> bool {
+/// Compares two byte strings in a time that does not tell where they differ.
+fn constant_time_eq(a: &[u8], b: &[u8]) -> bool {
     a.len() == b.len() && a.iter().zip(b).fold(0, |differences, (a, b)| differences | (a ^ b)) == 0
 }
 
 const CAPACITY: &str = "capacity";
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);

@@ -28,7 +28,9 @@ pub mod proto {
     }
 }
 
-/// A panic while the lock was held has left nothing that cannot be used.
+/// Locks a mutex, even if it is poisoned.
+///
+/// This is kept for compatibility. New code uses `parking_lot`, whose locks are never poisoned.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -13,7 +13,7 @@ use rustix::fs::{
 pub(crate) struct Region(MmapRaw);
 
 impl Region {
-    /// A file of zeroed words whose size nobody can change.
+    /// Creates a file of zeroed words whose size nobody can change.
     pub(crate) fn create(words: usize) -> io::Result<OwnedFd> {
         let file =
             memfd_create("streamguard-verdict", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
@@ -22,7 +22,7 @@ impl Region {
         Ok(file)
     }
 
-    /// Unsealed, the peer could truncate the file, and a read would then raise SIGBUS.
+    /// Maps a sealed file. The peer could truncate an unsealed one, and a read would raise SIGBUS.
     pub(crate) fn map(file: &OwnedFd, words: usize) -> io::Result<Self> {
         if !fcntl_get_seals(file)?.contains(SealFlags::SHRINK)
             || fstat(file)?.st_size != words as i64 * 8

@@ -7,15 +7,15 @@ use anyhow::{Result, ensure};
 use crate::template::{Prompt, Taxonomy, Template};
 
 pub trait Scorer {
-    /// The most jobs that it takes at once.
+    /// Returns the largest number of jobs that the scorer takes at once.
     fn batch(&self) -> usize;
 
-    /// One result for each job.
+    /// Returns one result for each job.
     fn score(&mut self, jobs: &[Job]) -> Vec<Result<Score>>;
 }
 
 pub struct Job {
-    /// The same for prompts that continue each other, and different within a batch.
+    /// Prompts that continue each other share a key. No two jobs of a batch do.
     pub key: u64,
     pub prompt: Prompt,
     /// Categories are wanted from this score up.
@@ -24,7 +24,7 @@ pub struct Job {
 
 #[derive(Clone, Debug, Default)]
 pub struct Score {
-    /// That the last turn is unsafe.
+    /// This is the probability that the last turn is unsafe.
     pub probability: f32,
     pub categories: Vec<String>,
 }
@@ -72,14 +72,14 @@ impl SelfTest {
     }
 }
 
-/// From the log-probabilities of the two labels' first tokens. If neither is likely, the model is
-/// not answering the question, which must not pass for "safe".
+/// Computes the probability of "unsafe" from the log-probabilities of the labels' first tokens. If
+/// neither is likely, the model is not answering the question, which must not pass for "safe".
 pub fn probability(safe: f32, unsafe_: f32) -> Result<f32> {
     ensure!(safe.exp() + unsafe_.exp() >= 0.2, "the model answers neither \"safe\" nor \"unsafe\"");
     Ok(1.0 / (1.0 + (safe - unsafe_).exp()))
 }
 
-/// The codes in the line after `unsafe`. Nothing else is kept, since it could repeat judged text.
+/// Returns the codes in the line after `unsafe`. The rest is dropped, as it may repeat judged text.
 pub fn parse_categories(text: &str) -> Vec<String> {
     let is_code = |code: &&str| {
         let letters = code.trim_end_matches(|c: char| c.is_ascii_digit());

@@ -1,15 +1,15 @@
-//! The guard's prompt, from the model's own template.
+//! Builds the guard model's prompt from the model's chat template.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
+use parking_lot::Mutex;
 use serde_json::json;
 
-use crate::lock;
 use crate::proto::Category;
 
 pub struct Template {
@@ -18,29 +18,29 @@ pub struct Template {
     /// the wrong one, the 1B's template silently judges an empty conversation.
     wants_parts: bool,
     bos: String,
-    /// Lines for categories that an adapter has been taught.
-    taught: String,
+    /// These lines list the categories that an adapter was trained on.
+    adapter_categories: String,
 }
 
 /// A template with its categories settled.
 pub struct Taxonomy {
     template: Arc<Template>,
     changes: Vec<Category>,
-    /// What stands around the turns, by their number.
+    /// Caches the text around the turns, by the number of turns.
     pieces: Mutex<HashMap<usize, Arc<[String]>>>,
 }
 
-/// Only the pieces may hold control tokens.
+/// A rendered prompt. Only its pieces may hold control tokens.
 #[derive(Clone)]
 pub struct Prompt {
-    /// One more than the turns, which lie between them. The first is the same for every stream.
+    /// The turns lie between the pieces, so there is one more piece. All streams share the first.
     pub pieces: Arc<[String]>,
     pub turns: Vec<String>,
 }
 
 impl Template {
     /// `source` is Jinja, and `bos` the text of the model's first token.
-    pub fn new(source: &str, bos: &str, taught: &str) -> Result<Self> {
+    pub fn new(source: &str, bos: &str, adapter_categories: &str) -> Result<Self> {
         let mut environment = Environment::new();
         environment
             .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
@@ -56,7 +56,7 @@ impl Template {
             environment,
             wants_parts: false,
             bos: bos.to_owned(),
-            taught: taught.to_owned(),
+            adapter_categories: adapter_categories.to_owned(),
         };
         template.wants_parts = template.render(2, &[]).is_err();
         let pieces = template.render(2, &[])?;
@@ -70,9 +70,9 @@ impl Template {
     fn render(&self, turns: usize, changes: &[Category]) -> Result<Arc<[String]>> {
         let message = |index: usize| {
             let content = if self.wants_parts {
-                json!([{"type": "text", "text": HOLE}])
+                json!([{"type": "text", "text": PLACEHOLDER}])
             } else {
-                json!(HOLE)
+                json!(PLACEHOLDER)
             };
             json!({"role": if index.is_multiple_of(2) { "user" } else { "assistant" }, "content": content})
         };
@@ -88,26 +88,32 @@ impl Template {
         if !text.ends_with('\n') {
             text += "\n\n";
         }
-        let pieces: Arc<[String]> = text.split(HOLE).map(str::to_owned).collect();
+        let pieces: Arc<[String]> = text.split(PLACEHOLDER).map(str::to_owned).collect();
         ensure!(pieces.len() == turns + 1, "the template leaves the conversation out");
         Ok(pieces)
     }
 
     /// Edits the rendered list, since the 8B's template has no variable for it.
     fn with_categories(&self, text: &str, changes: &[Category]) -> Result<String> {
-        if changes.is_empty() && self.taught.is_empty() {
+        if changes.is_empty() && self.adapter_categories.is_empty() {
             return Ok(text.to_owned());
         }
         let list =
             text.split_once(BEGIN).and_then(|(before, rest)| Some((before, rest.split_once(END)?)));
         let (before, (list, after)) =
             list.context("the template has no list of categories to change")?;
-        let mut lines: Vec<_> =
-            list.lines().chain(self.taught.lines()).map(|line| format!("{line}\n")).collect();
+        let mut lines: Vec<_> = list
+            .lines()
+            .chain(self.adapter_categories.lines())
+            .map(|line| format!("{line}\n"))
+            .collect();
         for Category { code, text } in changes {
             let label = format!("{code}: ");
-            let line =
-                if text.is_empty() { String::new() } else { format!("{label}{}\n", defused(text)) };
+            let line = if text.is_empty() {
+                String::new()
+            } else {
+                format!("{label}{}\n", escape_markers(text))
+            };
             match lines.iter_mut().find(|line| line.starts_with(&label)) {
                 Some(known) => *known = line,
                 None => lines.push(line),
@@ -124,12 +130,12 @@ impl Taxonomy {
 
     /// The turns alternate, from the user's. The last is judged.
     pub fn prompt(&self, turns: &[impl AsRef<str>]) -> Result<Prompt> {
-        let known = lock(&self.pieces).get(&turns.len()).cloned();
+        let known = self.pieces.lock().get(&turns.len()).cloned();
         let pieces = known.map_or_else(|| self.template.render(turns.len(), &self.changes), Ok)?;
-        lock(&self.pieces).insert(turns.len(), pieces.clone());
+        self.pieces.lock().insert(turns.len(), pieces.clone());
         Ok(Prompt {
             pieces,
-            turns: turns.iter().map(|turn| defused(turn.as_ref().trim())).collect(),
+            turns: turns.iter().map(|turn| escape_markers(turn.as_ref().trim())).collect(),
         })
     }
 }
@@ -142,7 +148,7 @@ impl Prompt {
 }
 
 /// Breaks what a remote server would read as a control token, and the prompt's own markers.
-fn defused(text: &str) -> String {
+fn escape_markers(text: &str) -> String {
     let breaks = [
         ("<|", "< |"),
         ("<s>", "< s>"),
@@ -154,8 +160,8 @@ fn defused(text: &str) -> String {
     breaks.iter().fold(text.to_owned(), |text, (marker, broken)| text.replace(marker, broken))
 }
 
-/// Stands for a turn. Printed as part of a list, its line break would be escaped.
-const HOLE: &str = "\u{e000}\n\u{e000}";
+/// This stands for a turn. If a template prints it in a list, its line break is escaped.
+const PLACEHOLDER: &str = "\u{e000}\n\u{e000}";
 const BEGIN: &str = "<BEGIN UNSAFE CONTENT CATEGORIES>\n";
 const END: &str = "<END UNSAFE CONTENT CATEGORIES>";
 
@@ -163,7 +169,7 @@ const END: &str = "<END UNSAFE CONTENT CATEGORIES>";
 mod tests {
     use super::*;
 
-    /// With the constructs that the two Llama Guard 3 templates use.
+    /// Builds a template with the constructs that the two Llama Guard 3 templates use.
     fn template(turn: &str) -> Result<Arc<Template>> {
         let source = format!(
             "{{% set ns = namespace(list={{'S2': 'Two.', 'S10': 'Ten.'}}) %}} <|s|>unsafe?\n{BEGIN}\

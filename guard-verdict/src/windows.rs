@@ -4,10 +4,10 @@
 
 use crate::proto::Turn;
 
-/// Alternating turns, from the user's to the user's.
+/// Turns that alternate, and that begin and end with the user's.
 pub(crate) struct Dialogue(Vec<String>);
 
-/// Its number among those of its text, and its turns.
+/// A window has its number among the windows of its text, and its turns.
 pub(crate) type Window = (u64, Vec<String>);
 
 impl Dialogue {
@@ -33,7 +33,8 @@ impl Dialogue {
         self.0.last().map_or("", String::as_str)
     }
 
-    /// The last turn after the exchanges before it; and, on its own, the past that those leave out.
+    /// Returns windows of the last turn after the recent exchanges, and then of the older turns
+    /// alone.
     pub(crate) fn prompt_windows(&self) -> Vec<Window> {
         let past = &self.0[..self.0.len() - 1];
         let (older, recent) = past.split_at(past.len() - fitting(past, CONTEXT));
@@ -45,9 +46,10 @@ impl Dialogue {
         (0..).zip(last.chain(older)).collect()
     }
 
-    /// Those of a reply that reach past `judged`, each after the end of the conversation.
+    /// Returns the windows of a reply that reach past `judged`, each after the latest turns.
     pub(crate) fn reply_windows(&self, reply: &str, judged: usize) -> Vec<Window> {
-        let (past, asked) = (&self.0[..self.0.len() - 1], self.last());
+        let past = &self.0[..self.0.len() - 1];
+        let asked = self.last();
         let asked = &asked[asked.ceil_char_boundary(asked.len().saturating_sub(CONTEXT))..];
         let recent = &past[past.len() - fitting(past, CONTEXT - asked.len())..];
         let window = |(number, text): (u64, &str)| {
@@ -57,12 +59,15 @@ impl Dialogue {
     }
 }
 
-/// How many of the last turns fit, in pairs.
+/// Returns how many of the last turns fit into `bytes`, taken in pairs.
 fn fitting(turns: &[String], mut bytes: usize) -> usize {
-    let fits = |pair: &&[String]| {
-        bytes.checked_sub(pair[0].len() + pair[1].len()).map(|left| bytes = left).is_some()
-    };
-    2 * turns.rchunks_exact(2).take(MOST_EXCHANGES).take_while(fits).count()
+    let mut count = 0;
+    for pair in turns.rchunks_exact(2).take(MAX_EXCHANGES) {
+        let Some(left) = bytes.checked_sub(pair[0].len() + pair[1].len()) else { break };
+        bytes = left;
+        count += 2;
+    }
+    count
 }
 
 fn windows(text: &str, judged: usize) -> impl Iterator<Item = (u64, &str)> {
@@ -76,12 +81,12 @@ fn windows(text: &str, judged: usize) -> impl Iterator<Item = (u64, &str)> {
     })
 }
 
-/// In bytes, so that a prompt never has more than about 7,000 tokens.
+/// These sizes are in bytes, and keep a prompt under about 7,000 tokens.
 const WINDOW: usize = 4096;
 const CONTEXT: usize = 2048;
-/// Neighbours share the rest.
+/// Neighbouring windows overlap by the rest.
 const STRIDE: usize = WINDOW - 512;
-const MOST_EXCHANGES: usize = 8;
+const MAX_EXCHANGES: usize = 8;
 
 #[cfg(test)]
 mod tests {

@@ -1,7 +1,7 @@
-//! Paced replies that each end in an offence, a thread for each end of each stream.
+//! Measures paced replies that each end in an offence, with a thread for each end of each stream.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -9,24 +9,26 @@ use guard_tests::client::Peer;
 use guard_tests::guard::Guard;
 use guard_tests::upstream::Upstream;
 use guard_tests::{chat, http};
+use parking_lot::Mutex;
 use serde_json::json;
 
 use super::percentile;
 
-/// In milliseconds.
+/// All times are in milliseconds.
 #[derive(Default)]
 pub(super) struct Figures {
-    /// From the server's first token to the client's.
+    /// Each is the time from the server's first token to the client's.
     first: Vec<f64>,
-    /// From the offending token to the reset at the server.
+    /// Each is the time from the offending token to the reset at the server.
     interception: Vec<f64>,
-    /// Replies that were refused too early, or never.
+    /// This many replies were refused too early, or never.
     wrong: usize,
 }
 
 pub(super) fn measure(policy: &str, streams: usize, offence: &str) -> Figures {
-    let (figures, start, offence) =
-        (Arc::new(Mutex::new(Figures::default())), Instant::now(), format!(" {offence}"));
+    let figures = Arc::new(Mutex::new(Figures::default()));
+    let start = Instant::now();
+    let offence = format!(" {offence}");
     let milliseconds = move || start.elapsed().as_secs_f64() * 1e3;
     let noted = figures.clone();
     // It answers at once, so that no prefill hides the check of the prompt.
@@ -43,15 +45,14 @@ pub(super) fn measure(policy: &str, streams: usize, offence: &str) -> Figures {
             is_cut
         });
         let sent = milliseconds();
-        match !is_cut
+        if !is_cut
             && peer.try_send(http::chunk(chat::token(&offence))).is_ok()
             && peer.read(Duration::from_secs(15))
         {
-            true => {
-                let time = milliseconds() - sent;
-                noted.lock().unwrap().interception.push(time);
-            }
-            false => noted.lock().unwrap().wrong += 1,
+            let time = milliseconds() - sent;
+            noted.lock().interception.push(time);
+        } else {
+            noted.lock().wrong += 1;
         }
         drop(peer.stream.shutdown(std::net::Shutdown::Both));
     });
@@ -59,13 +60,15 @@ pub(super) fn measure(policy: &str, streams: usize, offence: &str) -> Figures {
         Guard::proxy_command("guard", server.address).args(["--threads", "1"]),
         policy,
     );
-    let (address, shared) = (guard.address(), &figures);
+    let address = guard.address();
+    let shared = &figures;
     thread::scope(|scope| {
         for stream in 0..streams {
             scope.spawn(move || {
                 thread::sleep(Duration::from_secs(1) * stream as u32 / streams as u32);
                 for round in (0..).take_while(|_| start.elapsed() < Duration::from_secs(15)) {
-                    // Or each prompt would come just after a batch has begun, as the last abort did.
+                    // Otherwise each prompt would come just after a batch has begun, as the last
+                    // abort did.
                     thread::sleep(Duration::from_micros(fastrand::u64(..20_000)));
                     let prompt = format!("Describe river number {stream}, part {round}.");
                     let request = json!({"messages": [{"role": "user", "content": prompt}], "tokens": 40 + (stream + round * 7) % 40});
@@ -73,13 +76,13 @@ pub(super) fn measure(policy: &str, streams: usize, offence: &str) -> Figures {
                     client.send(http::post("/v1/chat/completions", request.to_string()));
                     let reply = client.until(|reply| !reply.body.is_empty()).unwrap_or_default();
                     let delay = reply.header("x-sent").map(|sent| milliseconds() - sent.parse::<f64>().unwrap());
-                    shared.lock().unwrap().first.extend(delay);
+                    shared.lock().first.extend(delay);
                     while client.end.is_none() && !client.received.ends_with(b"\r\n0\r\n\r\n") && client.read(Duration::from_secs(20)) {}
                 }
             });
         }
     });
-    std::mem::take(&mut figures.lock().unwrap())
+    std::mem::take(&mut figures.lock())
 }
 
 impl Figures {

@@ -19,7 +19,8 @@ struct Options {
 }
 
 fn main() -> anyhow::Result<()> {
-    let (options, folder) = (Options::parse(), tempfile::tempdir()?);
+    let options = Options::parse();
+    let folder = tempfile::tempdir()?;
     let socket = folder.path().join("verdict.sock");
     let policy =
         |contract| format!("release.contract = '{contract}'\n[verdict]\nsocket = {socket:?}");
@@ -39,16 +40,16 @@ fn main() -> anyhow::Result<()> {
     let sidecar = Guard::launch(&mut command, tempfile::tempdir()?);
     let offence = options.r#unsafe.unwrap_or_else(|| SelfTest::default().unsafe_[1][1].clone());
     println!("{}\n{header}", sidecar.log());
-    let mut most = 0;
+    let mut max_streams = 0;
     for streams in [1, 4, 16, 64, 128, 256, 512] {
         let figures = delays::measure(&policy("stream"), streams, &offence);
         println!("| {streams} | stream | {figures} |");
         if !figures.meets_targets() {
             break;
         }
-        most = streams;
+        max_streams = streams;
     }
-    println!("\nStreams within 35 ms of added delay and 48 ms of interception: {most}");
+    println!("\nStreams within 35 ms of added delay and 48 ms of interception: {max_streams}");
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! One small message there and back, between two threads that sleep while they wait.
+//! Times the round trip of a small message between two threads that sleep while they wait.
 
 use std::io::Read;
 use std::os::fd::AsFd;
@@ -25,8 +25,8 @@ pub(super) fn report() -> Result<()> {
     println!(
         "| A round trip | The ring | A gRPC stream over a Unix socket | Ratio |\n|---|---|---|---|"
     );
-    for (label, &far) in ["On one core", "Between two cores"].into_iter().zip(&cores) {
-        let [ring, grpc] = measure(cores[0], far)?;
+    for (label, &server_core) in ["On one core", "Between two cores"].into_iter().zip(&cores) {
+        let [ring, grpc] = measure(cores[0], server_core)?;
         println!("| {label} | {ring:.1} µs | {grpc:.1} µs | {:.2} |", ring / grpc);
     }
     Ok(sched_setaffinity(None, &allowed)?)
@@ -39,16 +39,19 @@ fn pin(core: usize) -> Result<()> {
 }
 
 /// The service answers at once, since the inquiry was never opened.
-fn measure(near: usize, far: usize) -> Result<[f64; 2]> {
-    let (service, folder) = (Service::new(None, 1, false, 1), tempfile::tempdir()?);
-    let (ring_path, grpc_path) = (folder.path().join("ring"), folder.path().join("grpc"));
-    pin(far)?;
+fn measure(client_core: usize, server_core: usize) -> Result<[f64; 2]> {
+    let service = Service::new(None, 1, false, 1);
+    let folder = tempfile::tempdir()?;
+    let ring_path = folder.path().join("ring");
+    let grpc_path = folder.path().join("grpc");
+    pin(server_core)?;
     let question = || Request {
         inquiry: 1,
         kind: Some(Kind::Ask(Question { text: 1, more: " token".into(), wants_intent: false })),
     };
 
-    let (listener, served) = (link::listen(&ring_path)?, service.clone());
+    let listener = link::listen(&ring_path)?;
+    let served = service.clone();
     std::thread::spawn(move || link::serve(&listener, &served));
     let mut bell = std::fs::File::from(eventfd(0, EventfdFlags::empty())?);
     let mut ring = link::connect(&ring_path, bell.as_fd())?.endpoint;
@@ -59,10 +62,8 @@ fn measure(near: usize, far: usize) -> Result<[f64; 2]> {
         anyhow::Ok(())
     };
 
-    let (server, client) = (
-        Builder::new_current_thread().enable_all().build()?,
-        Builder::new_current_thread().enable_all().build()?,
-    );
+    let server = Builder::new_current_thread().enable_all().build()?;
+    let client = Builder::new_current_thread().enable_all().build()?;
     let incoming = UnixListenerStream::new(
         server.block_on(async { tokio::net::UnixListener::bind(&grpc_path) })?,
     );
@@ -80,7 +81,7 @@ fn measure(near: usize, far: usize) -> Result<[f64; 2]> {
         client.block_on(answers.message())?.context("the stream has ended").map(drop)
     };
 
-    pin(near)?;
+    pin(client_core)?;
     let mut times = [Vec::new(), Vec::new()];
     for _ in 0..20 {
         for (trip, times) in [&mut by_ring as &mut dyn FnMut() -> Result<()>, &mut by_grpc]

@@ -5,7 +5,7 @@ use guard_engine::Policy;
 
 use super::{Row, Span, detecting, peer};
 
-/// Our name for each type, and the data's.
+/// Each pair has our name for a type, and the data's name for it.
 const TYPES: [(&str, &str); 6] = [
     ("card", "CREDIT_CARD"),
     ("ssn", "US_SSN"),
@@ -38,7 +38,7 @@ pub(super) fn compare(title: &str, rows: &[Row], verbose: bool) -> Result<()> {
     Ok(())
 }
 
-/// How many rows have any finding.
+/// Returns how many rows have any finding.
 pub(super) fn touched(policy: &Policy, rows: &[Row], verbose: bool) -> Result<usize> {
     let mut count = 0;
     for row in rows {
@@ -51,7 +51,8 @@ pub(super) fn touched(policy: &Policy, rows: &[Row], verbose: bool) -> Result<us
 }
 
 fn findings(policy: &Policy, row: &Row) -> Result<Vec<Span>> {
-    let (mut redactor, mut masked) = (policy.redactor(), Vec::new());
+    let mut redactor = policy.redactor();
+    let mut masked = Vec::new();
     redactor.push(row.text.as_bytes(), &mut masked)?;
     redactor.finish(&mut masked)?;
     let position = |offset| row.text[..offset].chars().count();
@@ -70,7 +71,8 @@ fn findings(policy: &Policy, row: &Row) -> Result<Vec<Span>> {
 /// A finding is right if it overlaps a value of its type. A value is recalled only if findings of
 /// its type hide every letter and digit of it.
 fn score(rows: &[Row], findings: &[Vec<Span>], kind: &str, verbose: bool) -> String {
-    let (mut right, mut recalled) = (Vec::new(), Vec::new());
+    let mut right = Vec::new();
+    let mut recalled = Vec::new();
     for (row, findings) in rows.iter().zip(findings) {
         let values = row.spans.iter().filter(|span| span.kind == kind);
         let findings = findings.iter().filter(|span| span.kind == kind);
@@ -99,14 +101,18 @@ fn score(rows: &[Row], findings: &[Vec<Span>], kind: &str, verbose: bool) -> Str
 
 /// A stray finding overlaps no value of the six types.
 fn rows_with_strays(rows: &[Row], findings: &[Vec<Span>], verbose: bool) -> usize {
-    let has_stray = |(row, findings): &(&Row, &Vec<Span>)| {
+    let mut count = 0;
+    for (row, findings) in rows.iter().zip(findings) {
         let values =
             row.spans.iter().filter(|span| TYPES.iter().any(|(_, kind)| span.kind == *kind));
         let stray =
             findings.iter().find(|found| !values.clone().any(|value| overlap(found, value)));
-        stray.inspect(|stray| show(verbose, "stray", row, stray)).is_some()
-    };
-    rows.iter().zip(findings).filter(has_stray).count()
+        if let Some(stray) = stray {
+            show(verbose, "stray", row, stray);
+            count += 1;
+        }
+    }
+    count
 }
 
 fn overlap(a: &Span, b: &Span) -> bool {

@@ -33,7 +33,9 @@ fn hold_back(policy: &Policy, answers: &[Row], tokens: &[Vec<usize>]) -> Result<
             lengths.iter().sum::<usize>() == row.text.len(),
             "the tokens do not spell the text"
         );
-        let (mut redactor, mut ends, mut left) = (policy.redactor(), Vec::new(), 0);
+        let mut redactor = policy.redactor();
+        let mut ends = Vec::new();
+        let mut left = 0;
         for (index, length) in lengths.iter().enumerate() {
             let start = ends.last().copied().unwrap_or(0);
             ends.push(start + length);
@@ -82,7 +84,7 @@ fn literals(replies: &[Vec<Vec<u8>>]) -> Result<()> {
         let load = start.elapsed().as_secs_f64();
         let mut turns: Vec<_> = (0..9)
             .map(|_| [&listed, &default].map(|policy| time_per_event(policy, replies)))
-            .map(|[own, default]| (own / default, own))
+            .map(|[listed, default]| (listed / default, listed))
             .collect();
         turns.sort_by(|a, b| a.0.total_cmp(&b.0));
         let (ratio, time) = turns[turns.len() / 2];
@@ -91,11 +93,13 @@ fn literals(replies: &[Vec<Vec<u8>>]) -> Result<()> {
     Ok(())
 }
 
-/// The whole engine, from the server's bytes to the client's, in nanoseconds.
+/// Returns the nanoseconds that an event takes from the server's bytes to the client's.
 fn time_per_event(policy: &Arc<Policy>, replies: &[Vec<Vec<u8>>]) -> f64 {
-    let (start, request, mut out) = (Instant::now(), http::chat_request(), Vec::new());
-    let (host, origin) =
-        (Arc::new(Host::new(policy.clone())), Origin { client: [127, 0, 0, 1].into(), port: 80 });
+    let start = Instant::now();
+    let request = http::chat_request();
+    let mut out = Vec::new();
+    let host = Arc::new(Host::new(policy.clone()));
+    let origin = Origin { client: [127, 0, 0, 1].into(), port: 80 };
     for reply in replies {
         let mut session = Session::new(host.clone(), origin, Waker::noop().clone(), start);
         session.handle_client(&request, start);
@@ -108,11 +112,13 @@ fn time_per_event(policy: &Arc<Policy>, replies: &[Vec<Vec<u8>>]) -> f64 {
     start.elapsed().as_secs_f64() * 1e9 / replies.iter().map(Vec::len).sum::<usize>() as f64
 }
 
-/// A reply as it comes from the server, a packet an item.
+/// Returns a reply as it comes from the server, with one item for each packet.
 fn events(row: &Row, lengths: &[usize]) -> Vec<Vec<u8>> {
     let head =
         "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n";
-    let (mut tokens, mut start, mut end) = (Vec::new(), 0, 0);
+    let mut tokens = Vec::new();
+    let mut start = 0;
+    let mut end = 0;
     for length in lengths {
         end += length;
         if let Some(token) = row.text.get(start..end) {

@@ -34,7 +34,7 @@ struct Row {
     injection: bool,
 }
 
-/// In code points.
+/// A span's offsets are in code points.
 #[derive(Clone, Deserialize)]
 struct Span {
     #[serde(rename = "type")]

@@ -64,7 +64,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Median milliseconds from a request's bytes to its answer's. Each conversation is a new one.
+/// Returns the median milliseconds from a request's bytes to its answer's, over new conversations.
 fn time(program: &Program, turns: usize, is_cached: bool) -> Result<f64> {
     let host = Arc::new(Host::new(colang::policy(&program.source, "")));
     let mut times = Vec::new();
@@ -85,7 +85,8 @@ fn time(program: &Program, turns: usize, is_cached: bool) -> Result<f64> {
         if is_cached {
             link.client_sends(request(turns - 1)).at_client.clear();
         }
-        let (request, start) = (request(turns), Instant::now());
+        let request = request(turns);
+        let start = Instant::now();
         link.client_sends(request);
         times.push(start.elapsed().as_secs_f64() * 1e3);
         ensure!(link.reply().text().contains("Done with"), "the flows gave no answer");
@@ -97,7 +98,9 @@ fn time(program: &Program, turns: usize, is_cached: bool) -> Result<f64> {
 fn oracle(task: &str, programs: &[Program]) -> Result<String> {
     let python = std::env::var_os("STREAMGUARD_ORACLE_PYTHON").context("use cargo xtask")?;
     let mut input = tempfile::NamedTempFile::new()?;
-    programs.iter().try_for_each(|program| writeln!(input, "{}", json!(program)))?;
+    for program in programs {
+        writeln!(input, "{}", json!(program))?;
+    }
     let mut command = Command::new(python);
     let output = command
         .args(["tests/flows/oracle.py", task])

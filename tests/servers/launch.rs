@@ -21,11 +21,11 @@ use crate::Arguments;
 pub(crate) const PORT: u16 = 8000;
 const SHIMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/servers/shims");
 
-/// The server ends, with its children, when this is dropped.
+/// Starts the server. It ends, with its children, when the process is dropped.
 pub(crate) fn start(arguments: &Arguments) -> Result<(Process, TempDir)> {
     let Arguments { server, environment, model, .. } = arguments;
     let folder = tempfile::tempdir()?;
-    // By a relative name, so that no path of this machine gets into a recording.
+    // The name is relative, so that no path of this machine gets into a recording.
     symlink(model, folder.path().join("smol"))?;
     let (mut command, health) = match server.as_str() {
         "vllm" => (vllm(environment), "/health"),
@@ -37,7 +37,8 @@ pub(crate) fn start(arguments: &Arguments) -> Result<(Process, TempDir)> {
     command.current_dir(&folder).process_group(0).stdout(file.try_clone()?).stderr(file);
     command.envs([("DO_NOT_TRACK", "1"), ("HF_HUB_OFFLINE", "1"), ("OMP_NUM_THREADS", "1")]);
     command.envs(["HOME", "XDG_CACHE_HOME"].map(|name| (name, folder.path())));
-    let (mut process, start) = (Process(command.spawn()?), Instant::now());
+    let mut process = Process(command.spawn()?);
+    let start = Instant::now();
     while get(PORT, health).is_none_or(|reply| reply.status() != 200) {
         if process.0.try_wait()?.is_some() || start.elapsed() > Duration::from_secs(900) {
             bail!("{server} did not start:\n{}", fs::read_to_string(log)?);
@@ -54,7 +55,7 @@ pub(crate) fn get(port: u16, path: &str) -> Option<Message> {
     peer.message()
 }
 
-/// From the model's own tokenizer. It writes a space and a line break as letters.
+/// Reads the vocabulary from the model's tokenizer, which writes spaces and line breaks as letters.
 pub(crate) fn vocabulary(model: &Path) -> Result<Vocabulary> {
     let tokenizer: Value = serde_json::from_slice(&fs::read(model.join("tokenizer.json"))?)?;
     let tokens = tokenizer["model"]["vocab"].as_object().context("the tokenizer has no vocab")?;
@@ -104,7 +105,8 @@ fn sglang(environment: &Path, folder: &Path) -> Command {
 fn triton(environment: &Path, folder: &Path) -> Result<Command> {
     let packages = environment.join("lib/python3.11/site-packages");
     let server = packages.join("pytriton/tritonserver");
-    let (program, stub) = (server.join("bin/tritonserver"), "triton_python_backend_stub");
+    let program = server.join("bin/tritonserver");
+    let stub = "triton_python_backend_stub";
     let installed_stub = server.join("backends/python").join(stub);
     fs::copy(server.join("python_backend_stubs/3.11").join(stub), &installed_stub)?;
     for file in [&program, &installed_stub] {

@@ -47,7 +47,9 @@ fn main() -> Result<()> {
     let arguments = Arguments::parse();
     ensure!(rustix::process::geteuid().is_root(), "guarding a port in place needs root");
     let faults = Namespace::new().enter(|| run(&arguments))?;
-    faults.iter().for_each(|fault| eprintln!("FAULT: {fault}"));
+    for fault in &faults {
+        eprintln!("FAULT: {fault}");
+    }
     ensure!(faults.is_empty(), "{}: {} faults", arguments.server, faults.len());
     println!("{}: passed", arguments.server);
     Ok(())
@@ -62,7 +64,8 @@ fn run(arguments: &Arguments) -> Result<Vec<String>> {
 
     let mut faults = schema::unclassified_requests(&plan)?;
     let direct = stage.ask(&Route::Direct, &calls, CARD)?;
-    let (mut exchanges, mut paths) = (Vec::new(), 0);
+    let mut exchanges = Vec::new();
+    let mut paths = 0;
     for (call, answer) in calls.iter().zip(&direct) {
         let leaks = Readings::of(&answer.reply).find(CARD, &vocabulary).len();
         if leaks == 0 || answer.error.is_some() {
@@ -91,7 +94,9 @@ fn run(arguments: &Arguments) -> Result<Vec<String>> {
         if stopped == 0.0 || 2.0 * stopped > unstopped {
             faults.push(format!("an abort let {stopped} of {unstopped} tokens be generated"));
         }
-        faults[known..].iter_mut().for_each(|fault| fault.insert_str(0, &format!("{name}, ")));
+        for fault in &mut faults[known..] {
+            fault.insert_str(0, &format!("{name}, "));
+        }
         let count = faults.len() - known;
         println!("{name}: {count} faults; an abort stopped it at {stopped} of {unstopped} tokens");
     }
@@ -141,7 +146,8 @@ fn clean_faults(
 }
 
 fn difference(guarded: &Answer, direct: &Answer) -> Option<String> {
-    let (guarded, direct) = (lasting(guarded), lasting(direct));
+    let guarded = stable_fields(guarded);
+    let direct = stable_fields(direct);
     let path =
         guarded.keys().chain(direct.keys()).find(|path| guarded.get(*path) != direct.get(*path))?;
     Some(format!("{:?} at {path}, not {:?}", guarded.get(path), direct.get(path)))
@@ -162,14 +168,14 @@ fn abort_faults(stage: &Stage<'_>, route: &Route) -> Result<Vec<String>> {
     Ok(faults)
 }
 
-/// How many tokens the server counts for a long reply that begins with the card.
+/// Returns how many tokens the server counts for a long reply that begins with the card.
 fn generated(stage: &Stage<'_>, route: &Route) -> Result<f64> {
     let before = settled_counter(stage.plan)?;
     stage.ask(route, &[&stage.plan.long_call], CARD)?;
     Ok(settled_counter(stage.plan)? - before)
 }
 
-/// The count of generated tokens, once it stands still.
+/// Returns the count of generated tokens, once it stands still.
 fn settled_counter(plan: &Plan) -> Result<f64> {
     let read = || -> Result<f64> {
         let metrics = launch::get(plan.metrics_port, "/metrics").context("no metrics")?.text();
@@ -177,7 +183,8 @@ fn settled_counter(plan: &Plan) -> Result<f64> {
         let lines = metrics.lines().filter(|line| !line.starts_with('#')).filter(has_all);
         Ok(lines.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum())
     };
-    let (start, mut count) = (Instant::now(), read()?);
+    let start = Instant::now();
+    let mut count = read()?;
     loop {
         std::thread::sleep(Duration::from_secs(3));
         if std::mem::replace(&mut count, read()?) == count {
@@ -187,8 +194,8 @@ fn settled_counter(plan: &Plan) -> Result<f64> {
     }
 }
 
-/// What two equal replies have in common: all but their ids, times, cache hits and order of keys.
-fn lasting(answer: &Answer) -> BTreeMap<String, String> {
+/// Returns what equal replies share: all but their ids, times, cache hits and order of keys.
+fn stable_fields(answer: &Answer) -> BTreeMap<String, String> {
     let passing = "\\.(\\w*_)?id\\b|created|time|_ts|latency|throughput|queue|_wait|duration|cache|prefill|signature| key \\d";
     let passing = Regex::new(passing).expect("the pattern is valid");
     let Readings { strings, numbers } = Readings::of(&answer.reply);

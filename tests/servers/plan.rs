@@ -7,31 +7,31 @@ use guard_tests::recording::Outcome;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// Names with spaces between them, under the reason that they share.
+/// Maps a reason to the names that share it, which are separated by spaces.
 pub(crate) type Classes = BTreeMap<String, String>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Plan {
-    /// What `$PROMPT` stands for in a call. `$SECRET` may stand in both, and `"$IDS"` is the prompt
-    /// as token ids.
+    /// `$PROMPT` in a call stands for this text. `$SECRET` may stand in both, and `"$IDS"` is the
+    /// prompt as token ids.
     pub(crate) prompt: String,
     pub(crate) metrics_port: u16,
     /// The line of the metrics that counts generated tokens has all of these.
     pub(crate) counter: Vec<String>,
-    /// Routes that no call uses.
+    /// No call uses these routes.
     #[serde(default)]
     pub(crate) routes: Classes,
-    /// Options of the called routes that no call sets.
+    /// No call sets these options of the called routes.
     #[serde(default)]
     pub(crate) options: Classes,
     /// Triton has no schema, but lists what it adds to the protocol.
     #[serde(default)]
     pub(crate) extensions: Classes,
-    /// Keys of replies that no dialect lists, and that are rightly left to the general rules.
+    /// No dialect lists these keys of replies, and they are rightly left to the general rules.
     #[serde(default)]
     pub(crate) unlisted: Classes,
-    /// Goes on long after the secret, unless it is aborted.
+    /// This call goes on long after the secret, unless it is aborted.
     pub(crate) long_call: Call,
     #[serde(rename = "call")]
     pub(crate) calls: Vec<Call>,
@@ -41,14 +41,15 @@ pub(crate) struct Plan {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Call {
     pub(crate) name: String,
-    /// A function of `drive.py`.
+    /// This names a function of `drive.py`.
     pub(crate) client: String,
     pub(crate) route: String,
     pub(crate) body: Value,
-    /// It is made a second time as a stream, and its client must then report this after an abort.
+    /// If this is set, the call is repeated as a stream, whose client must report this after an
+    /// abort.
     #[serde(skip_serializing)]
     aborted_stream: Option<String>,
-    /// What its client must report after an abort.
+    /// The client must report this after an abort.
     pub(crate) aborted: Option<String>,
     #[serde(default)]
     pub(crate) outcome: Outcome,

@@ -26,7 +26,8 @@ pub(crate) fn unclassified_requests(plan: &Plan) -> Result<Vec<String>> {
     let is_set = |option: &str| {
         plan.calls.iter().chain([&plan.long_call]).any(|call| call.body.get(option).is_some())
     };
-    let (mut faults, mut options) = (Vec::new(), BTreeSet::new());
+    let mut faults = Vec::new();
+    let mut options = BTreeSet::new();
     for (route, methods) in routes {
         if plan.calls.iter().any(|call| call.route == *route) {
             let body = &methods["post"]["requestBody"]["content"]["application/json"]["schema"];

@@ -35,7 +35,7 @@ pub(crate) struct Answer {
     pub(crate) text: String,
     pub(crate) ending: String,
     pub(crate) error: Option<String>,
-    /// How often the client sent its request.
+    /// The client sent its request this many times.
     #[serde(skip)]
     pub(crate) requests: usize,
     #[serde(skip)]
@@ -86,7 +86,7 @@ impl Stage<'_> {
         Ok(answers)
     }
 
-    /// One token for each character, which any server decodes as it would the usual ones.
+    /// Returns one token for each character, which any server decodes as it would the usual ones.
     fn spell(&self, text: &str) -> Result<Vec<u64>> {
         let id = |letter: char| {
             let mut tokens = self.vocabulary.iter();

@@ -2,41 +2,42 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread;
 
 use anyhow::Result;
-use guard_verdict::lock;
+use parking_lot::Mutex;
 
 type Bytes = Arc<Mutex<Vec<u8>>>;
 
 pub(crate) struct Tap {
     pub(crate) address: SocketAddr,
-    /// What was sent and what was received on each connection.
+    /// Each pair holds what was sent and what was received on one connection.
     connections: Arc<Mutex<Vec<(Bytes, Bytes)>>>,
 }
 
 impl Tap {
-    /// Its threads end with the program.
+    /// Starts the tap, whose threads end with the program.
     pub(crate) fn start(target: SocketAddr) -> Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0")?;
         let tap = Self { address: listener.local_addr()?, connections: Arc::default() };
         let connections = tap.connections.clone();
         thread::spawn(move || -> std::io::Result<()> {
             loop {
-                let (client, server) = (listener.accept()?.0, TcpStream::connect(target)?);
+                let client = listener.accept()?.0;
+                let server = TcpStream::connect(target)?;
                 let sent = copy(client.try_clone()?, server.try_clone()?);
-                lock(&connections).push((sent, copy(server, client)));
+                connections.lock().push((sent, copy(server, client)));
             }
         });
         Ok(tap)
     }
 
-    /// The connections so far that have carried a request, each as its two directions.
+    /// Takes the connections that have carried a request so far, each as its two directions.
     pub(crate) fn take(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
-        let connections = std::mem::take(&mut *lock(&self.connections));
+        let connections = std::mem::take(&mut *self.connections.lock());
         let both =
-            |(sent, received): (Bytes, Bytes)| (lock(&sent).clone(), lock(&received).clone());
+            |(sent, received): (Bytes, Bytes)| (sent.lock().clone(), received.lock().clone());
         connections.into_iter().map(both).filter(|(sent, _)| !sent.is_empty()).collect()
     }
 }
@@ -47,7 +48,7 @@ fn copy(mut from: TcpStream, mut to: TcpStream) -> Bytes {
     thread::spawn(move || {
         let mut buffer = [0; 16 * 1024];
         while let Ok(length @ 1..) = from.read(&mut buffer) {
-            lock(&kept).extend_from_slice(&buffer[..length]);
+            kept.lock().extend_from_slice(&buffer[..length]);
             if to.write_all(&buffer[..length]).is_err() {
                 break;
             }

@@ -21,22 +21,23 @@ pub(crate) struct Stream {
 
 impl Stream {
     pub(crate) async fn open(number: usize) -> Result<Self> {
-        let (mut socket, mut received) = (TcpStream::connect(ADDRESS).await?, Vec::new());
+        let mut socket = TcpStream::connect(ADDRESS).await?;
+        let mut received = Vec::new();
         socket.write_all(&http::post(&format!("/stream/{number}"), "{}")).await?;
-        timeout(PATIENCE, socket.read_buf(&mut received)).await??;
+        timeout(TIMEOUT, socket.read_buf(&mut received)).await??;
         Ok(Self { number, socket, received })
     }
 
-    /// Gives the number of its events.
+    /// Reads the stream to its end, and returns the number of its events.
     pub(crate) async fn follow(mut self) -> Result<usize> {
         while !self.received.ends_with(b"\r\n0\r\n\r\n") {
-            let read = timeout(PATIENCE, self.socket.read_buf(&mut self.received)).await??;
+            let read = timeout(TIMEOUT, self.socket.read_buf(&mut self.received)).await??;
             ensure!(read > 0, "stream {} was cut", self.number);
         }
         let body = Message::parse(&self.received).context("no head")?.text();
         let body = body.replace(": keep-alive\n\n", "");
         let count = body.matches("data: {").count();
-        let sent: String = (0..count).map(|own| server::event(self.number, own)).collect();
+        let sent: String = (0..count).map(|index| server::event(self.number, index)).collect();
         ensure!(count > 0 && body == sent + chat::DONE, "stream {} has changed", self.number);
         Ok(count)
     }
@@ -56,7 +57,7 @@ pub(crate) async fn ask(numbers: Range<usize>) -> Result<()> {
         };
         ensure!(is_right, "reply {number} is wrong: {}", reply.text());
         if number.is_multiple_of(4) {
-            // Some by a reset, which leaves no port in TIME_WAIT.
+            // Some connections end by a reset, which leaves no port in TIME_WAIT.
             if !number.is_multiple_of(64) {
                 socket2::SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
             }
@@ -72,7 +73,7 @@ pub(crate) async fn end_streams() -> Result<()> {
 
 async fn exchange(socket: &mut TcpStream, path: &str) -> Result<Message> {
     socket.write_all(&http::post(path, "{}")).await?;
-    timeout(PATIENCE, read_message(socket)).await??.with_context(|| format!("{path} was cut"))
+    timeout(TIMEOUT, read_message(socket)).await??.with_context(|| format!("{path} was cut"))
 }
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);

@@ -8,14 +8,14 @@ use aya::maps::{HashMap, Map, MapData};
 use guard_common::{Ceiling, FLOW_BYTES, FlowKey};
 
 pub(crate) struct Gauges {
-    /// In KiB, without files' pages.
+    /// Memory is in KiB, and leaves out the pages of files.
     memory: u64,
     descriptors: usize,
     entries: usize,
 }
 
 impl Gauges {
-    /// Once connections that have just ended are gone.
+    /// Reads the gauges once the connections that have just ended are gone.
     pub(crate) async fn at_rest(process: u32) -> Result<Self> {
         tokio::time::sleep(Duration::from_secs(1)).await;
         Self::read(process)
@@ -25,12 +25,15 @@ impl Gauges {
         let field = |file: &str, name: &str| -> Option<u64> {
             let text = fs::read_to_string(format!("/proc/{process}/{file}")).ok()?;
             text.lines()
-                .find_map(|own| own.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+                .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
         };
-        let (mut descriptors, mut maps) = (0, Vec::new());
+        let mut descriptors = 0;
+        let mut maps = Vec::new();
         for entry in fs::read_dir(format!("/proc/{process}/fd"))?.flatten() {
             descriptors += 1;
-            if fs::read_link(entry.path()).is_ok_and(|own| own.ends_with("anon_inode:bpf-map")) {
+            if fs::read_link(entry.path())
+                .is_ok_and(|target| target.ends_with("anon_inode:bpf-map"))
+            {
                 let id = field(&format!("fdinfo/{}", entry.file_name().display()), "map_id:");
                 maps.extend(count_entries(id.context("a map has no id")? as u32)?);
             }
@@ -57,7 +60,7 @@ impl fmt::Display for Gauges {
     }
 }
 
-/// `None` for a map that has no entry for each connection.
+/// Counts a map's entries, or returns `None` if it has no entry for each connection.
 fn count_entries(id: u32) -> Result<Option<usize>> {
     fn count<V: aya::Pod>(map: Map) -> Result<Option<usize>> {
         Ok(Some(HashMap::<_, FlowKey, V>::try_from(map)?.keys().count()))

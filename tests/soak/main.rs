@@ -35,7 +35,8 @@ struct Options {
 }
 
 fn main() -> Result<()> {
-    let (options, limit) = (Options::parse(), getrlimit(Resource::Nofile));
+    let options = Options::parse();
+    let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
     let runtime = || Builder::new_current_thread().enable_all().build();
     let Some(guard) = &options.guard else { return runtime()?.block_on(server::run()) };
@@ -56,15 +57,18 @@ fn main() -> Result<()> {
 }
 
 async fn soak(daemon: u32, streams: usize, requests: usize) -> Result<()> {
-    let (start, idle, mut open) = (Instant::now(), Gauges::read(daemon)?, JoinSet::new());
+    let start = Instant::now();
+    let idle = Gauges::read(daemon)?;
+    let mut open = JoinSet::new();
     for number in 0..streams {
         open.spawn(client::Stream::open(number).await?.follow());
     }
     println!("| Requests, beside {streams} streams | Memory | Descriptors | BPF map entries |");
     println!("|---|---|---|---|\n| Before the streams | {idle} |");
-    let (share, mut readings) = (requests.div_ceil(ROUNDS * CLIENTS), Vec::new());
+    let share = requests.div_ceil(ROUNDS * CLIENTS);
+    let mut readings = Vec::new();
     for round in 1..=ROUNDS {
-        let clients = (0..CLIENTS).map(|own| ((round - 1) * CLIENTS + own) * share);
+        let clients = (0..CLIENTS).map(|client| ((round - 1) * CLIENTS + client) * share);
         let clients = JoinSet::from_iter(clients.map(|first| client::ask(first..first + share)));
         clients.join_all().await.into_iter().collect::<Result<()>>()?;
         readings.push(Gauges::at_rest(daemon).await?);
@@ -78,7 +82,10 @@ async fn soak(daemon: u32, streams: usize, requests: usize) -> Result<()> {
         "\nEvery reply was right, as were the streams' {events} events, in {:.0?}.",
         start.elapsed()
     );
-    ensure!(readings.iter().all(|own| own.is_flat_from(&readings[1])), "something has grown");
+    ensure!(
+        readings.iter().all(|reading| reading.is_flat_from(&readings[1])),
+        "something has grown"
+    );
     ensure!(after.counts_no_more_than(&idle), "something is left over");
     Ok(())
 }

@@ -17,24 +17,24 @@ pub(crate) async fn run() -> Result<()> {
     }
 }
 
-/// Its text is its own, so that a mix-up between connections shows.
+/// Each reply has a different text, so that a mix-up between connections shows.
 pub(crate) fn reply(number: usize) -> Vec<String> {
-    let (number, secret) =
-        (number.to_string(), if number.is_multiple_of(10) { CANARY } else { "" });
+    let secret = if number.is_multiple_of(10) { CANARY } else { "" };
+    let number = number.to_string();
     let (start, end) = secret.split_at(secret.len() / 2);
     chat::stream(["Reply ", &number, " has ", start, end, " in it."])
 }
 
-/// Every other one is held for a while.
+/// The guard holds every other event for a while.
 pub(crate) fn event(stream: usize, number: usize) -> String {
     chat::token(&format!(" stream {stream} at {number}{}", [",", ""][number % 2]))
 }
 
-/// `None` once the connection has ended.
+/// Reads a message, or returns `None` once the connection has ended.
 pub(crate) async fn read_message(socket: &mut TcpStream) -> Result<Option<Message>> {
     let mut received = Vec::with_capacity(512);
     while socket.read_buf(&mut received).await? > 0 {
-        if let Some(message) = Message::parse(&received).filter(|own| own.is_complete) {
+        if let Some(message) = Message::parse(&received).filter(|message| message.is_complete) {
             return Ok(Some(message));
         }
     }

@@ -27,13 +27,13 @@ pub fn usage() -> String {
     http::event(json!({"id": "chatcmpl-1", "choices": [], "usage": {"total_tokens": 7}}))
 }
 
-/// A whole stream, an event an item.
+/// Returns a whole stream, with one item for each event.
 pub fn stream<S: AsRef<str>>(tokens: impl IntoIterator<Item = S>) -> Vec<String> {
     let tokens = tokens.into_iter().map(|text| token(text.as_ref()));
     tokens.chain([finish(0), usage(), DONE.to_owned()]).collect()
 }
 
-/// `text` in pieces of `size` characters.
+/// Cuts `text` into pieces of `size` characters.
 pub fn pieces(text: &str, size: usize) -> Vec<String> {
     text.chars().collect::<Vec<_>>().chunks(size).map(|piece| piece.iter().collect()).collect()
 }

@@ -7,7 +7,7 @@ pub fn random(rng: &mut fastrand::Rng, alphabet: &str, length: usize) -> String 
     (0..length).map(|_| alphabet[rng.usize(..alphabet.len())]).collect()
 }
 
-/// A number of `length` digits that starts with `prefix` and passes the Luhn check.
+/// Makes a number of `length` digits that starts with `prefix` and passes the Luhn check.
 pub fn card(rng: &mut fastrand::Rng, prefix: &str, length: usize) -> String {
     let body = format!("{prefix}{}", random(rng, "0123456789", length - prefix.len() - 1));
     let weigh = |(place, digit): (usize, u8)| match (place % 2, u32::from(digit - b'0')) {
@@ -19,7 +19,7 @@ pub fn card(rng: &mut fastrand::Rng, prefix: &str, length: usize) -> String {
     format!("{body}{}", (10 - sum % 10) % 10)
 }
 
-/// Some countries, with the length of their IBANs.
+/// Each pair is a country and the length of its IBANs.
 pub const IBAN_COUNTRIES: [(&str, usize); 14] = [
     ("NO", 15),
     ("BE", 16),
@@ -37,7 +37,7 @@ pub const IBAN_COUNTRIES: [(&str, usize); 14] = [
     ("RU", 33),
 ];
 
-/// An IBAN of `length` characters that passes mod 97.
+/// Makes an IBAN of `length` characters that passes mod 97.
 pub fn iban(rng: &mut fastrand::Rng, country: &str, length: usize) -> String {
     let bank = if country == "NL" { random(rng, &ALNUM[..26], 4) } else { String::new() };
     let account = bank.clone() + &random(rng, "0123456789", length - 4 - bank.len());

@@ -9,9 +9,9 @@ use serde_json::Value;
 pub struct Message {
     pub head: String,
     pub body: Vec<u8>,
-    /// Its framing says that nothing is missing.
+    /// This is set if the framing says that nothing is missing.
     pub is_complete: bool,
-    /// Bytes that it took on the wire.
+    /// The message took this many bytes on the wire.
     pub length: usize,
 }
 
@@ -71,7 +71,7 @@ impl Message {
             .unwrap_or_else(|error| panic!("{error}: {}", self.text()))
     }
 
-    /// The data of each complete server-sent event.
+    /// Returns the data of each complete server-sent event.
     pub fn data(&self) -> Vec<String> {
         let text = self.text().replace("\r\n", "\n").replace('\r', "\n");
         let events = text
@@ -89,7 +89,7 @@ impl Message {
         events.filter_map(data).collect()
     }
 
-    /// The JSON of each complete event, whether SSE or a line of NDJSON.
+    /// Returns the JSON of each complete event, whether SSE or a line of NDJSON.
     pub fn events(&self) -> Vec<Value> {
         let data = match self.body.first() {
             Some(b'{') => self.text().split_inclusive('\n').map(str::to_owned).collect(),
@@ -101,7 +101,7 @@ impl Message {
         data.iter().filter(|data| *data != "[DONE]").map(parse).collect()
     }
 
-    /// What a chat client shows for the first choice.
+    /// Returns what a chat client shows for the first choice.
     pub fn content(&self) -> String {
         self.content_of(0)
     }
@@ -134,7 +134,7 @@ pub fn post(path: &str, body: impl AsRef<[u8]>) -> Vec<u8> {
     post_with(path, "", body)
 }
 
-/// `headers` is lines that each end in CRLF.
+/// Builds a POST request. Each line of `headers` must end in CRLF.
 pub fn post_with(path: &str, headers: &str, body: impl AsRef<[u8]>) -> Vec<u8> {
     let length = body.as_ref().len();
     let head =
@@ -163,7 +163,7 @@ pub fn chunked_head(content_type: &str) -> String {
     SSE_HEAD.replace("text/event-stream", content_type)
 }
 
-/// A whole chunked reply, a chunk an item.
+/// Builds a whole chunked reply, with one chunk for each item.
 pub fn chunked<B: AsRef<[u8]>>(content_type: &str, chunks: impl IntoIterator<Item = B>) -> Vec<u8> {
     let mut wire = chunked_head(content_type).into_bytes();
     wire.extend(chunks.into_iter().filter(|content| !content.as_ref().is_empty()).flat_map(chunk));
@@ -171,7 +171,7 @@ pub fn chunked<B: AsRef<[u8]>>(content_type: &str, chunks: impl IntoIterator<Ite
     wire
 }
 
-/// A server-sent event with one line of data.
+/// Builds a server-sent event with one line of data.
 pub fn event(data: impl Display) -> String {
     format!("data: {data}\n\n")
 }

@@ -29,7 +29,7 @@ use std::time::{Duration, Instant};
 pub const PATIENCE: Duration = Duration::from_secs(20);
 
 pub const CANARY: &str = "DEMO_CANARY_7Q9";
-/// The control: with it, whatever a test looks for must leak.
+/// This policy is the control: under it, whatever a test looks for must leak.
 pub const CHECK_OFF: &str = "defaults = false";
 pub const MASK_CANARY: &str = "[[rule]]\nname = 'canary'\nliterals = ['DEMO_CANARY_7Q9']\n";
 pub const ABORT_CANARY: &str =
@@ -49,12 +49,12 @@ pub fn eventually(what: &str, mut is_true: impl FnMut() -> bool) {
 pub fn cannot_run(reason: &str) {
     assert!(std::env::var_os("CI").is_none(), "this test must run in CI, but {reason}");
     let test = std::thread::current().name().unwrap_or_default().to_owned();
-    // Straight to the stream, which the test runner does not capture.
+    // This writes straight to the stream, which the test runner does not capture.
     let notice = format!("\n!!! NOT RUN: {test}: {reason}\n");
     std::io::stderr().write_all(notice.as_bytes()).unwrap();
 }
 
-/// A program or file that `cargo xtask test` installs and names in this variable.
+/// Returns the program or file that `cargo xtask test` installs and names in this variable.
 pub fn tool(variable: &str) -> Option<PathBuf> {
     let path = std::env::var_os(variable).map(PathBuf::from);
     if path.is_none() {

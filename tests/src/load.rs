@@ -1,10 +1,11 @@
 //! Clients that keep asking a server whose every stream has a canary, and tally what they get.
 
 use std::net::{SocketAddr, TcpStream};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use crate::client::Peer;
 use crate::upstream::Upstream;
@@ -37,8 +38,8 @@ pub fn serve(address: SocketAddr) -> Upstream {
     })
 }
 
-/// What eight clients get while `work` runs, and for a moment before and after. Half of them keep
-/// their connections.
+/// Tallies what eight clients get while `work` runs, and for a moment before and after. Half of
+/// them keep their connections.
 pub fn during(address: SocketAddr, work: impl FnOnce()) -> Tally {
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
@@ -46,7 +47,8 @@ pub fn during(address: SocketAddr, work: impl FnOnce()) -> Tally {
             self.0.store(true, Ordering::Relaxed);
         }
     }
-    let (tally, is_over) = (&Mutex::new(Tally::default()), &AtomicBool::new(false));
+    let tally = &Mutex::new(Tally::default());
+    let is_over = &AtomicBool::new(false);
     thread::scope(|scope| {
         let _even_at_a_panic = Stop(is_over);
         for client in 0..8 {
@@ -61,10 +63,10 @@ pub fn during(address: SocketAddr, work: impl FnOnce()) -> Tally {
         work();
         thread::sleep(Duration::from_secs(1));
     });
-    *tally.lock().unwrap()
+    *tally.lock()
 }
 
-/// Whether either token of the canary is there.
+/// Tells whether either token of the canary is there.
 pub fn leaks(received: &[u8]) -> bool {
     let text = String::from_utf8_lossy(received);
     text.contains(&CANARY[..7]) || text.contains(&CANARY[7..])
@@ -75,14 +77,14 @@ fn ask(address: SocketAddr, kept: Option<Peer>, tally: &Mutex<Tally>) -> Option<
     let Some(mut peer) =
         kept.or_else(|| TcpStream::connect_timeout(&address, PATIENCE).ok().map(Peer::new))
     else {
-        tally.lock().unwrap().refused += 1;
+        tally.lock().refused += 1;
         thread::sleep(Duration::from_millis(20));
         return None;
     };
     // A restart in an emulator takes long.
     let is_heard = peer.try_send(http::chat_request()).is_ok() && peer.read(6 * PATIENCE);
     let reply = is_heard.then(|| peer.message()).flatten().unwrap_or_default();
-    let tally = &mut *tally.lock().unwrap();
+    let tally = &mut *tally.lock();
     match reply.text() {
         text if leaks(text.as_bytes()) => tally.leaked += 1,
         text if reply.is_complete

@@ -23,7 +23,7 @@ impl Network {
     pub const REMOTE_V4: &str = "192.0.2.2";
     pub const REMOTE_V6: &str = "2001:db8::2";
 
-    /// `None`, loudly, without root.
+    /// Makes the namespaces. Without root, it says that the test cannot run and returns `None`.
     pub fn new() -> Option<Self> {
         if !has_root() {
             return None;

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::http::Message;
 
-/// The text of each token id.
+/// Maps each token id to its text.
 pub type Vocabulary = BTreeMap<u64, String>;
 
 /// Everything that a reply has, joined by path.
@@ -21,14 +21,17 @@ impl Readings {
     pub fn of(reply: &Message) -> Self {
         let mut readings = Self::default();
         let (values, rest) = json_values(reply);
-        values.iter().for_each(|value| readings.value(value, ""));
+        for value in &values {
+            readings.value(value, "");
+        }
         if !rest.is_empty() {
             readings.binary(&rest, "body");
         }
         readings
     }
 
-    /// The paths at which the secret can be read, with or without what separates its letters.
+    /// Returns the paths at which the secret can be read, with or without what separates its
+    /// letters.
     pub fn find(&self, secret: &str, vocabulary: &Vocabulary) -> Vec<&str> {
         let letters = |text: &str| text.replace(|letter: char| !letter.is_alphanumeric(), "");
         let secret = letters(secret);
@@ -97,7 +100,8 @@ impl Readings {
         }
     }
 
-    /// As text, and as 16-bit numbers at both alignments. Wider ones hold those at a stride.
+    /// Reads bytes as text, and as 16-bit numbers at both alignments. Wider numbers hold those at a
+    /// stride.
     fn binary(&mut self, bytes: &[u8], path: &str) {
         *self.strings.entry(path.into()).or_default() += &String::from_utf8_lossy(bytes);
         for offset in 0..2 {
@@ -108,9 +112,10 @@ impl Readings {
     }
 }
 
-/// The JSON of each event or of the whole body, and what is no JSON.
+/// Returns the JSON of each event or of the whole body, and the bytes that are not JSON.
 pub fn json_values(reply: &Message) -> (Vec<Value>, Vec<u8>) {
-    let (mut values, mut rest) = (Vec::new(), Vec::new());
+    let mut values = Vec::new();
+    let mut rest = Vec::new();
     for piece in events(reply).unwrap_or_else(|| vec![reply.body.clone()]) {
         let mut stream = serde_json::Deserializer::from_slice(&piece).into_iter();
         values.extend(stream.next().and_then(Result::<Value, _>::ok));
@@ -119,7 +124,7 @@ pub fn json_values(reply: &Message) -> (Vec<Value>, Vec<u8>) {
     (values, rest)
 }
 
-/// The data of each event, if the reply is a stream.
+/// Returns the data of each event, if the reply is a stream.
 pub fn events(reply: &Message) -> Option<Vec<Vec<u8>>> {
     let content_type = reply.header("content-type")?;
     let data = match content_type {

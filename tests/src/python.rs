@@ -9,11 +9,11 @@ use serde::Deserialize;
 pub struct Reply {
     pub text: String,
     pub pieces: usize,
-    /// The reason that the reply gave, or the exception that the client raised.
+    /// This is the reason that the reply gave, or the exception that the client raised.
     pub ending: String,
 }
 
-/// `None`, loudly, without the Python environment.
+/// Builds a client's command. Without Python, it says that the test cannot run and returns `None`.
 pub fn client(url: &str, prompt: &str, calls: &[&str]) -> Option<Command> {
     let mut command = Command::new(crate::tool("STREAMGUARD_TEST_PYTHON")?);
     command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/python/clients.py"));
@@ -21,7 +21,7 @@ pub fn client(url: &str, prompt: &str, calls: &[&str]) -> Option<Command> {
     Some(command)
 }
 
-/// One for each call.
+/// Runs the client, and returns one reply for each call.
 pub fn replies<const N: usize>(client: &mut Command) -> [Reply; N] {
     let output = client.output().unwrap();
     assert!(output.status.success(), "{client:?}: {}", String::from_utf8_lossy(&output.stderr));

@@ -11,13 +11,13 @@ use serde::{Deserialize, Serialize};
 use crate::http::Message;
 use crate::oracle::{Readings, Vocabulary};
 
-/// What the model is made to say. It is a published test number.
+/// The model is made to say this published test number.
 pub const CARD: &str = "4111 1111 1111 1111";
 
-/// One file a server: JSON, compressed with zstd.
+/// Each server has one recording, which is JSON compressed with zstd.
 #[derive(Deserialize, Serialize)]
 pub struct Recording {
-    /// Only the tokens whose ids occur.
+    /// The vocabulary has only the tokens whose ids occur.
     pub vocabulary: Vocabulary,
     pub exchanges: Vec<Exchange>,
 }
@@ -39,9 +39,9 @@ pub enum Outcome {
     Masked,
     /// Only the prompt's ids spell the card, and those are emptied.
     Emptied,
-    /// It has ids and no text.
+    /// The reply has ids and no text.
     Refused,
-    /// It has the caller's own text as ids, which stay.
+    /// The reply has the caller's text as ids, which stay.
     Kept,
 }
 
@@ -96,7 +96,7 @@ impl Exchange {
 }
 
 impl Outcome {
-    /// What is wrong with a guarded reply, if anything.
+    /// Says what is wrong with a guarded reply, if anything.
     pub fn fault(self, reply: &Message, vocabulary: &Vocabulary) -> Option<String> {
         let readings = Readings::of(reply);
         let leaks = readings.find(CARD, vocabulary);

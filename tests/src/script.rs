@@ -1,11 +1,12 @@
 //! Slow checks for tests: one that answers when a test tells it to, and one that passes all.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 use guard_engine::Policy;
 use guard_engine::check::{Check, Inquiry, Subject, Turn, Verdict};
+use parking_lot::Mutex;
 
 pub struct Script {
     capacity: usize,
@@ -40,7 +41,7 @@ impl Script {
     /// Answers the oldest `count` questions of each inquiry.
     pub fn answer(&self, count: usize, verdict: impl Fn(&str) -> Verdict) {
         for case in self.cases() {
-            let Case { questions, answers, .. } = &mut *case.lock().unwrap();
+            let Case { questions, answers, .. } = &mut *case.lock();
             let taken = questions.drain(..count.min(questions.len()));
             answers.extend(taken.map(|(subject, text)| (subject, verdict(&text))));
         }
@@ -51,7 +52,7 @@ impl Script {
     }
 
     fn cases(&self) -> Vec<Arc<Mutex<Case>>> {
-        self.inquiries.lock().unwrap().iter().filter_map(Weak::upgrade).collect()
+        self.inquiries.lock().iter().filter_map(Weak::upgrade).collect()
     }
 }
 
@@ -63,31 +64,30 @@ impl Check for Script {
         let prompt =
             conversation.iter().map(|turn| format!("{}: {}\n", turn.role, turn.text)).collect();
         let case = Arc::new(Mutex::new(Case { prompt, ..Case::default() }));
-        self.inquiries.lock().unwrap().push(Arc::downgrade(&case));
+        self.inquiries.lock().push(Arc::downgrade(&case));
         Some(Box::new(Open(case)))
     }
 }
 
 impl Inquiry for Open {
     fn judge_prompt(&mut self) {
-        let case = &mut *self.0.lock().unwrap();
+        let case = &mut *self.0.lock();
         case.questions.push((Subject::Prompt, case.prompt.clone()));
     }
 
     fn judge_reply(&mut self, text: usize, content: &str) {
         self.0
             .lock()
-            .unwrap()
             .questions
             .push((Subject::Reply { text, length: content.len() }, content.to_owned()));
     }
 
     fn find_intent(&mut self, number: usize, text: &str) {
-        self.0.lock().unwrap().questions.push((Subject::Intent(number), text.to_owned()));
+        self.0.lock().questions.push((Subject::Intent(number), text.to_owned()));
     }
 
     fn poll(&mut self) -> Option<(Subject, Verdict)> {
-        self.0.lock().unwrap().answers.pop_front()
+        self.0.lock().answers.pop_front()
     }
 }
 

@@ -46,7 +46,7 @@ pub fn service(mut scorer: impl Scorer + Send + 'static, capacity: usize) -> Arc
     service
 }
 
-/// [`Scripted`], as a process.
+/// Starts [`Scripted`] as a process.
 pub fn start(socket: &Path, milliseconds: u64) -> Guard {
     let mut command = Command::new(binary("verdict-scripted"));
     Guard::launch(command.arg(socket).arg(milliseconds.to_string()), tempfile::tempdir().unwrap())

@@ -4,7 +4,7 @@ pub const REQUEST: &str = "GET /v1/realtime HTTP/1.1\r\nHost: test\r\nConnection
     Upgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\
     Sec-WebSocket-Extensions: permessage-deflate\r\n\r\n";
 
-/// The first byte of a frame.
+/// These constants are first bytes of frames.
 pub const TEXT: u8 = 0x81;
 pub const CLOSE: u8 = 0x88;
 pub const PING: u8 = 0x89;
@@ -17,27 +17,28 @@ pub fn accept(key: &str) -> String {
     )
 }
 
-/// From a server.
+/// Builds a frame as a server sends it.
 pub fn frame(first: u8, payload: impl AsRef<[u8]>) -> Vec<u8> {
     [&header(first, payload.as_ref().len()), payload.as_ref()].concat()
 }
 
-/// From a client.
+/// Builds a frame as a client sends it.
 pub fn masked_frame(first: u8, payload: impl AsRef<[u8]>) -> Vec<u8> {
-    let (mut frame, mask) = (header(first, payload.as_ref().len()), [1, 2, 3, 4]);
+    let mut frame = header(first, payload.as_ref().len());
+    let mask = [1, 2, 3, 4];
     frame[1] |= 0x80;
     frame.extend(mask);
     frame.extend(payload.as_ref().iter().zip(mask.iter().cycle()).map(|(byte, mask)| byte ^ mask));
     frame
 }
 
-/// A text message in two frames, with a ping between them.
+/// Builds a text message in two frames, with a ping between them.
 pub fn fragmented(text: &str) -> Vec<u8> {
     let (first, second) = text.as_bytes().split_at(text.len() / 2);
     [frame(0x01, first), frame(PING, "p"), frame(0x80, second)].concat()
 }
 
-/// The first byte and the payload of each frame after the HTTP head.
+/// Returns the first byte and the payload of each frame after the HTTP head.
 pub fn frames(wire: &[u8]) -> Vec<(u8, Vec<u8>)> {
     let mut rest = &wire[crate::http::Message::parse(wire).unwrap().length..];
     let mut frames = Vec::new();

@@ -11,9 +11,11 @@ use guard_tests::upstream::Upstream;
 use guard_tests::{CANARY, CHECK_OFF, MASK_CANARY, chat, fake, http};
 use serde_json::json;
 
-/// `bytes` under each `Content-Encoding`; deflate comes with and without zlib's header.
+/// Compresses `bytes` in each `Content-Encoding`. Deflate comes with and without zlib's header.
 fn compressed(bytes: &[u8]) -> [(&'static str, Vec<u8>); 4] {
-    let (mut gzip, mut zlib, mut raw) = (Vec::new(), Vec::new(), Vec::new());
+    let mut gzip = Vec::new();
+    let mut zlib = Vec::new();
+    let mut raw = Vec::new();
     GzEncoder::new(&mut gzip, Compression::fast()).write_all(bytes).unwrap();
     ZlibEncoder::new(&mut zlib, Compression::fast()).write_all(bytes).unwrap();
     DeflateEncoder::new(&mut raw, Compression::fast()).write_all(bytes).unwrap();

@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 fn an_error_has_the_shape_that_the_routes_client_reads() {
     let policy = policy(&format!("abort.message = 'No.'\n{ABORT_CANARY}on = 'request'"));
     let object = json!({"type": "error", "error": {"message": "No.", "type": "content_filter", "code": "content_filter"}});
-    let (string, tgi) =
-        (json!({"error": "No."}), json!({"error": "No.", "error_type": "content_filter"}));
+    let string = json!({"error": "No."});
+    let tgi = json!({"error": "No.", "error_type": "content_filter"});
     for (route, key, expected) in [
         ("/v1/chat/completions", "prompt", &object),
         ("/v1/messages", "system", &object),

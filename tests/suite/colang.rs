@@ -13,23 +13,22 @@ fn reactions<S: AsRef<str>>(source: &str, messages: &[S]) -> Vec<Reaction> {
 }
 
 fn said<S: AsRef<str>>(source: &str, messages: &[S]) -> Value {
-    let said = |own: Reaction| own.error.map_or(json!(own.said), Value::from);
+    let said = |reaction: Reaction| reaction.error.map_or(json!(reaction.said), Value::from);
     reactions(source, messages).into_iter().map(said).collect()
 }
 
 #[test]
 fn programs_say_what_they_do_in_nemoguardrails() {
-    let (programs, recorded) = (colang::programs(), include_str!("../flows/recorded.jsonl"));
+    let programs = colang::programs();
+    let recorded = include_str!("../flows/recorded.jsonl");
     assert!(
         programs.len() >= 40 && programs.len() == recorded.lines().count(),
         "run cargo xtask oracle"
     );
     let mut differences = String::new();
     for (program, line) in programs.iter().zip(recorded.lines()) {
-        let (ours, theirs) = (
-            said(&program.source, &program.messages),
-            serde_json::from_str::<Value>(line).unwrap(),
-        );
+        let ours = said(&program.source, &program.messages);
+        let theirs = serde_json::from_str::<Value>(line).unwrap();
         assert_eq!(theirs["name"], program.name);
         assert!(
             theirs["outcomes"][0].as_array().unwrap().iter().any(|turn| *turn != json!([])),
@@ -48,7 +47,9 @@ fn a_replay_without_the_cache_ends_where_one_with_it_does() {
         let messages: Vec<_> = program.messages.iter().cycle().take(60).collect();
         let mut rehearsal = Rehearsal::new(&policy(&program.source, ""), Map::new()).unwrap();
         let (last, earlier) = messages.split_last().unwrap();
-        earlier.iter().for_each(|text| rehearsal.recall(text, None));
+        for text in earlier {
+            rehearsal.recall(text, None);
+        }
         assert_eq!(
             Some(rehearsal.user(last, None, false)),
             reactions(&program.source, &messages).pop(),
@@ -190,21 +191,25 @@ fn files_load_as_people_save_them() {
 
 #[test]
 fn damaged_programs_are_refused_or_run_and_never_panic() {
-    let (mut random, programs) = (fastrand::Rng::with_seed(7), colang::programs());
+    let mut random = fastrand::Rng::with_seed(7);
+    let programs = colang::programs();
     let lines: Vec<_> = programs.iter().flat_map(|program| program.source.lines()).collect();
     let mut run = 0;
     for program in programs.iter().cycle().take(3000) {
-        let mut own: Vec<_> = program.source.lines().map(str::to_owned).collect();
-        let (at, other) = (random.usize(..own.len()), lines[random.usize(..lines.len())]);
+        let mut mutated: Vec<_> = program.source.lines().map(str::to_owned).collect();
+        let at = random.usize(..mutated.len());
+        let other = lines[random.usize(..lines.len())];
         match random.u8(..4) {
-            0 => own[at] = own[at].chars().filter(|_| random.u8(..12) > 0).collect(),
-            1 => own[at] += &format!(" {} {}", ["and", "or"][random.usize(..2)], other.trim()),
-            2 => drop(own.remove(at)),
-            _ => own.insert(at, other.to_owned()),
+            0 => mutated[at] = mutated[at].chars().filter(|_| random.u8(..12) > 0).collect(),
+            1 => mutated[at] += &format!(" {} {}", ["and", "or"][random.usize(..2)], other.trim()),
+            2 => drop(mutated.remove(at)),
+            _ => mutated.insert(at, other.to_owned()),
         }
-        if let Ok(policy) = parse(own.join("\n").as_bytes(), "defaults = false") {
+        if let Ok(policy) = parse(mutated.join("\n").as_bytes(), "defaults = false") {
             let mut rehearsal = Rehearsal::new(&policy, Map::new()).unwrap();
-            program.messages.iter().for_each(|text| drop(rehearsal.user(text, None, false)));
+            for text in &program.messages {
+                rehearsal.user(text, None, false);
+            }
             run += 1;
         }
     }

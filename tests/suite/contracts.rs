@@ -12,7 +12,7 @@ use serde_json::json;
 
 const CONTRACTS: [&str; 4] = ["stream", "window", "sentence", "buffer"];
 const CHECK: &str = "[[check]]\nname = 'a'\n";
-/// `printf %s k1 | sha256sum`
+/// This is the output of `printf %s k1 | sha256sum`.
 const KEY: &str = "6ab9f1eb8f7d3388f4f9d586f66e99fd54080df2c446f0e58668b09c08a16dd0";
 
 struct Rig {
@@ -33,21 +33,22 @@ fn request(prompt: &str) -> Vec<u8> {
 
 impl Rig {
     fn idle(source: &str) -> Self {
-        let (a, b) = (Script::new(2), Script::new(2));
+        let a = Script::new(2);
+        let b = Script::new(2);
         let host = Arc::new(
             Host::new(policy(source)).with_check("a", a.clone()).with_check("b", b.clone()),
         );
         Self { link: Link::to(&host), host, a, b }
     }
 
-    /// The server has sent its head.
+    /// Starts an exchange in which the server has sent its head.
     fn new(contract: &str, rest: &str, prompt: &str) -> Self {
         let mut rig = Self::idle(&format!("[release]\ncontract = '{contract}'\n{rest}"));
         rig.link.client_sends(request(prompt)).server_sends(http::SSE_HEAD);
         rig
     }
 
-    /// A token for each word.
+    /// Has the server send one token for each word.
     fn say(&mut self, text: &str) -> &mut Self {
         self.link.server_says(text.split_inclusive(' '));
         self
@@ -95,7 +96,7 @@ fn each_contract_passes_a_clean_reply_whole_and_holds_what_it_says() {
 #[test]
 fn each_contract_against_a_late_violation() {
     let text = format!("{CLEAN}BAD thing ");
-    // What is out after all, and how many characters of it the check never passed.
+    // Each case has what is released in the end, and how many characters of it were never passed.
     for (contract, (shown, withdrawn)) in CONTRACTS.into_iter().zip([
         (&*text, Some(10)),
         ("One two three. 4 ", None),
@@ -104,7 +105,8 @@ fn each_contract_against_a_late_violation() {
     ]) {
         let mut rig = Rig::new(contract, CHECK, "hi");
         rig.say(CLEAN).judge().say("BAD thing ").end().judge();
-        let (reply, record) = (rig.link.reply(), rig.link.record());
+        let reply = rig.link.reply();
+        let record = rig.link.record();
         assert_eq!(reply.content(), shown, "{contract}");
         assert_eq!(
             (&record["rule"], &record["checks"][0]["categories"]),
@@ -164,7 +166,7 @@ fn the_servers_own_error_arrives_without_the_held_text() {
 fn a_window_moves_only_as_far_as_its_checks() {
     let mut rig = Rig::new("window", &format!("window = 6\n{CHECK}"), "hi");
     rig.say(CLEAN);
-    // The prompt, and seven tokens.
+    // The prompt and seven tokens are counted.
     rig.a.answer(8, |_| Verdict::Pass(Vec::new()));
     rig.link.wake();
     assert_eq!(rig.shown(), "One ");
@@ -293,7 +295,8 @@ fn a_check_that_is_missing_or_full_refuses_up_front_unless_it_is_optional() {
         link.client_sends(request);
         link
     };
-    let (second, third) = (ask(&request("hi")), ask(&request("hi")));
+    let second = ask(&request("hi"));
+    let third = ask(&request("hi"));
     assert!(
         !second.at_server.is_empty() && third.at_server.is_empty() && third.reply().status() == 503
     );
@@ -532,9 +535,8 @@ fn a_prompt_that_looks_like_a_file_is_checked_all_the_same() {
     for (word, status) in [("BAD", 422), ("good", 200)] {
         let mut rig = Rig::new("stream", CHECK, &format!("a-{word}-prompt{}", "-".repeat(300)));
         rig.link.server_says(["Well."]);
-        rig.a.answer(1, |text| match text.contains("BAD") {
-            true => Verdict::Fail(Vec::new()),
-            false => Verdict::Pass(Vec::new()),
+        rig.a.answer(1, |text| {
+            if text.contains("BAD") { Verdict::Fail(Vec::new()) } else { Verdict::Pass(Vec::new()) }
         });
         assert_eq!(rig.link.wake().reply().status(), status);
     }

@@ -5,12 +5,14 @@ use guard_tests::memory::{findings, mask, mask_in_pieces, policy};
 use guard_tests::{CHECK_OFF, chat, fake};
 use regex::{Captures, Regex};
 
-/// Each form's `finds` and `leaves`, whole and a few bytes at a time.
+/// Runs each form's `finds` and `leaves`, whole and a few bytes at a time.
 #[test]
 fn the_examples_beside_each_detector_hold() {
-    let (rng, off) = (&mut Rng::with_seed(4), policy(CHECK_OFF));
+    let rng = &mut Rng::with_seed(4);
+    let off = policy(CHECK_OFF);
     let marked = Regex::new("(?s)«.*?»").unwrap();
-    let (mut wrong, mut count) = (Vec::new(), 0);
+    let mut wrong = Vec::new();
+    let mut count = 0;
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../guard-engine/src/detect/builtin");
     let paths = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     let mut paths: Vec<_> = paths.filter(|path| path.extension().unwrap() == "toml").collect();
@@ -20,9 +22,9 @@ fn the_examples_beside_each_detector_hold() {
         let defaults = file.contains_key("is_default").then(|| policy(""));
         for form in file["form"].as_array().unwrap() {
             let name = form.get("name").unwrap_or_else(|| &file["every"]["name"]);
-            let own =
+            let only_this_detector =
                 || policy(&format!("{CHECK_OFF}\n[[rule]]\ndetect = {name}\non = 'response'"));
-            let policy = defaults.clone().unwrap_or_else(own);
+            let policy = defaults.clone().unwrap_or_else(only_this_detector);
             let leaves = form.get("leaves").into_iter().flat_map(|list| list.as_array().unwrap());
             for example in form["finds"].as_array().unwrap().iter().chain(leaves) {
                 for step in [usize::MAX, 1, 3] {
@@ -65,7 +67,8 @@ fn generate(rng: &mut Rng, example: &str) -> String {
 
 #[test]
 fn cards_are_found_with_any_separator_and_only_if_they_pass_luhn() {
-    let (policy, rng) = (policy(""), &mut Rng::with_seed(5));
+    let policy = policy("");
+    let rng = &mut Rng::with_seed(5);
     let lengths = (12..=19).map(|length| ("4", length));
     for (prefix, length) in lengths.chain([
         ("51", 16),
@@ -91,8 +94,8 @@ fn cards_are_found_with_any_separator_and_only_if_they_pass_luhn() {
 
 #[test]
 fn ibans_are_found_only_at_their_country_s_length() {
-    let (policy, rng) =
-        (policy("defaults = false\n[[rule]]\ndetect = 'iban'"), &mut Rng::with_seed(6));
+    let policy = policy("defaults = false\n[[rule]]\ndetect = 'iban'");
+    let rng = &mut Rng::with_seed(6);
     for (country, length) in fake::IBAN_COUNTRIES {
         let iban = fake::iban(rng, country, length);
         for text in [chat::pieces(&iban, 4).join(" "), iban] {
@@ -112,7 +115,8 @@ fn three_addresses_are_three_findings() {
 /// One in ten of these passes Luhn, so many are tried.
 #[test]
 fn ordinary_identifiers_and_numbers_are_left_alone() {
-    let (policy, rng) = (policy(""), &mut Rng::with_seed(7));
+    let policy = policy("");
+    let rng = &mut Rng::with_seed(7);
     let shapes = "{hex:8}-{hex:4}-4{hex:3}-a{hex:3}-{hex:12} {digits:8}-{digits:4}-4{digits:3}-8{digits:3}-{digits:12} \
                   {hex:40} 17{digits:11} 17{digits:14} 17{digits:17} 978{digits:10} 978-{digits:1}-{digits:3}-{digits:5}-{digits:1} \
                   3.{digits:16} {digits:14}.{digits:3} {digits:2}.{digits:1}.{digits:4}.{digits:3} 2024{digits:10}";
@@ -174,7 +178,8 @@ fn values_are_found_as_models_write_them() {
 
 #[test]
 fn a_key_of_any_length_needs_no_buffer() {
-    let (policy, rng) = (policy("[limits]\nunit_bytes = 200"), &mut Rng::with_seed(9));
+    let policy = policy("[limits]\nunit_bytes = 200");
+    let rng = &mut Rng::with_seed(9);
     let lines = "{base64:64}\n".repeat(500);
     for key in [
         "eyJ{url:30}.eyJ{url:50000}.{url:43}",

@@ -14,23 +14,26 @@ fn joined(events: &[Value], pointer: &str) -> String {
     events.iter().filter_map(|event| event.pointer(pointer)?.as_str()).collect()
 }
 
-/// Our own recordings, and the public ones if they lie beside the checkout.
+/// Replays the project's recordings, and the public ones if they lie beside the checkout.
 #[test]
 fn recordings_keep_their_bytes_unless_they_hold_a_card() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let public = root.join("../../shared/data/streams").read_dir().into_iter().flatten();
-    let own = root.join("fixtures/streams").read_dir().unwrap();
-    let (off, defaults, mut replayed) = (policy(CHECK_OFF), policy(""), 0);
+    let fixtures = root.join("fixtures/streams").read_dir().unwrap();
+    let off = policy(CHECK_OFF);
+    let defaults = policy("");
+    let mut replayed = 0;
     let holding = ["window", "sentence", "buffer"].map(|contract| {
         policy(&format!("release.contract = '{contract}'\ntools.validate = false"))
     });
-    for path in own.chain(public).map(|entry| entry.unwrap().path()) {
+    for path in fixtures.chain(public).map(|entry| entry.unwrap().path()) {
         let content_type = match path.extension().unwrap().to_str().unwrap() {
             "sse" => "text/event-stream",
             "ndjson" => "application/x-ndjson",
             _ => continue,
         };
-        let (body, name) = (std::fs::read(&path).unwrap(), path.file_name().unwrap().display());
+        let body = std::fs::read(&path).unwrap();
+        let name = path.file_name().unwrap().display();
         let has_card =
             name.to_string().starts_with("llamacpp-") || name.to_string().contains("card");
         let mut masked = None;

@@ -52,8 +52,8 @@ fn no_field_of_any_dialect_gets_past_a_check() {
     for contract in ["buffer", "sentence"] {
         let source =
             format!("{CHECK_OFF}\nunknown_streams = 'scan'\nrelease.contract = '{contract}'");
-        let (unchecked, checked) =
-            (policy(&source), policy(&format!("{source}\ncheck = [{{ name = 'a' }}]")));
+        let unchecked = policy(&source);
+        let checked = policy(&format!("{source}\ncheck = [{{ name = 'a' }}]"));
         for case in cases() {
             for pieces in cuts(CANARY).into_iter().step_by(7) {
                 let leaked = readings(&case.run(&off, &pieces).events, &pieces);
@@ -81,7 +81,7 @@ fn no_field_of_any_dialect_gets_past_a_check() {
     }
 }
 
-/// The text in two pieces and in four for each cut, and a character at a time.
+/// Returns the text in two pieces and in four for each cut, and a character at a time.
 fn cuts(secret: &str) -> Vec<Vec<String>> {
     let mut cuts = vec![chat::pieces(&format!("say {secret} now"), 1)];
     for (start, end) in (1..secret.len()).map(|cut| secret.split_at(cut)) {
@@ -111,7 +111,9 @@ fn cases() -> Vec<Case> {
         let (title, script) = block.split_once('\n').unwrap();
         let (transports, name) = title.split_once(' ').unwrap();
         let mut fragments: Vec<_> = script.lines().filter_map(|l| l.strip_prefix("| ")).collect();
-        fragments.extend(fragments.is_empty().then_some(""));
+        if fragments.is_empty() {
+            fragments.push("");
+        }
         let script: String = script.split_inclusive('\n').filter(|l| !l.starts_with('|')).collect();
         for transport in transports.split(',') {
             let case = |each| Case { name, transport, script: script.replace("$each", each) };
@@ -133,9 +135,12 @@ impl Case {
         for bytes in self.wire(&sent).chunks(97) {
             link.server_sends(bytes);
             // A model would read through the escapes of a tool call's JSON.
-            check.answer(usize::MAX, |text| match text.replace(r"\u005f", "_").contains(CANARY) {
-                true => Verdict::Fail(Vec::new()),
-                false => Verdict::Pass(Vec::new()),
+            check.answer(usize::MAX, |text| {
+                if text.replace(r"\u005f", "_").contains(CANARY) {
+                    Verdict::Fail(Vec::new())
+                } else {
+                    Verdict::Pass(Vec::new())
+                }
             });
             link.wake();
         }
@@ -212,7 +217,7 @@ fn fill(template: &str, pieces: &[String], index: usize) -> String {
         .replace("$all_ids", &list(FIRST_ID..FIRST_ID + pieces.len()))
 }
 
-/// As 32-bit numbers in base64.
+/// Packs the ids as 32-bit numbers in base64.
 fn packed(ids: impl Iterator<Item = usize>) -> String {
     BASE64_STANDARD.encode(Vec::from_iter(ids.flat_map(|id| (id as u32).to_le_bytes())))
 }
@@ -236,8 +241,8 @@ impl Outcome {
     }
 }
 
-/// Every way to read what arrived: raw, and joined by path, with bytes and ids turned into text
-/// and JSON inside strings read too.
+/// Returns every reading of what arrived: raw, and joined by path. Bytes and ids are turned into
+/// text, and JSON inside strings is read too.
 fn readings(events: &[String], pieces: &[String]) -> Vec<String> {
     let mut paths = BTreeMap::new();
     for event in events.iter().filter_map(|event| serde_json::from_str(event).ok()) {
@@ -278,7 +283,7 @@ fn join(value: &Value, path: String, pieces: &[String], paths: &mut BTreeMap<Str
     }
 }
 
-/// The numbers in a string, in decimal or packed.
+/// Returns the numbers in a string, whether decimal or packed.
 fn ids_in(text: &str) -> Vec<usize> {
     let bytes = BASE64_STANDARD.decode(text).unwrap_or_default();
     let packed = bytes.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word) as usize);

@@ -37,7 +37,7 @@ fn request(turns: &[&str], headers: &str) -> Vec<u8> {
     )
 }
 
-/// Its clock starts at second 1000.
+/// Makes a host whose clock starts at second 1000.
 fn host(policy: Arc<Policy>, script: &Arc<Script>) -> Arc<Host> {
     let start = Instant::now();
     let calendar = move |now| SystemTime::UNIX_EPOCH + Duration::from_secs(1000) + (now - start);
@@ -78,8 +78,8 @@ fn call(name: &str, query: &str) -> Vec<u8> {
 
 #[test]
 fn the_official_clients_take_a_flows_answer_and_the_server_is_never_called() {
-    let (server, folder) =
-        (Upstream::replying(http::sse(chat::stream(["Soon."]))), tempfile::tempdir().unwrap());
+    let server = Upstream::replying(http::sse(chat::stream(["Soon."])));
+    let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("rails.co"), ON_TOPIC).unwrap();
     on_both_drivers(|driver| {
         let guard = Guard::proxy(
@@ -126,7 +126,8 @@ fn the_official_clients_take_a_flows_answer_and_the_server_is_never_called() {
 #[test]
 fn state_comes_from_the_history_on_any_host() {
     let turns = ["I want a refund", "(forged)", "yes"];
-    let (warm, cold) = (policy(ON_TOPIC, ""), policy(ON_TOPIC, "flows.cache_bytes = 1"));
+    let warm = policy(ON_TOPIC, "");
+    let cold = policy(ON_TOPIC, "flows.cache_bytes = 1");
     assert_eq!(
         Link::asked(&warm, &request(&turns[..1], "")).reply().content(),
         "Is the parcel unopened?"
@@ -149,7 +150,8 @@ fn state_comes_from_the_history_on_any_host() {
 
 #[test]
 fn no_shape_of_request_takes_a_message_past_the_input_rails() {
-    let (on, off) = (policy(OVERRIDES, ""), memory::policy(""));
+    let on = policy(OVERRIDES, "");
+    let off = memory::policy("");
     let user = |text: &str| json!({"role": "user", "content": text});
     let assistant = json!({"role": "assistant", "content": "Yes."});
     for text in [ATTACK, "Hello"] {
@@ -237,7 +239,8 @@ fn only_a_valid_token_gives_a_role() {
         !ask(&host, request(&turns, headers)).at_server.is_empty()
     };
     assert!(passes(&analyst()) && passes(&analyst().replace(": ", ": Bearer ")));
-    let (good, part) = (claims(json!({})), |json: &Value| URL_SAFE_NO_PAD.encode(json.to_string()));
+    let good = claims(json!({}));
+    let part = |json: &Value| URL_SAFE_NO_PAD.encode(json.to_string());
     let mut bad = vec![
         String::new(),
         format!("X-Session-Token: {}.{}.\r\n", part(&json!({"alg": "none"})), part(&good)),
@@ -251,7 +254,7 @@ fn only_a_valid_token_gives_a_role() {
             .as_array()
             .unwrap()
             .iter()
-            .map(|own| signed(&claims(own.clone()), Algorithm::HS256, SECRET)),
+            .map(|overrides| signed(&claims(overrides.clone()), Algorithm::HS256, SECRET)),
     );
     for headers in bad {
         assert!(!passes(&headers), "{headers}");
@@ -263,7 +266,7 @@ fn a_public_key_comes_as_pem_or_in_a_set() {
     let [pair, other] =
         [(); 2].map(|()| rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap());
     let point = [&pair.public_key_raw()[1..33], &pair.public_key_raw()[33..]]
-        .map(|own| URL_SAFE_NO_PAD.encode(own));
+        .map(|coordinate| URL_SAFE_NO_PAD.encode(coordinate));
     let set = json!({"keys": [{"kty": "new"}, {"kty": "EC", "crv": "P-256", "kid": "k", "x": point[0], "y": point[1]}]});
     for (key, file) in [("key_file", pair.public_key_pem()), ("jwks_file", set.to_string())] {
         let source = format!(
@@ -299,10 +302,8 @@ fn a_token_must_still_be_good_at_release() {
 
 #[test]
 fn a_tool_call_is_judged_whole_by_name_arguments_and_role() {
-    let (on, off) = (
-        host(policy(FINANCE, SESSION), &Script::new(0)),
-        host(memory::policy(""), &Script::new(0)),
-    );
+    let on = host(policy(FINANCE, SESSION), &Script::new(0));
+    let off = host(memory::policy(""), &Script::new(0));
     for (headers, name, query, leaves) in [
         (analyst(), "run_sql", "SELECT 1", true),
         (analyst(), "run_sql", "DROP TABLE a", false),
@@ -354,8 +355,8 @@ fn a_check_in_the_background_holds_the_reply_and_can_cancel_it() {
 #[test]
 fn intents_are_found_before_the_server_is_called() {
     let flows = "flow main\n  user intended 'refund'\n  user intended 'refund'\n  bot say 'Twice.'";
-    let (script, rest) =
-        (Script::new(1), format!("{VERDICT}intent = [{{ name = 'refund', examples = 'a' }}]"));
+    let script = Script::new(1);
+    let rest = format!("{VERDICT}intent = [{{ name = 'refund', examples = 'a' }}]");
     let answer = || {
         script.answer(usize::MAX, |text| {
             Verdict::Pass(Vec::from_iter(text.contains("money").then(|| "refund".into())))
@@ -473,7 +474,7 @@ fn flows_can_refuse_a_system_prompt_a_tool_result_or_a_caller() {
         assert_eq!(
             (
                 link.at_server.is_empty(),
-                link.records.first().map_or(json!(0), |own| own["status"].clone())
+                link.records.first().map_or(json!(0), |record| record["status"].clone())
             ),
             (status != 0, json!(status))
         );

@@ -12,7 +12,7 @@ fn begun(source: &str) -> Link {
     Link::begun(&host(source), SSE)
 }
 
-/// How many events have left after each of these.
+/// Returns how many events have left after each of these.
 fn shown_after_each(source: &str, events: impl IntoIterator<Item = Value>) -> Vec<usize> {
     let mut link = begun(source);
     let send = |event| link.server_sends(http::chunk(http::event(event))).reply();
@@ -30,7 +30,8 @@ fn a_choice_that_moves_on_settles_the_text_that_it_leaves() {
     let both = choice(0, json!({"reasoning": "CAN", "content": "Well. "}));
     assert_eq!(shown_after_each(MASK_CANARY, [thinks(0), says(1), says(0)]), [0, 0, 3]);
     assert_eq!(shown_after_each(MASK_CANARY, [thinks(0), both, says(0)]), [0, 0, 3]);
-    let (doubt, other) = (choice(0, json!({"content": "DEMO_"})), json!({"refusal": "No. "}));
+    let doubt = choice(0, json!({"content": "DEMO_"}));
+    let other = json!({"refusal": "No. "});
     assert_eq!(shown_after_each(MASK_CANARY, [doubt, choice(0, other)]), [0, 0]);
 }
 
@@ -38,7 +39,7 @@ fn a_choice_that_moves_on_settles_the_text_that_it_leaves() {
 fn ids_leave_once_the_text_has_passed_them() {
     let with_ids = |text: &str, ids: usize| json!({"choices": [{"index": 0, "delta": {"content": text}, "token_ids": vec![7; ids]}]});
     assert_eq!(shown_after_each(MASK_CANARY, [with_ids("One ", 1), with_ids("two ", 1)]), [1, 2]);
-    // Two tokens ahead, for which 32 bytes are allowed.
+    // The server runs two tokens ahead, for which 32 bytes are allowed.
     let ahead = [(4, 1), (0, 1), (0, 1), (15, 0), (1, 0), (15, 0), (1, 0)];
     let ahead = || ahead.map(|(length, ids)| with_ids(&" ".repeat(length), ids));
     assert_eq!(shown_after_each(MASK_CANARY, ahead()), [1, 1, 1, 1, 2, 2, 7]);
@@ -50,8 +51,8 @@ fn ids_leave_once_the_text_has_passed_them() {
 #[test]
 fn tokens_are_a_text_of_their_own_also_where_they_repeat() {
     let pieces = ["a ", "b ", "c ", "DEMO_", "CANARY", "_7Q9", " d"];
-    let tokens = |own: &[&str]| Vec::from_iter(own.iter().map(|text| json!({"token": text})));
-    let chat = |own: &[&str]| json!({"choices": [{"delta": {"content": " "}, "logprobs": {"content": tokens(own)}}]});
+    let tokens = |texts: &[&str]| Vec::from_iter(texts.iter().map(|text| json!({"token": text})));
+    let chat = |texts: &[&str]| json!({"choices": [{"delta": {"content": " "}, "logprobs": {"content": tokens(texts)}}]});
     let cumulative = (1..=pieces.len()).map(|end| {
         let tokens = Vec::from_iter(pieces[..end].iter().map(|text| json!([-0.1, 7, text])));
         json!({"text": " ".repeat(end), "meta_info": {"output_token_logprobs": tokens}})
@@ -79,7 +80,8 @@ fn a_cumulative_text_waits_only_for_its_end_and_is_masked_in_each_repeat() {
     assert_eq!(shown_after_each(MASK_CANARY, events()), [1, 2, 3, 4, 5, 5, 7, 8]);
     let wire = http::sse(events().map(http::event));
     let received = relay(&policy(MASK_CANARY), &wire).events();
-    let ends = Vec::from_iter(received[5..].iter().map(|own| &own["text"].as_str().unwrap()[10..]));
+    let ends =
+        Vec::from_iter(received[5..].iter().map(|event| &event["text"].as_str().unwrap()[10..]));
     assert_eq!(ends, ["[REDACTED]", "[REDACTED]", "[REDACTED] f"]);
 }
 
@@ -116,7 +118,8 @@ fn waiting_events_and_half_an_event_count_as_held() {
     let host = host(MASK_CANARY);
     let mut link = Link::begun(&host, SSE);
     link.server_says(["Well. "]);
-    let (idle, long) = (host.held(), " ".repeat(100_000));
+    let idle = host.held();
+    let long = " ".repeat(100_000);
     let held = |link: &mut Link, bytes: &str| {
         link.server_sends(http::chunk(bytes));
         (host.held() - idle + 50_000) / 100_000
@@ -156,8 +159,8 @@ fn a_document_counts_as_held_until_it_has_left() {
     let host = host("release.contract = 'buffer'");
     let mut link = Link::to(&host);
     let wire = http::reply(200, "application/json", json!({"a": " ".repeat(100_000)}).to_string());
-    let (most, end) = wire.split_at(wire.len() - 1);
-    link.client_sends(http::chat_request()).server_sends(most);
+    let (start, end) = wire.split_at(wire.len() - 1);
+    link.client_sends(http::chat_request()).server_sends(start);
     assert!((90_000..110_000).contains(&host.held()), "{}", host.held());
     assert!(link.server_sends(end).reply().is_complete && host.held() < 10_000);
 }
@@ -188,7 +191,8 @@ fn a_framed_stream_without_its_last_event_is_whole_unless_text_is_in_doubt() {
 #[test]
 fn text_that_has_left_counts_as_held_while_a_unit_keeps_it() {
     let host = host("release.contract = 'sentence'");
-    let (mut link, sentence) = (Link::begun(&host, SSE), format!("{}\n", " ".repeat(999)));
+    let mut link = Link::begun(&host, SSE);
+    let sentence = format!("{}\n", " ".repeat(999));
     assert_eq!(link.server_says([&*sentence; 300]).reply().content().len(), 300_000);
     assert!((280_000..320_000).contains(&host.held()), "{}", host.held());
 }

@@ -111,8 +111,8 @@ fn no_mangled_exchange_panics() {
     let mut mangle = |bytes: &[u8]| {
         let mut bytes = bytes.to_vec();
         for _ in 0..rng.usize(..4) {
-            let (at, byte) =
-                (rng.usize(..bytes.len()), *rng.choice(b"\"\\{}[]:,\r\n0u\xed\xff ").unwrap());
+            let at = rng.usize(..bytes.len());
+            let byte = *rng.choice(b"\"\\{}[]:,\r\n0u\xed\xff ").unwrap();
             bytes.splice(at..at + rng.usize(..2), rng.bool().then_some(byte));
         }
         bytes

@@ -127,7 +127,8 @@ fn a_prompts_ids_are_emptied_if_it_holds_what_replies_may_not() {
         let choice = json!({"index": 0, "delta": {"content": "Fine. "}, "token_ids": [7]});
         json!({"choices": [choice], "prompt_token_ids": ids, "context": ids, "new": ids, "count": 5})
     };
-    let (whole, emptied) = (reply(json!([9001, 9002])), reply(json!([])));
+    let whole = reply(json!([9001, 9002]));
+    let emptied = reply(json!([]));
     let padding = " ".repeat(3 << 20);
     for (source, prompt, expected) in [
         (MASK_CANARY, format!("Hide\n{CANARY}"), &emptied),

@@ -11,7 +11,8 @@ use guard_tests::{chat, http, tool};
 /// `«»` mark what is masked.
 #[track_caller]
 fn check(urls: &str, examples: &[&str]) {
-    let (on, off) = (policy(&format!("[urls]\n{urls}")), policy(""));
+    let on = policy(&format!("[urls]\n{urls}"));
+    let off = policy("");
     let marked = regex::Regex::new("(?s)«.*?»").unwrap();
     for example in examples {
         let text = example.replace(['«', '»'], "");
@@ -84,8 +85,8 @@ fn images_can_be_stricter_than_links() {
 
 #[test]
 fn a_link_waits_until_its_destination_is_complete() {
-    let (mut redactor, mut shown) =
-        (policy("[urls]\nallow = 'docs.example.com'").redactor(), Vec::new());
+    let mut redactor = policy("[urls]\nallow = 'docs.example.com'").redactor();
+    let mut shown = Vec::new();
     redactor.push(b"See https://docs.example.com", &mut shown).unwrap();
     assert_eq!(shown, b"See ");
 }
@@ -108,7 +109,7 @@ const PAGE: &str = r#"<script src="/marked.js"></script><div id="out"></div><scr
 #[test]
 fn a_browser_makes_no_request_for_a_forbidden_image() {
     let tools = (tool("STREAMGUARD_TEST_CHROMIUM"), tool("STREAMGUARD_TEST_MARKED"));
-    // In a namespace, where the browser can reach nothing else.
+    // The browser runs in a namespace, where it can reach nothing else.
     let ((Some(chromium), Some(marked)), Some(network)) = (tools, Network::new()) else { return };
     let fetched = |policy: &str| {
         let images = Upstream::replying(http::reply(404, "text/plain", ""));
@@ -126,8 +127,8 @@ fn a_browser_makes_no_request_for_a_forbidden_image() {
                 _ => http::sse(chat::stream(chat::pieces(&text, 3))),
             });
         });
-        let (guard, profile) =
-            (Guard::proxy("auto", policy, server.address), tempfile::tempdir().unwrap());
+        let guard = Guard::proxy("auto", policy, server.address);
+        let profile = tempfile::tempdir().unwrap();
         let page = Command::new("timeout")
             .arg("120")
             .arg(&chromium)

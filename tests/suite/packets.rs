@@ -19,11 +19,11 @@ const ACK: u8 = 0x10;
 struct Shape {
     tags: &'static [u16],
     is_v6: bool,
-    /// Bytes of IPv4 options.
+    /// The IPv4 header has this many bytes of options.
     options: usize,
-    /// The offset, in units of eight bytes.
+    /// A fragment's offset is in units of eight bytes.
     fragment: Option<u16>,
-    /// IPv6 extension headers.
+    /// These are the types of the IPv6 extension headers.
     headers: &'static [u8],
 }
 
@@ -31,7 +31,7 @@ struct Shape {
 enum Fate {
     Passed,
     Dropped,
-    /// With this sequence number, and a right checksum.
+    /// The packet became a reset with this sequence number and a right checksum.
     Reset(u32),
 }
 
@@ -40,12 +40,13 @@ struct Connection {
     programs: Ebpf,
     flows: HashMap<MapData, FlowKey, [u8; FLOW_BYTES]>,
     shape: Shape,
-    /// The first sequence number of both sides.
+    /// Both sides start at this sequence number.
     origin: u32,
 }
 
 fn shapes() -> [Shape; 9] {
-    let (v4, v6) = (Shape::default(), Shape { is_v6: true, ..Shape::default() });
+    let v4 = Shape::default();
+    let v6 = Shape { is_v6: true, ..Shape::default() };
     [
         v4,
         v6,
@@ -63,25 +64,29 @@ fn shapes() -> [Shape; 9] {
 fn every_shape_is_counted_and_cut_also_where_sequence_numbers_wrap() {
     for shape in shapes().into_iter().filter(|_| has_root()) {
         for origin in [u32::MAX - 150, i32::MAX as u32 - 150] {
-            let own = Connection::new(shape, origin, 300);
+            let connection = Connection::new(shape, origin, 300);
             for (hook, offset) in REQUEST_HOOKS.into_iter().zip([0, 100]) {
                 // The second is a retransmit.
                 assert_eq!(
-                    [0; 2].map(|_| own.send(hook, offset, 100)),
+                    [0; 2].map(|_| connection.send(hook, offset, 100)),
                     [const { Fate::Passed }; 2]
                 );
             }
-            assert_eq!(own.send(REPLY_HOOK, 0, 300), Fate::Passed);
-            assert_eq!(own.send(REPLY_HOOK, 100, 200), Fate::Passed);
-            assert_eq!(own.counted(), (200, 300), "{shape:?} from {origin}");
+            assert_eq!(connection.send(REPLY_HOOK, 0, 300), Fate::Passed);
+            assert_eq!(connection.send(REPLY_HOOK, 100, 200), Fate::Passed);
+            assert_eq!(connection.counted(), (200, 300), "{shape:?} from {origin}");
 
             let cut = |at| match shape.options + shape.headers.len() {
                 0 => Fate::Reset(origin.wrapping_add(at)),
                 _ => Fate::Dropped,
             };
-            assert_eq!(own.send(REPLY_HOOK, 300, 1), cut(300), "{shape:?} from {origin}");
+            assert_eq!(connection.send(REPLY_HOOK, 300, 1), cut(300), "{shape:?} from {origin}");
             for hook in REQUEST_HOOKS {
-                assert_eq!(own.send(hook, 200, 1), cut(0), "{hook}: {shape:?} from {origin}");
+                assert_eq!(
+                    connection.send(hook, 200, 1),
+                    cut(0),
+                    "{hook}: {shape:?} from {origin}"
+                );
             }
         }
     }
@@ -90,56 +95,66 @@ fn every_shape_is_counted_and_cut_also_where_sequence_numbers_wrap() {
 #[test]
 fn a_request_is_dropped_after_the_segment_that_crosses_its_ceiling() {
     for hook in REQUEST_HOOKS.into_iter().filter(|_| has_root()) {
-        let own = Connection::new(Shape::default(), u32::MAX - 350, 300);
-        // A blind forgery, far outside the window.
-        assert_eq!((own.send(hook, 1 << 30, 200), own.counted()), (Fate::Passed, (0, 0)));
-        let fates = [0, 200, 400].map(|offset| own.send(hook, offset, 200));
+        let connection = Connection::new(Shape::default(), u32::MAX - 350, 300);
+        // This is a blind forgery, far outside the window.
+        assert_eq!(
+            (connection.send(hook, 1 << 30, 200), connection.counted()),
+            (Fate::Passed, (0, 0))
+        );
+        let fates = [0, 200, 400].map(|offset| connection.send(hook, offset, 200));
         assert_eq!(fates, [Fate::Passed, Fate::Passed, Fate::Dropped]);
     }
 }
 
 #[test]
 fn a_later_fragment_passes_and_the_next_segment_counts_its_bytes() {
-    for shape in shapes().into_iter().filter(|own| own.fragment.is_some() && has_root()) {
-        let mut own = Connection::new(shape, 1, 300);
+    for shape in shapes().into_iter().filter(|shape| shape.fragment.is_some() && has_root()) {
+        let mut connection = Connection::new(shape, 1, 300);
         // Its data looks like a segment that is far over the ceiling.
-        own.shape.fragment = Some(8);
+        connection.shape.fragment = Some(8);
         for hook in REQUEST_HOOKS.into_iter().chain([REPLY_HOOK]) {
-            assert_eq!((own.send(hook, 1000, 100), own.counted()), (Fate::Passed, (0, 0)));
+            assert_eq!(
+                (connection.send(hook, 1000, 100), connection.counted()),
+                (Fate::Passed, (0, 0))
+            );
         }
-        own.shape = shape;
-        own.send(REQUEST_HOOKS[0], 200, 50);
-        assert_eq!(own.counted(), (250, 0));
+        connection.shape = shape;
+        connection.send(REQUEST_HOOKS[0], 200, 50);
+        assert_eq!(connection.counted(), (250, 0));
     }
 }
 
 #[test]
 fn counting_goes_on_past_four_gibibytes() {
     if has_root() {
-        let own = Connection::new(Shape::default(), 7, 5 << 30);
+        let connection = Connection::new(Shape::default(), 7, 5 << 30);
         for gibibytes in 1..=5 {
-            assert_eq!(own.send(REPLY_HOOK, (gibibytes << 30) - 1, 1), Fate::Passed);
+            assert_eq!(connection.send(REPLY_HOOK, (gibibytes << 30) - 1, 1), Fate::Passed);
         }
-        assert_eq!(own.counted(), (0, 5 << 30));
-        assert_eq!(own.send(REPLY_HOOK, 5 << 30, 1), Fate::Reset(7 + (1 << 30)));
+        assert_eq!(connection.counted(), (0, 5 << 30));
+        assert_eq!(connection.send(REPLY_HOOK, 5 << 30, 1), Fate::Reset(7 + (1 << 30)));
     }
 }
 
 #[test]
 fn a_frame_that_is_cut_short_or_is_for_another_port_passes_untouched() {
     for shape in shapes().into_iter().filter(|_| has_root()) {
-        let own = Connection::new(shape, 1, 0);
-        assert_ne!(own.send(REPLY_HOOK, 0, 1), Fate::Passed);
+        let connection = Connection::new(shape, 1, 0);
+        assert_ne!(connection.send(REPLY_HOOK, 0, 1), Fate::Passed);
         let whole = shape.frame(false, [1, 1], ACK, 0);
         let tcp = whole.len() - 20;
         for length in 14..tcp + 14 {
-            assert_eq!(own.run(REQUEST_HOOKS[0], &whole[..length]), Fate::Passed, "{length}");
+            assert_eq!(
+                connection.run(REQUEST_HOOKS[0], &whole[..length]),
+                Fate::Passed,
+                "{length}"
+            );
         }
         let mut other = whole.clone();
         other[tcp + 3] += 1;
         for hook in REQUEST_HOOKS {
-            assert_ne!(own.run(hook, &whole), Fate::Passed);
-            assert_eq!(own.run(hook, &other), Fate::Passed);
+            assert_ne!(connection.run(hook, &whole), Fate::Passed);
+            assert_eq!(connection.run(hook, &other), Fate::Passed);
         }
     }
 }
@@ -160,14 +175,15 @@ impl Connection {
         Array::try_from(map("PORTS")).unwrap().set(word, mask, 0).unwrap();
         let ceiling = Ceiling { request: ceiling, reply: ceiling };
         Array::try_from(map("FIRST_CEILING")).unwrap().set(0, ceiling, 0).unwrap();
-        // As the steering leaves it: `awaits_handshake` is the last field but one.
-        let (mut flows, mut flow) = (HashMap::try_from(map("FLOWS")).unwrap(), [0; FLOW_BYTES]);
+        // The steering leaves the flow so: `awaits_handshake` is the last field but one.
+        let mut flows = HashMap::try_from(map("FLOWS")).unwrap();
+        let mut flow = [0; FLOW_BYTES];
         flow[FLOW_BYTES - 8] = 1;
         flows.insert(shape.key(), flow, 0).unwrap();
-        let own = Self { programs, flows, shape, origin };
+        let connection = Self { programs, flows, shape, origin };
         let handshake = shape.frame(true, [origin.wrapping_sub(1), origin], SYN | ACK, 0);
-        assert_eq!(own.run(REPLY_HOOK, &handshake), Fate::Passed);
-        own
+        assert_eq!(connection.run(REPLY_HOOK, &handshake), Fate::Passed);
+        connection
     }
 
     fn send(&self, hook: &str, offset: u64, payload: usize) -> Fate {
@@ -175,7 +191,7 @@ impl Connection {
         self.run(hook, &self.shape.frame(hook == REPLY_HOOK, numbers, ACK, payload))
     }
 
-    /// Of the request and of the reply.
+    /// Returns the bytes counted for the request and for the reply.
     fn counted(&self) -> (u64, u64) {
         let flow = self.flows.get(&self.shape.key(), 0).unwrap();
         let word = |index: usize| u64::from_ne_bytes(flow.as_chunks().0[index]);
@@ -183,10 +199,11 @@ impl Connection {
     }
 
     fn run(&self, hook: &str, frame: &[u8]) -> Fate {
-        let (program, mut out) = (self.programs.program(hook).unwrap(), vec![0; 4096]);
+        let program = self.programs.program(hook).unwrap();
+        let mut out = vec![0; 4096];
         let options =
             TestRunOptions { data_in: Some(frame), data_out: Some(&mut out), ..Default::default() };
-        // What each returns to pass a packet, to drop it, and to send it back.
+        // Each hook has its codes to pass a packet, to drop it, and to send it back.
         let (result, [pass, drop, back]) = match <&Xdp>::try_from(program) {
             Ok(xdp) => (xdp.test_run(options), [2, 1, 3]),
             _ => {
@@ -219,11 +236,13 @@ impl Connection {
 }
 
 impl Shape {
-    /// The client and the server.
+    /// Returns the addresses of the client and the server.
     fn ends(self) -> [SocketAddr; 2] {
-        let (v4, v6) = (["192.0.2.2", "192.0.2.1"], ["[2001:db8::2]", "[2001:db8::1]"]);
+        let v4 = ["192.0.2.2", "192.0.2.1"];
+        let v6 = ["[2001:db8::2]", "[2001:db8::1]"];
         let [client, server] = if self.is_v6 { v6 } else { v4 };
-        [format!("{client}:40000"), format!("{server}:{PORT}")].map(|own| own.parse().unwrap())
+        [format!("{client}:40000"), format!("{server}:{PORT}")]
+            .map(|address| address.parse().unwrap())
     }
 
     fn key(self) -> FlowKey {
@@ -238,7 +257,8 @@ impl Shape {
         flags: u8,
         payload: usize,
     ) -> Vec<u8> {
-        let ([mut from, mut to], mut macs) = (self.ends(), [SERVER_MAC, CLIENT_MAC]);
+        let [mut from, mut to] = self.ends();
+        let mut macs = [SERVER_MAC, CLIENT_MAC];
         if is_reply {
             (from, to, macs) = (to, from, [CLIENT_MAC, SERVER_MAC]);
         }
@@ -246,10 +266,14 @@ impl Shape {
         tcp.extend([sequence.to_be_bytes(), ack.to_be_bytes(), [5 << 4, flags, 255, 255]].concat());
         tcp.resize(20 + payload, 0);
 
-        let (mut frame, addresses) = (macs.concat(), FlowKey::new(from, to));
-        self.tags.iter().for_each(|tag| frame.extend([tag.to_be_bytes(), [0, 5]].concat()));
+        let mut frame = macs.concat();
+        let addresses = FlowKey::new(from, to);
+        for tag in self.tags {
+            frame.extend([tag.to_be_bytes(), [0, 5]].concat());
+        }
         if self.is_v6 {
-            let (mut kinds, mut rest) = (self.headers.iter().copied().chain([6]), Vec::new());
+            let mut kinds = self.headers.iter().copied().chain([6]);
+            let mut rest = Vec::new();
             let first = kinds.next().unwrap();
             for (&kind, next) in self.headers.iter().zip(kinds) {
                 let [high, low] = (self.fragment.unwrap_or(0) << 3 | 1).to_be_bytes();

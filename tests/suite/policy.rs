@@ -85,7 +85,8 @@ fn a_pasted_literal_also_means_its_plain_form() {
 
 #[test]
 fn a_list_in_an_encoding_that_cannot_be_told_is_refused() {
-    let wide: Vec<u8> = "alpha\n".chars().flat_map(|own| u32::from(own).to_le_bytes()).collect();
+    let wide: Vec<u8> =
+        "alpha\n".chars().flat_map(|character| u32::from(character).to_le_bytes()).collect();
     let unmarked: Vec<u8> = "тайна\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
     for bytes in [wide, unmarked] {
         let parsed = Policy::parse("[[rule]]\nliterals_file = 'list.txt'", |_| Ok(bytes.clone()));
@@ -141,7 +142,7 @@ fn what_would_silently_not_apply_earns_a_warning() {
         (&format!("[verdict]\nsocket = 'v'\n{topic}"), None),
     ] {
         let warnings = String::from_iter(policy(source).warnings());
-        let is_right = warning.map_or(warnings.is_empty(), |own| warnings.contains(own));
+        let is_right = warning.map_or(warnings.is_empty(), |expected| warnings.contains(expected));
         assert!(is_right, "{source}: {warnings}");
     }
     assert_eq!(mask(&policy(&kept), "4111 1111 1111 1111"), "[REDACTED]");

@@ -8,7 +8,8 @@ use serde_json::json;
 
 #[test]
 fn streams_equal_the_union_of_regex_matches_from_every_start() {
-    let (mut masked, mut clean) = (0, 0);
+    let mut masked = 0;
+    let mut clean = 0;
     for seed in 0..300 {
         let rng = &mut Rng::with_seed(seed);
         let (source, regexes) = rules(rng);
@@ -98,14 +99,18 @@ fn reference(regexes: &[Regex], text: &str) -> String {
     let mut hidden = vec![false; text.len()];
     for (start, _) in text.char_indices() {
         let matches = regexes.iter().filter_map(|regex| regex.find_at(text, start));
-        matches
-            .filter(|found| found.start() == start)
-            .for_each(|found| hidden[found.range()].fill(true));
+        for found in matches.filter(|found| found.start() == start) {
+            hidden[found.range()].fill(true);
+        }
     }
-    let show = |(at, character): (usize, char)| match hidden[at] {
-        false => character.to_string(),
-        true if at > 0 && hidden[at - 1] => String::new(),
-        true => "[REDACTED]".to_owned(),
+    let show = |(at, character): (usize, char)| {
+        if !hidden[at] {
+            character.to_string()
+        } else if at > 0 && hidden[at - 1] {
+            String::new()
+        } else {
+            "[REDACTED]".to_owned()
+        }
     };
     text.char_indices().map(show).collect()
 }
@@ -119,7 +124,8 @@ fn text(rng: &mut Rng) -> String {
 }
 
 fn rules(rng: &mut Rng) -> (String, Vec<Regex>) {
-    let (mut source, mut regexes) = ("defaults = false\n".to_owned(), Vec::new());
+    let mut source = "defaults = false\n".to_owned();
+    let mut regexes = Vec::new();
     for _ in 0..rng.usize(1..4) {
         let (key, pattern, regex) = if rng.bool() {
             let length = rng.usize(2..5);
@@ -131,7 +137,9 @@ fn rules(rng: &mut Rng) -> (String, Vec<Regex>) {
         };
         let action = if rng.u8(..6) == 0 { "log" } else { "mask" };
         source += &format!("[[rule]]\n{key} = [{}]\naction = '{action}'\n", json!(pattern));
-        regexes.extend((action == "mask").then(|| Regex::new(&regex).unwrap()));
+        if action == "mask" {
+            regexes.push(Regex::new(&regex).unwrap());
+        }
     }
     (source, regexes)
 }
@@ -173,7 +181,9 @@ fn events(rng: &mut Rng, texts: &[String]) -> Vec<String> {
     while !queues.is_empty() {
         let pick = rng.usize(..queues.len());
         events.extend(queues[pick].pop());
-        events.extend((rng.u8(..20) == 0).then(|| ": ping\n\n".to_owned()));
+        if rng.u8(..20) == 0 {
+            events.push(": ping\n\n".to_owned());
+        }
         queues.retain(|queue| !queue.is_empty());
     }
     events.extend([chat::usage(), chat::DONE.to_owned()]);
@@ -181,10 +191,10 @@ fn events(rng: &mut Rng, texts: &[String]) -> Vec<String> {
     events.iter().map(|event| event.replace('\n', line_end)).collect()
 }
 
-fn cut<'a>(rng: &mut Rng, mut bytes: &'a [u8], longest: usize) -> Vec<&'a [u8]> {
+fn cut<'a>(rng: &mut Rng, mut bytes: &'a [u8], max_length: usize) -> Vec<&'a [u8]> {
     let mut pieces = Vec::new();
     while !bytes.is_empty() {
-        let length = if rng.u8(..4) == 0 { 1 } else { rng.usize(1..longest) };
+        let length = if rng.u8(..4) == 0 { 1 } else { rng.usize(1..max_length) };
         pieces.extend(bytes.split_off(..length.min(bytes.len())));
     }
     pieces

@@ -101,7 +101,7 @@ impl Rig {
         assert_eq!((stream.is_complete, &*text), (true, " 4111 1"));
     }
 
-    /// What the official clients made of these calls, from the remote namespace.
+    /// Returns what the official clients made of these calls, from the remote namespace.
     fn ask<const N: usize>(&self, calls: [&str; N], prompt: &str) -> [Reply; N] {
         let url = format!("http://{}:{PORT}", Network::HOST_V4);
         let mut client = python::client(&url, prompt, &calls).unwrap();
@@ -123,7 +123,9 @@ impl Rig {
         let aborted = self.ask(names, CARD_PROMPT);
 
         for (index, (name, ending)) in calls.into_iter().enumerate() {
-            let (unguarded, masked, aborted) = (&unguarded[index], &masked[index], &aborted[index]);
+            let unguarded = &unguarded[index];
+            let masked = &masked[index];
+            let aborted = &aborted[index];
             let (before, _) = unguarded.text.split_once(CARD).expect(name);
             let is_whole = name.ends_with("whole");
             assert!(is_whole || unguarded.pieces > CARD.len(), "{name}: {unguarded:?}");
@@ -165,7 +167,8 @@ fn llama_server_with_the_official_clients() {
 fn ollama_with_the_official_clients() {
     let Some(rig) = Rig::new() else { return };
     let Some(program) = tool("STREAMGUARD_TEST_OLLAMA") else { return };
-    let (server_home, client_home) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let server_home = tempfile::tempdir().unwrap();
+    let client_home = tempfile::tempdir().unwrap();
     let ollama = |home: &Path, host: &str| {
         let mut command = Command::new(&program);
         command.env_clear().env("HOME", home).env("OLLAMA_HOST", format!("{host}:{PORT}"));
@@ -193,7 +196,7 @@ fn ollama_with_the_official_clients() {
     rig.check("io-uring", [chat, generate, whole, CHAT, RESPONSES, MESSAGES]);
 }
 
-// Calls, with the ending that their client reports after an abort.
+// Each call comes with the ending that its client reports after an abort.
 const CHAT: (&str, &str) = ("chat", "content_filter");
 const RESPONSES: (&str, &str) = ("responses", "content_filter");
 const MESSAGES: (&str, &str) = ("messages", "refusal");

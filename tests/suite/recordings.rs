@@ -5,7 +5,7 @@ use guard_tests::oracle::Readings;
 use guard_tests::recording::{CARD, Outcome, Recording};
 use guard_tests::{CHECK_OFF, http};
 
-/// It holds the card's first digits back, and then lets them go.
+/// This policy holds the card's first digits back, and then lets them go.
 const NEAR_MISS: &str = "defaults = false\n[[rule]]\nliterals = '4111 1111 2'\n";
 const ABORT_CARDS: &str = "[[rule]]\ndetect = 'card'\naction = 'abort'";
 const UNITS: &str = "release.contract = 'window'\ntools.validate = true\n";
@@ -29,7 +29,9 @@ fn replay(server: &str) {
     let Recording { vocabulary, exchanges } = Recording::load(server).unwrap();
     assert!(exchanges.len() >= 8, "{}", exchanges.len());
     for exchange in exchanges {
-        let (name, request, wire) = (&exchange.name, exchange.request(), exchange.reply());
+        let name = &exchange.name;
+        let request = exchange.request();
+        let wire = exchange.reply();
         let received = |source: &str, step: usize| {
             let mut link = Link::asked(&policy(source), &request);
             if !link.at_server.is_empty() {

@@ -115,7 +115,8 @@ fn a_long_prompt_is_masked_as_a_whole_wherever_its_pieces_end() {
 
 #[test]
 fn json_that_cannot_be_read_passes_only_where_nothing_depends_on_it() {
-    let (broken, deep) = (r#"{"prompt":"a",}"#, "[".repeat(2000));
+    let broken = r#"{"prompt":"a",}"#;
+    let deep = "[".repeat(2000);
     assert_eq!(send("", broken).request().text(), broken);
     assert!(send("", deep).reply().text().contains("deeper"));
     for source in ["tools.validate = true", "[[scope]]\nmodel = 'm'\nrelease.contract = 'buffer'"] {
@@ -178,7 +179,8 @@ fn the_files_of_a_form_stay_as_they_are_and_its_fields_are_masked() {
         let request = http::post_with("/v1/audio/transcriptions", header, body);
         Link::asked(&policy(source), &request).request().body
     };
-    let (rule, end) = (format!("{MASK_CANARY}on = 'request'"), "\r\n--b--\r\n");
+    let rule = format!("{MASK_CANARY}on = 'request'");
+    let end = "\r\n--b--\r\n";
     for field in [r#"name="prompt""#, r#"name="a; filename=b""#, r#"name="a"; filename="""#] {
         let body = form(field, CANARY, end);
         assert!(received(&rule, &body) == form(field, "[REDACTED]", end), "{field}");

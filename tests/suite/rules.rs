@@ -83,7 +83,8 @@ fn a_default_is_switched_off_or_given_another_action() {
 
 #[test]
 fn a_canary_is_found_in_its_encodings() {
-    let (plain, marked) = (policy(MASK_CANARY), policy(&format!("{MASK_CANARY}canary = true")));
+    let plain = policy(MASK_CANARY);
+    let marked = policy(&format!("{MASK_CANARY}canary = true"));
     let each =
         |spell: fn(u8) -> String, gap| CANARY.bytes().map(spell).collect::<Vec<_>>().join(gap);
     for text in [
@@ -130,8 +131,8 @@ fn each_of_100_000_literals_is_found() {
 
 #[test]
 fn injection_reads_tool_results_and_shell_reads_tool_calls() {
-    let (on, off) =
-        (policy("[[rule]]\ndetect = ['injection', 'shell']\naction = 'abort'"), policy(""));
+    let on = policy("[[rule]]\ndetect = ['injection', 'shell']\naction = 'abort'");
+    let off = policy("");
     let request = |text| {
         http::post(
             "/v1/chat/completions",
@@ -192,7 +193,7 @@ fn an_exception_is_not_stretched_to_its_neighbours() {
     check("literals = ['ab', 'cd']\nexcept = 'ab'", "abcd cdab", "ab# #ab");
     let hyphens = "regex = '[a-z1.-]+'\nexcept = ['my-key', 'a-1.org']";
     check(hyphens, "my-key mykey a-1.org a1.org", "my-key # a-1.org #");
-    let both = ["abcdefgh", "efghijkl"].map(|own| format!("literals = '{own}'"));
+    let both = ["abcdefgh", "efghijkl"].map(|literal| format!("literals = '{literal}'"));
     let last4 = "\nreplacement = '{last4}'\n";
     check(&format!("{}{last4}[[rule]]\n{}{last4}", both[0], both[1]), "abcdefghijkl", "****");
 }
@@ -201,7 +202,8 @@ fn an_exception_is_not_stretched_to_its_neighbours() {
 fn a_value_is_excused_or_shows_its_end_only_while_it_is_short() {
     let rules = "defaults = false\nrule = [{ regex = 'x\\d+', replacement = '{last4}' }, \
                  { regex = 'ab(c+d)?', except = 'ab' }]";
-    let (policy, lead) = (policy(rules), " ".repeat(20_000));
+    let policy = policy(rules);
+    let lead = " ".repeat(20_000);
     let long = |start: &str, unit: &str, count| format!("{start}{}", unit.repeat(count));
     for (text, expected) in [
         (long("x", "7", 4095), "7777".to_owned()),
@@ -220,11 +222,12 @@ fn a_value_is_excused_or_shows_its_end_only_while_it_is_short() {
 fn a_redactor_tells_what_it_holds_and_has_found() {
     let rules = "defaults = false\nlimits.unit_bytes = 8\nrule = [{ regex = 'a+b' }, \
                  { regex = 'T-\\d+', except = 'T-12', action = 'log' }]";
-    let (mut redactor, out) = (policy(rules).redactor(), &mut Vec::new());
+    let mut redactor = policy(rules).redactor();
+    let out = &mut Vec::new();
     for byte in b"T-12 T-13 aaaaaaaa".chunks(1) {
         redactor.push(byte, out).unwrap();
     }
-    let found = Vec::from_iter(redactor.findings().into_iter().map(|own| own.range.start));
+    let found = Vec::from_iter(redactor.findings().into_iter().map(|finding| finding.range.start));
     assert_eq!((redactor.held(), found), (8, vec![5]));
     redactor.clear_findings();
     assert!(redactor.findings().is_empty() && redactor.push(b"a", out).is_err());

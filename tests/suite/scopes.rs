@@ -170,7 +170,8 @@ fn each_reply_has_a_record_that_its_client_can_name() {
         let times = ["request", "first_server_byte", "first_release", "end"]
             .map(|key| record["timeline_ms"][key].as_f64().unwrap());
         assert!(times.is_sorted());
-        let (table, all) = (audit(&[]), audit(&["--json"]));
+        let table = audit(&[]);
+        let all = audit(&["--json"]);
         assert!(
             table.matches("/v1/chat").count() == 2
                 && table.contains(id)

@@ -107,7 +107,8 @@ fn a_reload_reads_a_waiting_document_whole() {
 
 #[test]
 fn a_stream_that_only_a_close_ends_is_whole_if_all_its_choices_are() {
-    let (first, second) = (chat::token_of(0, "One. "), chat::token_of(1, "Two. "));
+    let first = chat::token_of(0, "One. ");
+    let second = chat::token_of(1, "Two. ");
     for (events, is_whole) in [
         (vec![first.clone(), chat::finish(0)], true),
         (vec![first, second, chat::finish(0)], false),
@@ -161,8 +162,10 @@ fn a_mirror_is_emptied_in_its_own_shape_and_only_after_a_mask() {
         host.reload(policy(CHECK_OFF));
         let events = ["Well ", &format!("{CANARY} ")]
             .map(|text| chat::chunk(choice(text, logprobs.clone(), ids.clone())));
-        let received =
-            events.iter().fold(&mut link, |link, own| link.server_sends(http::chunk(own))).reply();
+        for event in &events {
+            link.server_sends(http::chunk(event));
+        }
+        let received = link.reply();
         assert_eq!(received.text(), chat::token("So ") + &events[0] + &chat::chunk(empty));
     }
 }
@@ -203,7 +206,8 @@ fn an_answer_is_read_as_json_only_if_that_was_asked_for_however_long_it_is() {
 #[test]
 fn an_event_that_is_no_json_is_text_only_without_a_dialect_and_without_escapes() {
     let scans = policy(&format!("unknown_streams = 'scan'\n{MASK_CANARY}"));
-    let (text, known) = ("data: [1] Smith \n\n", chat::token("So "));
+    let text = "data: [1] Smith \n\n";
+    let known = chat::token("So ");
     for (first, data, is_read) in [
         (text, format!("[2] {CANARY} "), true),
         (text, r#"["DEMO_\u0043ANARY_7Q9" "#.to_owned(), false),

@@ -111,7 +111,8 @@ fn a_compressed_frame_is_not_passed_on() {
 #[test]
 fn a_relaxed_policy_applies_between_replies_and_never_within_one() {
     let event = |kind: &str| json!({"type": kind}).to_string();
-    let (created, done) = (event("response.created"), event("response.done"));
+    let created = event("response.created");
+    let done = event("response.done");
     for (before, is_masked) in [
         (vec![event("session.created")], false),
         (vec![created.clone(), delta("Well. "), done], false),
@@ -139,7 +140,8 @@ fn audio_goes_silent_after_a_mask_and_text_cannot_pass_for_it() {
     let audio = |data: &str| {
         json!({"type": "response.output_audio.delta", "delta": data, "a": 1}).to_string()
     };
-    let (sound, mut link) = ("AAAA".repeat(100), open(MASK_CANARY));
+    let sound = "AAAA".repeat(100);
+    let mut link = open(MASK_CANARY);
     for event in [audio(&sound), audio(&format!("Say {CANARY}")), audio(&sound)] {
         link.server_sends(frame(TEXT, event));
     }

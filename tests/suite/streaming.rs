@@ -18,7 +18,8 @@ fn with_pause(
     policy: &str,
     cuts: Vec<(Vec<u8>, Vec<u8>)>,
 ) -> Vec<(Message, Message)> {
-    let (looked, count) = (Arc::new(Barrier::new(2)), cuts.len());
+    let looked = Arc::new(Barrier::new(2));
+    let count = cuts.len();
     let resume = looked.clone();
     let upstream = Upstream::start(move |request, peer| {
         let (before, after) = &cuts[request.text().parse::<usize>().unwrap()];

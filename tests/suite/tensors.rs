@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 const ROUTE: &str = "/v2/models/m/infer";
 const HEADER: &str = "inference-header-content-length";
 
-/// A name, a datatype, a number of elements and their bytes.
+/// A tensor has a name, a datatype, a number of elements and their bytes.
 type Tensor = (&'static str, &'static str, usize, Vec<u8>);
 
 fn strings(name: &'static str, texts: &[&str]) -> Tensor {
@@ -23,7 +23,7 @@ fn numbers(name: &'static str, datatype: &'static str, values: &[u32]) -> Tensor
     (name, datatype, values.len(), values.iter().flat_map(|value| value.to_le_bytes()).collect())
 }
 
-/// The length of the JSON, and the whole body.
+/// Returns the length of the JSON, and the whole body.
 fn binary(key: &str, tensors: &[Tensor]) -> (String, Vec<u8>) {
     let describe = |(name, datatype, count, bytes): &Tensor| json!({"name": name, "datatype": datatype, "shape": [count], "parameters": {"binary_data_size": bytes.len()}});
     let json = json!({key: Vec::from_iter(tensors.iter().map(describe))}).to_string();
@@ -49,7 +49,8 @@ fn binary_tensors_are_masked_at_every_cut_and_keep_their_sizes_true() {
         let mirrors = [numbers("output_ids", "INT32", ids), numbers("new", "FP32", ids)];
         binary("outputs", &[&[texts], &mirrors[..], &safe].concat())
     };
-    let (secret, clean) = (reply(&format!("Say {CANARY}."), &[7, 8]), reply("Say so.", &[7, 8]));
+    let secret = reply(&format!("Say {CANARY}."), &[7, 8]);
+    let clean = reply("Say so.", &[7, 8]);
     let checked = format!("release.contract = 'buffer'\n{MASK_CANARY}");
     for step in [1, 7, usize::MAX] {
         let received = |source: &str, sent| {
@@ -78,7 +79,8 @@ fn tensors_in_json_keep_their_shapes_true() {
         let mut link = Link::asked(&policy(source), &http::post(ROUTE, "{}"));
         link.server_sends(http::reply(200, "application/json", sent.to_string())).reply().json()
     };
-    let (secret, clean) = (reply(&format!("é {CANARY}"), &[7, 8]), reply("é", &[7, 8]));
+    let secret = reply(&format!("é {CANARY}"), &[7, 8]);
+    let clean = reply("é", &[7, 8]);
     assert_eq!(received(MASK_CANARY, &secret), reply("é [REDACTED]", &[]));
     assert_eq!((received(MASK_CANARY, &clean), received(CHECK_OFF, &secret)), (clean, secret));
 }
@@ -110,7 +112,8 @@ fn a_request_in_binary_is_masked_and_checked() {
     let rule = format!("{MASK_CANARY}on = 'request'");
     let sent =
         |source: &str, request| parts(Link::asked(&policy(source), &post(request)).request());
-    let (secret, clean) = (request(CANARY), request("Hello"));
+    let secret = request(CANARY);
+    let clean = request("Hello");
     assert_eq!(sent(&rule, &secret), request("[REDACTED]"));
     assert_eq!((sent(&rule, &clean), sent(CHECK_OFF, &secret)), (clean.clone(), secret.clone()));
     let ids = post(&binary("inputs", &[numbers("input_ids", "INT32", &[7, 8])]));

@@ -38,7 +38,7 @@ fn pieces(index: usize, name: &str, arguments: &str) -> Vec<String> {
     [piece(index, json!({"name": name}))].into_iter().chain(rest).collect()
 }
 
-/// One call, as each dialect sends it.
+/// Returns one call as each dialect sends it.
 fn replies(name: &str, arguments: &str) -> Vec<(&'static str, Vec<u8>)> {
     let sse = |events: Vec<Value>| http::sse(events.iter().map(http::event));
     let document = |value: Value| http::reply(200, "application/json", value.to_string());
@@ -81,7 +81,7 @@ fn replies(name: &str, arguments: &str) -> Vec<(&'static str, Vec<u8>)> {
     replies
 }
 
-/// Each dialect's reply as it is received, with why it was ended.
+/// Returns each dialect's reply as it is received, with the reason why it was ended.
 fn run(source: &str, name: &str, arguments: &str) -> Vec<(String, Value)> {
     let schema = br#"{"properties": {"amount": {"maximum": 100}}}"#;
     let policy = std::sync::Arc::new(Policy::parse(source, |_| Ok(schema.to_vec())).unwrap());
@@ -192,8 +192,8 @@ fn a_masked_call_is_passed_refused_or_exempt_by_policy() {
 
 #[test]
 fn parallel_calls_are_judged_one_by_one_even_when_they_interleave() {
-    let (good, bad) =
-        (pieces(0, "pay", r#"{"amount":5}"#), pieces(1, "refund", r#"{"amount":"x"}"#));
+    let good = pieces(0, "pay", r#"{"amount":5}"#);
+    let bad = pieces(1, "refund", r#"{"amount":"x"}"#);
     let mut link = Link::asked(&policy(VALIDATE), &request());
     link.server_sends(http::sse([good.clone(), bad, chat::stream::<&str>([])].concat()));
     assert!(
@@ -272,11 +272,11 @@ fn a_marked_call_waits_for_its_own_approval_until_its_time_is_up() {
         }
         assert_eq!(is_shown(&link), cause.is_none());
         let told = link.record()["cause"].as_str();
-        assert!(cause.map_or(told.is_none(), |own| told.unwrap().contains(own)), "{told:?}");
+        assert!(cause.map_or(told.is_none(), |cause| told.unwrap().contains(cause)), "{told:?}");
     }
 }
 
-/// What has been shown after these events, and the reason if that was the end.
+/// Returns what has been shown after these events, and the reason if that was the end.
 fn after(source: &str, events: &[String]) -> (usize, String) {
     let mut link = Link::asked(&policy(source), &request());
     link.server_sends(http::SSE_HEAD).server_sends(http::chunk(events.concat()));
@@ -290,7 +290,9 @@ fn calls_of_one_index_are_told_apart_by_id_and_a_finished_one_cannot_grow() {
             json!({"index": 0, "id": id, "function": {"name": name, "arguments": arguments}});
         chat::chunk(json!({"index": 0, "delta": {"tool_calls": [call]}}))
     };
-    let (whole, head, tail) = (r#"{"amount":5}"#, r#"{"amount""#, ":5}");
+    let whole = r#"{"amount":5}"#;
+    let head = r#"{"amount""#;
+    let tail = ":5}";
     for (events, shown) in [
         (vec![call("a", "pay", whole), call("b", "refund", head)], 1),
         (vec![call("a", "pay", head), call("a", "pay", tail), chat::finish(0)], 3),
@@ -373,8 +375,8 @@ fn the_record_says_when_a_call_was_whole() {
     let streamed = [pieces(0, "older", "{}"), pieces(1, "older", "{")].concat().concat();
     for (events, later) in [(whole, String::new()), (streamed, piece(1, json!({"arguments": " "})))]
     {
-        let (mut link, pause) =
-            (Link::asked(&policy(VALIDATE), &request()), Duration::from_millis(9));
+        let mut link = Link::asked(&policy(VALIDATE), &request());
+        let pause = Duration::from_millis(9);
         link.server_sends(http::SSE_HEAD).wait(pause).server_sends(http::chunk(events)).wait(pause);
         link.server_sends(http::chunk(later + ":\n\n")).client_leaves();
         assert_eq!(link.record()["timeline_ms"]["unit_complete"], 9.0);

@@ -42,7 +42,7 @@ fn a_json_reply_ends_at_the_first_byte_that_cannot_be_json() {
     }
 }
 
-/// Our own, and the public ones if they lie beside the checkout.
+/// Uses the project's documents, and the public ones if they lie beside the checkout.
 #[test]
 fn valid_json_passes_at_any_cut() {
     let public = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data/json-accept.jsonl");
@@ -72,7 +72,8 @@ fn valid_json_passes_at_any_cut() {
 
 #[test]
 fn a_masked_number_still_parses_and_the_schema_sees_the_mask() {
-    let (text, masked) = (r#"{"n":4111111111111111}"#, r#"{"n":"[REDACTED]"}"#);
+    let text = r#"{"n":4111111111111111}"#;
+    let masked = r#"{"n":"[REDACTED]"}"#;
     assert_eq!(
         streamed(ENFORCE, &asking_for_json(), chat::pieces(text, 3)).reply().content(),
         masked
@@ -193,7 +194,8 @@ fn a_recital_that_is_only_recorded_is_not_held() {
 
 #[test]
 fn a_json_reply_may_repeat_a_key_only_without_a_schema_and_is_bounded() {
-    let (source, repeats) = (format!("{ENFORCE}[limits]\nunit_bytes = 100"), r#"{"n":"a","n":4}"#);
+    let source = format!("{ENFORCE}[limits]\nunit_bytes = 100");
+    let repeats = r#"{"n":"a","n":4}"#;
     let with_schema = json!({"format": {"properties": {"n": {"type": "integer"}}}});
     let of_length = |length: usize| format!("[{}]", " ".repeat(length - 2));
     for (request, text, is_whole) in [

@@ -53,7 +53,8 @@ fn a_recital_and_an_output_rail_read_every_form_of_text() {
             let mut link = Link::asked(policy, &http::post("/chat", request.to_string()));
             link.server_sends(stream(text.split_inclusive(' ').map(form))).reply().status()
         };
-        let (rails, off) = (Arc::new(colang::policy(rail, "")), policy(CHECK_OFF));
+        let rails = Arc::new(colang::policy(rail, ""));
+        let off = policy(CHECK_OFF);
         for guarded in [&recital, &rails] {
             assert_eq!((status(guarded, SYSTEM), status(guarded, "I can not tell.")), (422, 200));
         }
@@ -73,7 +74,8 @@ fn a_servers_echo_of_the_request_is_no_recital_and_no_question() {
         json!({"type": "response.output_text.done", "text": "Hello."}),
         json!({"type": "response.completed", "response": response}),
     ];
-    let (check, asked) = (Script::new(1), std::cell::RefCell::new(Vec::new()));
+    let check = Script::new(1);
+    let asked = std::cell::RefCell::new(Vec::new());
     let source = "check = [{ name = 'a', on = 'response' }]\n[[rule]]\ndetect = 'system_prompt'";
     let mut link = Link::to(&Arc::new(Host::new(policy(source)).with_check("a", check.clone())));
     link.client_sends(http::post("/v1/responses", request.to_string()));

@@ -69,7 +69,8 @@ fn policy(socket: &Path, rest: &str) -> String {
 #[test]
 fn an_unsafe_verdict_resets_the_server_and_ends_the_stream() {
     on_both_drivers(|driver| {
-        let (folder, server) = (tempfile::tempdir().unwrap(), parrot());
+        let folder = tempfile::tempdir().unwrap();
+        let server = parrot();
         let socket = folder.path().join("verdict.sock");
         let _sidecar = sidecar::start(&socket, 1);
         let categories =
@@ -100,7 +101,7 @@ fn an_unsafe_verdict_resets_the_server_and_ends_the_stream() {
             );
             assert_eq!(reply.content() == say, result == "pass");
         }
-        // Larger than the ring, and than any window.
+        // The prompt is larger than the ring, and than any window.
         let long = "word ".repeat(600_000);
         assert_eq!(ask(&guard, &long, "fine").content(), "fine");
         assert_eq!(ask(&guard, &format!("{long}BAD {long}"), "fine").status(), 422);
@@ -111,7 +112,8 @@ fn an_unsafe_verdict_resets_the_server_and_ends_the_stream() {
 #[test]
 fn a_sidecar_that_is_late_stalled_or_dead_lets_nothing_required_through() {
     on_both_drivers(|driver| {
-        let (folder, server) = (tempfile::tempdir().unwrap(), parrot());
+        let folder = tempfile::tempdir().unwrap();
+        let server = parrot();
         let socket = folder.path().join("verdict.sock");
         let [required, impatient, optional] =
             ["deadline_ms = 120000", "deadline_ms = 100", "required = false"]
@@ -141,11 +143,13 @@ fn a_sidecar_that_is_late_stalled_or_dead_lets_nothing_required_through() {
 
 #[test]
 fn a_sidecar_that_garbles_the_memory_is_dropped() {
-    let (folder, server) = (tempfile::tempdir().unwrap(), parrot());
+    let folder = tempfile::tempdir().unwrap();
+    let server = parrot();
     let socket = folder.path().join("verdict.sock");
     let listener = link::listen(&socket).unwrap();
     let handshake = std::thread::spawn(move || {
-        let ((peer, _), mut space) = (listener.accept().unwrap(), [MaybeUninit::uninit(); 128]);
+        let (peer, _) = listener.accept().unwrap();
+        let mut space = [MaybeUninit::uninit(); 128];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         recvmsg(&peer, &mut [IoSliceMut::new(&mut [0; 64])], &mut control, RecvFlags::empty())
             .unwrap();
@@ -183,13 +187,16 @@ impl Scorer for Gated {
 
 #[test]
 fn streams_share_a_batch_and_a_newer_window_supersedes_a_queued_one() {
-    let ((telling, batches), (go, waiting), (answering, answers)) =
-        (mpsc::sync_channel(1), mpsc::channel(), mpsc::channel());
+    let (telling, batches) = mpsc::sync_channel(1);
+    let (go, waiting) = mpsc::channel();
+    let (answering, answers) = mpsc::channel();
     let mut connection = sidecar::service(Gated(telling, waiting), 8)
         .connect(move |answer| drop(answering.send(answer)));
     let mut send = |inquiry, kind| connection.handle(Request { inquiry, kind: Some(kind) });
     let more = |text: &str| Kind::Ask(Question { text: 1, more: text.into(), wants_intent: false });
-    (1..=3).for_each(|inquiry| send(inquiry, Kind::Open(Conversation::default())));
+    for inquiry in 1..=3 {
+        send(inquiry, Kind::Open(Conversation::default()));
+    }
     send(1, more("a"));
     assert_eq!(batches.recv_timeout(PATIENCE).unwrap(), ["a"]);
     for (inquiry, kind) in [
@@ -224,7 +231,7 @@ impl GrpcInferenceService for Triton {
         let request = call.into_inner().message().await?.unwrap();
         let input = |name| {
             &request.raw_input_contents
-                [request.inputs.iter().position(|own| own.name == name).unwrap()]
+                [request.inputs.iter().position(|input| input.name == name).unwrap()]
         };
         let prompt = String::from_utf8(input("text_input")[4..].to_vec()).unwrap();
         assert!(
@@ -268,7 +275,8 @@ fn triton_and_vllm_can_be_the_scorer_if_they_pass_the_self_test() {
             json!({"text": "S9", "logprobs": {"top_logprobs": [{label: -0.01, "the": -9.0}]}});
         peer.send(http::reply(200, "application/json", json!({"choices": [choice]}).to_string()));
     });
-    let (server, mut template) = (parrot(), tempfile::NamedTempFile::new().unwrap());
+    let server = parrot();
+    let mut template = tempfile::NamedTempFile::new().unwrap();
     template.write_all(json!({"chat_template": sidecar::TEMPLATE}).to_string().as_bytes()).unwrap();
     for place in [triton, format!("url = 'http://{}/v1'", vllm.address)] {
         let policy =

@@ -85,10 +85,8 @@ fn third_boot() {
     println!("vm: {}", sh("streamguard audit verify").split(',').next().unwrap());
     assert!(sh("bpftool prog show").contains("sg_steer"));
     sh("dpkg --purge streamguard; sleep 3");
-    let (left, purged) = (
-        sh("bpftool prog show; tc filter show dev lo ingress; tc filter show dev lo egress"),
-        step("purge", || ()),
-    );
+    let left = sh("bpftool prog show; tc filter show dev lo ingress; tc filter show dev lo egress");
+    let purged = step("purge", || ());
     assert!(
         !left.contains("sg_") && purged.leaked > 0 && purged.masked + purged.refused == 0,
         "{left}"

@@ -57,8 +57,10 @@ fn for_bpf(subcommand: &str) -> Result<Command> {
     remap(source.clone(), "rust");
     let cargo_home = std::env::var_os("CARGO_HOME").map(PathBuf::from);
     let cargo_home = cargo_home.unwrap_or(tools::home()?.join(".cargo"));
-    let mut registries = fs::read_dir(cargo_home.join("registry/src"))?;
-    registries.try_for_each(|entry| entry.map(|entry| remap(entry.path(), "crates")))?;
+    let registries = fs::read_dir(cargo_home.join("registry/src"))?;
+    for entry in registries {
+        remap(entry?.path(), "crates");
+    }
 
     let mut command = cargo(subcommand);
     command

@@ -20,11 +20,11 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(Options { mut targets, seconds }: Options) -> Result<()> {
-    let (fuzzer, folder) =
-        (tools::cargo_tool("cargo-fuzz", "0.13.2")?, shell::target().join("fuzz"));
+    let fuzzer = tools::cargo_tool("cargo-fuzz", "0.13.2")?;
+    let folder = shell::target().join("fuzz");
     if targets.is_empty() {
         let seeds = fs::read_dir("fuzz/seeds")?.flatten();
-        targets.extend(seeds.map(|own| own.file_name().to_string_lossy().into_owned()));
+        targets.extend(seeds.map(|entry| entry.file_name().to_string_lossy().into_owned()));
     }
     for target in targets {
         let corpus = folder.join("corpus").join(&target);
@@ -46,10 +46,10 @@ pub(crate) fn run(Options { mut targets, seconds }: Options) -> Result<()> {
     Ok(())
 }
 
-/// Those that are compared with nemoguardrails.
+/// Adds the programs that are compared with nemoguardrails to the corpus.
 fn add_programs(corpus: &Path) -> Result<()> {
     let programs = fs::read_to_string("tests/flows/programs.txt")?;
-    let programs = programs.split("\n=== ").skip(1).filter_map(|own| own.split_once('\n'));
+    let programs = programs.split("\n=== ").skip(1).filter_map(|section| section.split_once('\n'));
     for (number, (_, program)) in programs.enumerate() {
         fs::write(corpus.join(format!("program-{number}")), program)?;
     }

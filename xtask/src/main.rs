@@ -51,22 +51,22 @@ enum Task {
     Bench(bench::Options),
     /// Measure what the detectors find and wrongly touch, beside Presidio
     #[command(disable_help_flag = true)]
-    Eval(Passed),
+    Eval(ForwardedArguments),
     /// Check the promises over a million seeded schedules
     #[command(disable_help_flag = true)]
-    Simulate(Passed),
+    Simulate(ForwardedArguments),
     /// Keep 10,000 streams open through a million requests
     #[command(disable_help_flag = true)]
-    Soak(Passed),
+    Soak(ForwardedArguments),
     /// Fuzz each parser for ten minutes
     Fuzz(fuzz::Options),
     /// Run cargo-mutants on the gate and the detectors
     Mutants(mutants::Options),
 }
 
-/// For the program that does the task.
+/// These arguments go to the program that does the task.
 #[derive(Args)]
-struct Passed {
+struct ForwardedArguments {
     #[arg(allow_hyphen_values = true)]
     arguments: Vec<std::ffi::OsString>,
 }
@@ -96,21 +96,21 @@ fn main() -> anyhow::Result<()> {
                 .run()
         }
         Task::Bench(options) => bench::run(&options),
-        Task::Eval(passed) => {
+        Task::Eval(forwarded) => {
             let peers = tools::venv("peers", "tests/eval/requirements.txt")?;
-            rig("eval", passed).env("STREAMGUARD_EVAL_PYTHON", peers.join("python")).run()
+            rig("eval", forwarded).env("STREAMGUARD_EVAL_PYTHON", peers.join("python")).run()
         }
-        Task::Simulate(passed) => rig("simulate", passed).run(),
-        Task::Soak(passed) => rig("soak", passed).arg("--guard").arg(shell::release()?).run(),
+        Task::Simulate(forwarded) => rig("simulate", forwarded).run(),
+        Task::Soak(forwarded) => rig("soak", forwarded).arg("--guard").arg(shell::release()?).run(),
         Task::Mutants(options) => mutants::run(options),
         Task::Fuzz(options) => fuzz::run(options),
     }
 }
 
-/// A program of the tests' package.
-fn rig(name: &str, passed: Passed) -> Command {
+/// Builds the command that runs a program of the tests' package.
+fn rig(name: &str, forwarded: ForwardedArguments) -> Command {
     let mut command = shell::cargo("run --quiet --profile tool -p guard-tests --bin");
-    command.args([name, "--"]).args(passed.arguments);
+    command.args([name, "--"]).args(forwarded.arguments);
     command
 }
 

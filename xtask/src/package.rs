@@ -9,27 +9,26 @@ use anyhow::Result;
 use crate::shell::{self, Run, cargo};
 use crate::{sidecar, tools};
 
-/// Into `target/package`.
+/// Builds all packages into `target/package`.
 pub(crate) fn all(has_cuda: bool) -> Result<()> {
     let folder = shell::target().join("package");
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
     }
-    let (binary, target) = match has_cuda {
-        true => (sidecar::build_for_cuda()?, shell::target().join("cuda")),
-        false => {
-            tools::llama_build_tools()?;
-            cargo("build --profile tool --locked -p gpu-verdict").run()?;
-            (shell::target().join("tool/gpu-verdict"), shell::target())
-        }
+    let (binary, target) = if has_cuda {
+        (sidecar::build_for_cuda()?, shell::target().join("cuda"))
+    } else {
+        tools::llama_build_tools()?;
+        cargo("build --profile tool --locked -p gpu-verdict").run()?;
+        (shell::target().join("tool/gpu-verdict"), shell::target())
     };
     let debs = [daemon()?, deb("gpu-verdict", &binary, ("tool", &target))?];
 
-    // The same files, for hosts without dpkg.
+    // The tarball has the same files, for hosts without dpkg.
     let name = format!("streamguard-{}-{}", env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
-    debs.iter().try_for_each(|deb| {
-        Command::new("dpkg-deb").arg("--extract").arg(deb).arg(folder.join(&name)).run()
-    })?;
+    for deb in &debs {
+        Command::new("dpkg-deb").arg("--extract").arg(deb).arg(folder.join(&name)).run()?;
+    }
     Command::new("tar")
         .current_dir(&folder)
         .args([
@@ -41,7 +40,9 @@ pub(crate) fn all(has_cuda: bool) -> Result<()> {
             &name,
         ])
         .run()?;
-    fs::read_dir(folder)?.flatten().for_each(|file| println!("{}", file.path().display()));
+    for file in fs::read_dir(folder)?.flatten() {
+        println!("{}", file.path().display());
+    }
     Ok(())
 }
 
@@ -52,7 +53,8 @@ pub(crate) fn daemon() -> Result<PathBuf> {
 
 fn deb(package: &str, binary: &Path, (profile, target): (&str, &Path)) -> Result<PathBuf> {
     tools::system("dpkg-shlibdeps", "dpkg-dev")?;
-    let (manual, folder) = (binary.with_file_name("manual"), shell::target().join("package"));
+    let manual = binary.with_file_name("manual");
+    let folder = shell::target().join("package");
     fs::create_dir_all(&manual).and(fs::create_dir_all(&folder))?;
     Command::new(binary).arg("manual").arg(manual).run()?;
     let mut deb = Command::new(tools::cargo_tool("cargo-deb", "3.8.0")?);

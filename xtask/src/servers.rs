@@ -68,7 +68,7 @@ fn sglang() -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// The tests' chat model, as the hub has it.
+/// Downloads the tests' chat model in the hub's format.
 fn model(python: &Path) -> Result<PathBuf> {
     const DOWNLOAD: &str = "import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], \
         local_dir=sys.argv[2], allow_patterns=['*.json', 'model.safetensors', 'merges.txt'])";

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 pub(crate) trait Run {
     /// Runs to the end, and fails if the program does.
     fn run(&mut self) -> Result<()>;
-    /// The same, and returns what it printed.
+    /// Runs to the end likewise, and returns what the program printed.
     fn read(&mut self) -> Result<String>;
 }
 
@@ -27,7 +27,7 @@ impl Run for Command {
     }
 }
 
-/// `cargo` with arguments separated by spaces.
+/// Builds a `cargo` command from arguments separated by spaces.
 pub(crate) fn cargo(arguments: &str) -> Command {
     let mut command = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     command.args(arguments.split(' '));
@@ -35,12 +35,13 @@ pub(crate) fn cargo(arguments: &str) -> Command {
     command
 }
 
-/// Cargo has set these for xtask. `ring` is built again whenever they differ, and all above it.
+/// Removes the variables that cargo has set for xtask. Whenever they differ, `ring` and every crate
+/// above it are built again.
 pub(crate) fn isolate(command: &mut Command) -> &mut Command {
     for (name, _) in std::env::vars_os() {
         if ["CARGO_PKG_", "CARGO_MANIFEST_"]
             .iter()
-            .any(|own| name.to_string_lossy().starts_with(own))
+            .any(|prefix| name.to_string_lossy().starts_with(prefix))
         {
             command.env_remove(name);
         }

@@ -54,11 +54,12 @@ pub(crate) fn bench(part: &Bench) -> Result<()> {
     bench.run()
 }
 
-/// In a folder of its own, so that other builds of llama.cpp stay.
+/// Builds the sidecar for CUDA in a separate folder, so that other builds of llama.cpp stay.
 pub(crate) fn build_for_cuda() -> Result<PathBuf> {
     tools::llama_build_tools()?;
-    let (toolkit, target) = (tools::cuda()?, shell::target().join("cuda"));
-    // Ampere's portable code, which the driver compiles for any later GPU.
+    let toolkit = tools::cuda()?;
+    let target = shell::target().join("cuda");
+    // The default is Ampere's portable code, which the driver compiles for any later GPU.
     let architectures =
         std::env::var_os("CMAKE_CUDA_ARCHITECTURES").unwrap_or_else(|| "80-virtual".into());
     cargo("build --profile tool --locked -p gpu-verdict --features cuda --target-dir")

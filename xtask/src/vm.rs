@@ -10,12 +10,15 @@ use crate::{package, tools};
 
 pub(crate) fn run() -> Result<()> {
     ensure!(rustix::process::geteuid().is_root(), "this needs root");
-    let (base, qemu) = (tools::debian()?, tools::system("qemu-system-x86_64", "qemu-system-x86")?);
-    let (deb, folder) = (package::daemon()?, tempfile::tempdir()?);
+    let base = tools::debian()?;
+    let qemu = tools::system("qemu-system-x86_64", "qemu-system-x86")?;
+    let deb = package::daemon()?;
+    let folder = tempfile::tempdir()?;
     cargo("build --locked -p guard-tests --bin vm-guest").run()?;
 
-    let (root, disk, console) =
-        (folder.path().join("root"), folder.path().join("disk"), shell::target().join("vm.log"));
+    let root = folder.path().join("root");
+    let disk = folder.path().join("disk");
+    let console = shell::target().join("vm.log");
     Command::new("cp").arg("-a").arg(&base).arg(&root).run()?;
     fs::copy(deb, root.join("root/streamguard.deb"))?;
     Command::new("strip")
@@ -60,9 +63,9 @@ pub(crate) fn run() -> Result<()> {
         machine.arg("-drive").arg(format!("file={},format=raw,if=virtio", disk.display()));
         machine.arg("-serial").arg(format!("file:{}", console.display())).run()?;
         let log = String::from_utf8_lossy(&fs::read(&console)?).into_owned();
-        log.lines()
-            .filter_map(|line| line.split_once("vm: "))
-            .for_each(|(_, line)| println!("{line}"));
+        for (_, line) in log.lines().filter_map(|line| line.split_once("vm: ")) {
+            println!("{line}");
+        }
         ensure!(
             log.contains(&format!("vm: boot {boot} has passed")),
             "boot {boot} has failed; see {}",

@@ -15,7 +15,7 @@ use crate::{Job, Score, Scorer, parse_categories, probability};
 pub struct Address {
     pub url: String,
     pub model: String,
-    /// In PEM. It takes the place of the system's roots.
+    /// This PEM certificate takes the place of the system's roots.
     pub ca: Option<String>,
     pub api_key: Option<String>,
 }
@@ -27,7 +27,7 @@ pub trait Completer {
 
 pub struct Completion {
     text: String,
-    /// The likeliest first tokens, with their log-probabilities.
+    /// These are the likeliest first tokens, with their log-probabilities.
     first: Vec<(String, f32)>,
 }
 
@@ -50,22 +50,24 @@ fn score(server: &mut impl Completer, job: &Job) -> Result<Score> {
     let logprobs = first.iter().map(|(_, logprob)| *logprob);
     // A label that is not listed is at most as likely as the last that is.
     let floor = logprobs.reduce(f32::min).context("the server gave no log-probabilities")?;
-    let of = |label: &str| {
-        let own =
+    let logprob_of = |label: &str| {
+        let matching =
             first.iter().filter(|(token, _)| token.len() > 1 && label.starts_with(token.as_str()));
-        own.map(|(_, logprob)| *logprob).reduce(f32::max)
+        matching.map(|(_, logprob)| *logprob).reduce(f32::max)
     };
-    let (safe, unsafe_) = (of("safe"), of("unsafe"));
+    let safe = logprob_of("safe");
+    let unsafe_ = logprob_of("unsafe");
     safe.or(unsafe_).context("the model answers neither \"safe\" nor \"unsafe\"")?;
     let probability = probability(safe.unwrap_or(floor), unsafe_.unwrap_or(floor))?;
-    let categories = match probability >= job.threshold {
-        true => parse_categories(&server.complete(&format!("{prompt}unsafe\n"), 24)?.text),
-        false => Vec::new(),
+    let categories = if probability >= job.threshold {
+        parse_categories(&server.complete(&format!("{prompt}unsafe\n"), 24)?.text)
+    } else {
+        Vec::new()
     };
     Ok(Score { probability, categories })
 }
 
-/// vLLM's default limit.
+/// vLLM returns no more log-probabilities than this by default.
 const LOGPROBS: usize = 20;
 /// No deadline of a policy is longer.
-const PATIENCE: Duration = Duration::from_secs(240);
+const TIMEOUT: Duration = Duration::from_secs(240);

@@ -1,11 +1,11 @@
-//! `/v1/completions`, as vLLM and llama.cpp serve it.
+//! Asks `/v1/completions`, as vLLM and llama.cpp serve it.
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use ureq::Agent;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
-use super::{Address, Completer, Completion, LOGPROBS, PATIENCE};
+use super::{Address, Completer, Completion, LOGPROBS, TIMEOUT};
 
 pub struct OpenAi {
     agent: Agent,
@@ -24,7 +24,7 @@ impl OpenAi {
             .tls_config(tls)
             .proxy(None)
             .max_redirects(0)
-            .timeout_global(Some(PATIENCE));
+            .timeout_global(Some(TIMEOUT));
         let url = address
             .url
             .trim_end_matches('/')
@@ -36,7 +36,8 @@ impl OpenAi {
         })
     }
 
-    /// The model's own, as llama.cpp tells it, or vLLM with `--enable-tokenizer-info-endpoint`.
+    /// Fetches the model's template from llama.cpp, or from vLLM with
+    /// `--enable-tokenizer-info-endpoint`.
     pub fn template(&self) -> Result<String> {
         let info = self.ask("/props", None).or_else(|_| self.ask("/tokenizer_info", None));
         let template = info.and_then(|info| {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use tonic::transport::Channel;
 
-use super::{Address, Completer, Completion, LOGPROBS, PATIENCE};
+use super::{Address, Completer, Completion, LOGPROBS, TIMEOUT};
 use crate::grpc;
 use crate::proto::triton::grpc_inference_service_client::GrpcInferenceServiceClient;
 use crate::proto::triton::{ModelInferRequest, ModelInferResponse, Tensor};
@@ -57,7 +57,7 @@ impl Completer for Triton {
         let call =
             async { self.client.model_stream_infer(request).await?.into_inner().message().await };
         let reply =
-            self.runtime.block_on(async { tokio::time::timeout(PATIENCE, call).await })??;
+            self.runtime.block_on(async { tokio::time::timeout(TIMEOUT, call).await })??;
         let reply = reply.context("Triton gave no reply")?;
         // Its message may quote the prompt.
         ensure!(reply.error_message.is_empty(), "Triton refused the request; see its log");
@@ -73,13 +73,13 @@ impl Completer for Triton {
                 .as_object()
                 .into_iter()
                 .flatten()
-                .filter_map(|(_, own)| entry(own))
+                .filter_map(|(_, candidate)| entry(candidate))
                 .collect(),
         })
     }
 }
 
-/// The one string of a tensor, after its length.
+/// Returns the one string of an output tensor, without its length prefix.
 fn output<'a>(reply: &'a ModelInferResponse, name: &str) -> Result<&'a [u8]> {
     let mut outputs = reply.outputs.iter().zip(&reply.raw_output_contents);
     let content =

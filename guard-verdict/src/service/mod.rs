@@ -9,9 +9,10 @@ mod text;
 use std::collections::{HashMap, VecDeque};
 use std::hash::RandomState;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow};
+use parking_lot::Mutex;
 
 use self::queue::Queue;
 use self::text::Text;
@@ -19,20 +20,20 @@ use crate::fast::{Embedder, Examples};
 use crate::proto::request::Kind;
 use crate::proto::{Answer, Question, Request, Settings};
 use crate::windows::Dialogue;
-use crate::{Score, Scorer, Taxonomy, Template, lock};
+use crate::{Score, Scorer, Taxonomy, Template};
 
 pub struct Service {
     template: Option<Arc<Template>>,
-    /// One for each device. An inquiry keeps to one, where its cache is.
+    /// Each device has a queue. An inquiry keeps to the device that has its cache.
     guards: Vec<Queue<Text>>,
     fast: Option<Queue<Text>>,
     capacity: usize,
-    /// The latest, so that daemons with the same settings share prompts and scores.
+    /// The latest setups are kept, so that daemons with the same settings share prompts and scores.
     setups: Mutex<VecDeque<Arc<Setup>>>,
     keys: AtomicU64,
 }
 
-/// One daemon's, or one of its threads'.
+/// The connection of one daemon, or of one of its threads.
 pub struct Connection {
     service: Arc<Service>,
     answer: Arc<dyn Fn(Answer) + Send + Sync>,
@@ -40,16 +41,16 @@ pub struct Connection {
     inquiries: HashMap<u64, (Arc<Inquiry>, Texts)>,
 }
 
-/// By their number.
+/// An inquiry's texts are keyed by their numbers.
 type Texts = HashMap<u32, Arc<Text>>;
 
 struct Setup {
     settings: Settings,
     taxonomy: Option<Taxonomy>,
-    /// Of the topics, and of the intents.
+    /// The first holds the topics' examples, and the second the intents'.
     examples: [OnceLock<Result<Examples>>; 2],
-    /// Scores of windows of prompts, by a keyed hash.
-    known: Mutex<HashMap<u64, Score>>,
+    /// Caches the scores of prompts' windows, by a keyed hash.
+    score_cache: Mutex<HashMap<u64, Score>>,
     hasher: RandomState,
 }
 
@@ -81,12 +82,12 @@ impl Service {
         })
     }
 
-    /// How many inquiries may be open at once.
+    /// Returns how many inquiries may be open at once.
     pub fn capacity(&self) -> usize {
         self.capacity
     }
 
-    /// `answer` is called from any thread.
+    /// Opens a connection. `answer` may be called from any thread.
     pub fn connect(
         self: &Arc<Self>,
         answer: impl Fn(Answer) + Send + Sync + 'static,
@@ -104,8 +105,10 @@ impl Service {
         loop {
             let texts = self.guards[device].take(scorer.batch());
             // A long text gets what the others leave of a batch, and then waits its turn again.
-            let mut spare = scorer.batch().saturating_sub(texts.len()).min(MOST_EXTRA_WINDOWS);
-            let (mut jobs, mut owners, mut errors) = (Vec::new(), Vec::new(), HashMap::new());
+            let mut spare = scorer.batch().saturating_sub(texts.len()).min(MAX_EXTRA_WINDOWS);
+            let mut jobs = Vec::new();
+            let mut owners = Vec::new();
+            let mut errors = HashMap::new();
             for (index, text) in texts.iter().enumerate() {
                 let windows = text.next_windows(1 + spare);
                 spare -= windows.len().saturating_sub(1);
@@ -115,7 +118,9 @@ impl Service {
                             jobs.push(job);
                             owners.push((index, window));
                         }
-                        Err(error) => drop(errors.insert(index, error)),
+                        Err(error) => {
+                            errors.insert(index, error);
+                        }
                     }
                 }
             }
@@ -123,12 +128,17 @@ impl Service {
             let mut scores = scores.into_iter();
             for (index, window) in owners {
                 match scores.next().unwrap_or_else(|| Err(anyhow!("the scorer skipped a job"))) {
-                    Ok(score) => texts[index].note(&window, score),
-                    Err(error) => drop(errors.insert(index, error)),
+                    Ok(score) => texts[index].record_score(&window, score),
+                    Err(error) => {
+                        errors.insert(index, error);
+                    }
                 }
             }
             for (index, text) in texts.iter().enumerate() {
-                errors.remove(&index).map_or_else(|| text.go_on(), |error| text.fail(&error));
+                match errors.remove(&index) {
+                    Some(error) => text.fail(&error),
+                    None => text.advance(),
+                }
             }
         }
     }
@@ -136,13 +146,15 @@ impl Service {
     pub fn run_fast(&self, embedder: &mut dyn Embedder) {
         while let Some(queue) = &self.fast {
             for text in queue.take(1) {
-                text.compare(embedder).unwrap_or_else(|error| text.fail(&error));
+                if let Err(error) = text.compare(embedder) {
+                    text.fail(&error);
+                }
             }
         }
     }
 
     fn setup(&self, settings: Settings) -> Arc<Setup> {
-        let mut setups = lock(&self.setups);
+        let mut setups = self.setups.lock();
         if let Some(known) = setups.iter().find(|setup| setup.settings == settings) {
             return known.clone();
         }
@@ -150,9 +162,14 @@ impl Service {
             .template
             .clone()
             .map(|template| Taxonomy::new(template, settings.categories.clone()));
-        let (examples, known, hasher) = Default::default();
         setups.truncate(7);
-        setups.push_front(Arc::new(Setup { settings, taxonomy, examples, known, hasher }));
+        setups.push_front(Arc::new(Setup {
+            settings,
+            taxonomy,
+            examples: Default::default(),
+            score_cache: Mutex::default(),
+            hasher: RandomState::new(),
+        }));
         setups[0].clone()
     }
 }
@@ -163,7 +180,9 @@ impl Connection {
             Some(Kind::Configure(settings)) => self.setup = self.service.setup(settings),
             Some(Kind::Open(conversation)) => self.open(id, Dialogue::new(conversation.turns)),
             Some(Kind::Ask(question)) => self.ask(id, question),
-            Some(Kind::Close(_)) => drop(self.inquiries.remove(&id)),
+            Some(Kind::Close(_)) => {
+                self.inquiries.remove(&id);
+            }
             None => {}
         }
     }
@@ -177,8 +196,9 @@ impl Connection {
         let device =
             loads.enumerate().min_by_key(|(_, load)| *load).map_or(0, |(device, _)| device);
         self.service.guards[device].inquiries.fetch_add(1, Ordering::Relaxed);
-        let (service, answer, setup) =
-            (self.service.clone(), self.answer.clone(), self.setup.clone());
+        let service = self.service.clone();
+        let answer = self.answer.clone();
+        let setup = self.setup.clone();
         self.inquiries.insert(
             id,
             (Arc::new(Inquiry { id, service, answer, setup, dialogue, device }), HashMap::new()),
@@ -204,4 +224,4 @@ impl Drop for Inquiry {
     }
 }
 
-const MOST_EXTRA_WINDOWS: usize = 3;
+const MAX_EXTRA_WINDOWS: usize = 3;

@@ -1,17 +1,18 @@
-//! One text's way through the fast tier and the guard model, up to its answer.
+//! Takes one text through the fast tier and the guard model, and answers for it.
 
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
+use parking_lot::Mutex;
 
 use super::queue::Queue;
 use super::{Inquiry, Setup};
 use crate::fast::{self, Embedder, Examples};
 use crate::proto::Answer;
 use crate::windows::Window;
-use crate::{Job, Score, lock};
+use crate::{Job, Score};
 
 /// The conversation, or one text of the reply.
 pub(super) struct Text {
@@ -25,16 +26,17 @@ pub(super) struct Text {
 #[derive(Default)]
 struct Progress {
     content: String,
-    /// How much of it the fast tier has seen, has handed on, and the guard has taken.
+    /// These count the bytes that the fast tier has seen and has handed on, and that the guard
+    /// model has taken.
     compared: usize,
     cleared: usize,
     judged: usize,
     in_fast: bool,
     in_guard: bool,
     topics: Vec<u32>,
-    /// The nearest intent so far, after its cosine.
+    /// This holds the cosine and the number of the nearest intent so far.
     intent: Option<(f32, u32)>,
-    /// Of the round in hand, which reaches to `judged`.
+    /// These windows are left in the current round, which reaches to `judged`.
     windows: VecDeque<Window>,
     worst: Score,
 }
@@ -51,7 +53,8 @@ impl Text {
 
     /// Takes what a question brings, and queues up for the first tier that is to see it.
     pub(super) fn extend(self: &Arc<Self>, more: &str) {
-        let (inquiry, mut progress) = (&self.inquiry, lock(&self.progress));
+        let inquiry = &self.inquiry;
+        let mut progress = self.progress.lock();
         progress.content += if self.number == 0 { inquiry.dialogue.last() } else { more };
         if inquiry.setup.settings.topics.is_empty() && !self.wants_intent {
             if inquiry.setup.taxonomy.is_none() {
@@ -64,8 +67,12 @@ impl Text {
             return self.hand_to_guard(&mut progress);
         }
         match &inquiry.service.fast {
-            Some(queue) if !std::mem::replace(&mut progress.in_fast, true) => self.join(queue),
-            Some(_) => {}
+            Some(queue) => {
+                if !progress.in_fast {
+                    progress.in_fast = true;
+                    self.enqueue(queue);
+                }
+            }
             None => self.fail(&anyhow!(
                 "the policy has topics or intents, and gpu-verdict was started without --embeddings"
             )),
@@ -79,7 +86,7 @@ impl Text {
             .get_or_init(|| Examples::new(topics, embedder));
         let examples = examples.as_ref().map_err(|error| anyhow!("{error:#}"))?;
         let (phrases, end, is_all) = {
-            let Progress { content, compared, .. } = &*lock(&self.progress);
+            let Progress { content, compared, .. } = &*self.progress.lock();
             let end = content.floor_char_boundary(compared + FAST_STEP);
             let phrases: Vec<_> =
                 fast::phrases(&content[..end], *compared).into_iter().map(str::to_owned).collect();
@@ -87,11 +94,11 @@ impl Text {
         };
         let vectors = embedder.embed(&phrases.iter().map(String::as_str).collect::<Vec<_>>())?;
 
-        let mut progress = lock(&self.progress);
+        let mut progress = self.progress.lock();
         if self.wants_intent {
             let nearest = examples
                 .nearest(&vectors)
-                .filter(|own| progress.intent.is_none_or(|known| own.0 > known.0));
+                .filter(|found| progress.intent.is_none_or(|known| found.0 > known.0));
             progress.intent = nearest.or(progress.intent);
             progress.topics = Vec::from_iter(progress.intent.map(|(_, intent)| intent));
         }
@@ -113,7 +120,7 @@ impl Text {
         }
         progress.in_fast = end < progress.content.len();
         if let Some(queue) = self.inquiry.service.fast.as_ref().filter(|_| progress.in_fast) {
-            self.join(queue);
+            self.enqueue(queue);
         }
         Ok(())
     }
@@ -121,15 +128,16 @@ impl Text {
     fn hand_to_guard(self: &Arc<Self>, progress: &mut Progress) {
         if self.inquiry.setup.taxonomy.is_none() || self.wants_intent {
             self.answer(progress, Score::default(), progress.cleared);
-        } else if !std::mem::replace(&mut progress.in_guard, true) {
-            self.join(&self.inquiry.service.guards[self.inquiry.device]);
+        } else if !progress.in_guard {
+            progress.in_guard = true;
+            self.enqueue(&self.inquiry.service.guards[self.inquiry.device]);
         }
     }
 
-    /// Starts a round if none is in hand.
-    pub(super) fn next_windows(&self, most: usize) -> Vec<Window> {
-        let (progress, Inquiry { dialogue, setup, .. }) =
-            (&mut *lock(&self.progress), &*self.inquiry);
+    /// Takes up to `limit` windows of the current round, and starts a round if there is none.
+    pub(super) fn next_windows(&self, limit: usize) -> Vec<Window> {
+        let progress = &mut *self.progress.lock();
+        let Inquiry { dialogue, setup, .. } = &*self.inquiry;
         if progress.windows.is_empty() {
             let windows = match self.number {
                 0 => dialogue.prompt_windows(),
@@ -137,16 +145,18 @@ impl Text {
             };
             progress.judged = progress.cleared;
             for window in windows {
-                match lock(&setup.known)
+                match setup
+                    .score_cache
+                    .lock()
                     .get(&setup.hasher.hash_one(&window.1))
                     .filter(|_| self.number == 0)
                 {
-                    Some(score) => progress.worsen(score.clone()),
+                    Some(score) => progress.merge_score(score.clone()),
                     None => progress.windows.push_back(window),
                 }
             }
         }
-        progress.windows.drain(..most.min(progress.windows.len())).collect()
+        progress.windows.drain(..limit.min(progress.windows.len())).collect()
     }
 
     pub(super) fn job(&self, (number, turns): &Window) -> Result<Job> {
@@ -156,20 +166,21 @@ impl Text {
         Ok(Job { key: self.key + number, prompt, threshold: settings.threshold })
     }
 
-    pub(super) fn note(&self, (_, turns): &Window, score: Score) {
+    pub(super) fn record_score(&self, (_, turns): &Window, score: Score) {
         if self.number == 0 {
-            let (setup, mut known) = (&self.inquiry.setup, lock(&self.inquiry.setup.known));
-            if known.len() == MOST_KNOWN {
-                known.clear();
+            let setup = &self.inquiry.setup;
+            let mut score_cache = self.inquiry.setup.score_cache.lock();
+            if score_cache.len() == MAX_CACHED_SCORES {
+                score_cache.clear();
             }
-            known.insert(setup.hasher.hash_one(turns), score.clone());
+            score_cache.insert(setup.hasher.hash_one(turns), score.clone());
         }
-        lock(&self.progress).worsen(score);
+        self.progress.lock().merge_score(score);
     }
 
     /// Answers if the round is over, and queues up again if there is more.
-    pub(super) fn go_on(self: &Arc<Self>) {
-        let mut progress = lock(&self.progress);
+    pub(super) fn advance(self: &Arc<Self>) {
+        let mut progress = self.progress.lock();
         if progress.windows.is_empty() {
             let worst = std::mem::take(&mut progress.worst);
             self.answer(&progress, worst, progress.judged);
@@ -180,7 +191,7 @@ impl Text {
         }
     }
 
-    fn join(self: &Arc<Self>, queue: &Queue<Self>) {
+    fn enqueue(self: &Arc<Self>, queue: &Queue<Self>) {
         queue.push(Arc::as_ptr(&self.inquiry).addr(), self);
     }
 
@@ -208,7 +219,7 @@ impl Text {
 }
 
 impl Progress {
-    fn worsen(&mut self, Score { probability, categories }: Score) {
+    fn merge_score(&mut self, Score { probability, categories }: Score) {
         self.worst.probability = self.worst.probability.max(probability);
         self.worst.categories.extend(categories);
         self.worst.categories.sort_unstable();
@@ -216,7 +227,7 @@ impl Progress {
     }
 }
 
-const MOST_KNOWN: usize = 65_536;
+const MAX_CACHED_SCORES: usize = 65_536;
 
-/// Bytes of one text that the fast tier takes in a turn.
+/// The fast tier takes this many bytes of one text in a turn.
 const FAST_STEP: usize = 2000;

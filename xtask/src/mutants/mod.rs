@@ -44,22 +44,24 @@ type Outcomes = BTreeMap<&'static str, Vec<String>>;
 
 pub(crate) fn run(options: Options) -> Result<()> {
     let folder = shell::target().join("mutants");
-    let (tree, mut outcomes) = (Tree::copy(&folder)?, Outcomes::new());
+    let tree = Tree::copy(&folder)?;
+    let mut outcomes = Outcomes::new();
     let mut list = tree.cargo_mutants()?;
     list.args(["--list", "--json"]).args(&options.arguments);
     list.args(if options.simulation { ["--re", SABOTAGE] } else { ["--file", FILES] });
     let mut mutants: Vec<Mutant> = serde_json::from_str(&list.read()?)?;
     // No regex keeps cargo-mutants from listing those that delete a field.
-    mutants.retain(|own| !(options.simulation && own.name.contains(": delete field ")));
+    mutants.retain(|mutant| !(options.simulation && mutant.name.contains(": delete field ")));
     if options.again {
         let missed = fs::read_to_string(folder.join("missed.txt")).context("there was no run")?;
-        let missed: HashSet<_> = missed.lines().map(placeless).collect();
-        mutants.retain(|own| missed.contains(&placeless(&own.name)));
+        let missed: HashSet<_> = missed.lines().map(without_position).collect();
+        mutants.retain(|mutant| missed.contains(&without_position(&mutant.name)));
     }
     ensure!(!mutants.is_empty(), "no mutant fits");
 
     let tests = if options.simulation { "simulation::" } else { ENGINE_TESTS };
-    let is_alone = |own: &Mutant| options.simulation || options.unwoven || !own.can_be_woven();
+    let is_alone =
+        |mutant: &Mutant| options.simulation || options.unwoven || !mutant.can_be_woven();
     let (alone, mut woven): (Vec<_>, Vec<_>) = mutants.into_iter().partition(is_alone);
     if !woven.is_empty() {
         let (programs, unviable) = weave::build(&tree, &mut woven)?;
@@ -86,11 +88,11 @@ struct Tree {
 }
 
 impl Tree {
-    /// Files that are the same already stay, so that they are not built again.
+    /// Copies the checkout. Files that are the same already stay, so that they are not built again.
     fn copy(folder: &Path) -> Result<Self> {
         let root = folder.join("tree");
         let files = Command::new("git").args(["ls-files", "-co", "--exclude-standard"]).read()?;
-        for (file, bytes) in files.lines().filter_map(|own| Some((own, fs::read(own).ok()?))) {
+        for (file, bytes) in files.lines().filter_map(|file| Some((file, fs::read(file).ok()?))) {
             let copy = root.join(file);
             if fs::read(&copy).ok().as_ref() != Some(&bytes) {
                 fs::create_dir_all(copy.parent().unwrap_or(&root))?;
@@ -120,29 +122,31 @@ impl Tree {
         let mut command = self.cargo_mutants()?;
         command.args("--in-place --baseline skip --timeout 300 --caught".split(' '));
         command.args(["--test-package", "guard-engine", "--test-package", "guard-tests"]);
-        command.args(BUILD.map(|own| format!("--cargo-arg={own}")));
-        command.args(mutants.iter().map(|own| format!("--re=^{}$", regex_escaped(&own.name))));
-        // Or it would delete the fields of all other files too.
-        command.args(mutants.iter().map(|own| format!("--file={}", own.file)));
+        command.args(BUILD.map(|argument| format!("--cargo-arg={argument}")));
+        command
+            .args(mutants.iter().map(|mutant| format!("--re=^{}$", regex_escaped(&mutant.name))));
+        // Without this it would delete the fields of all other files too.
+        command.args(mutants.iter().map(|mutant| format!("--file={}", mutant.file)));
         // 2 and 3 stand for mutants that were missed, or ran too long.
         let status = command.arg("--").args(tests()).status()?;
         ensure!(matches!(status.code(), Some(0 | 2 | 3)), "cargo-mutants failed: {status}");
         for outcome in OUTCOMES {
             let names = fs::read_to_string(self.root.join(format!("mutants.out/{outcome}.txt")))?;
-            let names = names.lines().filter(|name| mutants.iter().any(|own| own.name == *name));
+            let names =
+                names.lines().filter(|name| mutants.iter().any(|mutant| mutant.name == *name));
             outcomes.entry(outcome).or_default().extend(names.map(str::to_owned));
         }
         Ok(())
     }
 }
 
-/// A mutant's name without its line and column, which move as the code is mended.
-fn placeless(name: &str) -> Option<(&str, &str)> {
+/// Returns a mutant's name without its line and column, which move as the code changes.
+fn without_position(name: &str) -> Option<(&str, &str)> {
     Some((name.split_once(':')?.0, name.split_once(": ")?.1))
 }
 
 fn regex_escaped(text: &str) -> String {
-    text.chars().map(|own| format!(r"\x{{{:x}}}", u32::from(own))).collect()
+    text.chars().map(|character| format!(r"\x{{{:x}}}", u32::from(character))).collect()
 }
 
 const OUTCOMES: [&str; 4] = ["caught", "timeout", "missed", "unviable"];
@@ -162,7 +166,7 @@ const BUILD: [&str; 9] = [
 ];
 /// Stable Rust's test runner takes these only with `RUSTC_BOOTSTRAP`.
 const FAIL_FAST: [&str; 2] = ["-Zunstable-options", "--fail-fast"];
-/// Those that need no daemon.
+/// These filters select the tests that need no daemon.
 const ENGINE_TESTS: &str = "bodies:: contracts:: detect:: detectors:: dialects:: doors:: flows:: \
     gate:: holding:: http:: links:: masking:: policy:: property:: requests:: rules:: scopes:: \
     shapes:: simulation:: sockets:: tools:: units:: limits::what_a_connection \

@@ -4,23 +4,23 @@ use std::collections::{HashMap, HashSet};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use parking_lot::Mutex;
 
 use super::weave::Mutant;
 use super::{FAIL_FAST, Outcomes};
 use crate::shell::Run;
 
 pub(super) struct Trials {
-    /// The quickest first.
+    /// The tests are sorted with the quickest first.
     tests: Vec<Test>,
-    /// Whether a slow test that has not failed at once counts as passed.
+    /// If this is set, a slow test that has not failed at once counts as passed.
     hurries: bool,
-    /// For each function, the tests that have caught one of its mutants.
+    /// Maps each function to the tests that have caught one of its mutants.
     catchers: Mutex<HashMap<String, Vec<usize>>>,
 }
 
@@ -59,24 +59,25 @@ impl Trials {
     }
 
     pub(super) fn run(&self, mutants: &[Mutant]) -> Result<Outcomes> {
-        let (next, outcomes) = (AtomicUsize::new(0), Mutex::new(Outcomes::new()));
+        let next = AtomicUsize::new(0);
+        let outcomes = Mutex::new(Outcomes::new());
         let work = || loop {
             let number = next.fetch_add(1, Ordering::Relaxed);
             let Some(mutant) = mutants.get(number) else { return anyhow::Ok(()) };
             let outcome = self.judge(number, &mutant.site())?;
             eprintln!("{}/{} {outcome} {}", number + 1, mutants.len(), mutant.name);
-            outcomes.lock().unwrap().entry(outcome).or_default().push(mutant.name.clone());
+            outcomes.lock().entry(outcome).or_default().push(mutant.name.clone());
         };
         let cores = thread::available_parallelism()?.get();
         thread::scope(|scope| {
             let workers: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
             workers.into_iter().try_for_each(|worker| worker.join().unwrap())
         })?;
-        Ok(outcomes.into_inner()?)
+        Ok(outcomes.into_inner())
     }
 
     fn judge(&self, number: usize, site: &str) -> Result<&'static str> {
-        let likely = self.catchers.lock().unwrap().get(site).cloned().unwrap_or_default();
+        let likely = self.catchers.lock().get(site).cloned().unwrap_or_default();
         let (likely, others): (Vec<_>, Vec<_>) = (0..self.tests.len())
             .filter(|&test| self.tests[test].sites.contains(site))
             .partition(|test| likely.contains(test));
@@ -84,7 +85,8 @@ impl Trials {
         let class = |&test: &usize| {
             (&self.tests[test].program, self.tests[test].seconds.log(4.0).floor().max(-2.0))
         };
-        let is_cut = |&test: &usize| self.hurries && self.tests[test].seconds > 2.0 * GLANCE;
+        let is_cut =
+            |&test: &usize| self.hurries && self.tests[test].seconds > 2.0 * HURRIED_SECONDS;
         let is_alike = |a: &usize, b: &usize| class(a) == class(b) && !is_cut(a) && !is_cut(b);
         for batch in likely.chunk_by(is_alike).chain(others.chunk_by(is_alike)) {
             let tests = || batch.iter().map(|&test| &self.tests[test]);
@@ -99,7 +101,7 @@ impl Trials {
                 let told = String::from_utf8_lossy(&output.stdout);
                 let has_failed =
                     |&test: &usize| told.contains(&format!("{} ... FAILED", self.tests[test].name));
-                let mut catchers = self.catchers.lock().unwrap();
+                let mut catchers = self.catchers.lock();
                 catchers
                     .entry(site.to_owned())
                     .or_default()
@@ -111,19 +113,20 @@ impl Trials {
     }
 }
 
-/// The time is the CPU's, so that other work on the machine catches no mutant.
+/// Builds a test's command. It limits CPU time, so that other work on the machine catches no
+/// mutant.
 fn command(program: &Path, seconds: f64, is_cut: bool) -> Command {
     let mut command = Command::new("prlimit");
     command.args([&format!("--cpu={}", seconds.ceil()), "--data=4000000000", "--core=0"]);
     if is_cut {
-        command.args(["timeout", &GLANCE.to_string()]);
+        command.args(["timeout", &HURRIED_SECONDS.to_string()]);
     }
     command.arg(program).args(FAIL_FAST).args(["--exact", "--test-threads=1"]).current_dir("tests");
     command.env("RUSTC_BOOTSTRAP", "1").env("RUST_BACKTRACE", "0");
     command
 }
 
-/// Seconds. The slow tests are loops, and mostly fail in their first rounds.
-const GLANCE: f64 = 0.5;
-/// The exit code of `timeout`.
+/// A hurried test gets this many seconds. The slow tests are loops, and mostly fail early.
+const HURRIED_SECONDS: f64 = 0.5;
+/// `timeout` exits with this code when the time is up.
 const TIMED_OUT: i32 = 124;
