@@ -18,7 +18,8 @@ pub(super) fn encodings(canary: &str) -> Vec<String> {
     regexes
 }
 
-/// `bytes` in either alphabet, at `offset` in a group of three, with lines wrapped anywhere.
+/// Builds a regex for `bytes` in either alphabet, at `offset` in a group of three, wrapped
+/// anywhere.
 ///
 /// A first digit that is shared with the byte before is left out: it shows at most four bits, and
 /// would hold back any text that ends in one of up to 16 letters.

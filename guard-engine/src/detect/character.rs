@@ -8,7 +8,7 @@ use regex_syntax::hir::{Class, HirKind};
 pub(super) struct Character {
     bytes: [u8; 4],
     pub(super) length: u8,
-    /// The ASCII character of which it is another form.
+    /// The character is another form of this ASCII character.
     pub(super) folded: Option<u8>,
     pub(super) word: Word,
     pub(super) role: Role,
@@ -24,20 +24,21 @@ pub(super) enum Word {
     OtherAlphabet,
 }
 
-/// Whether a reader would pass over it.
+/// Says whether a reader would pass over a character.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(super) enum Role {
     Text,
     Invisible,
     Emphasis,
-    /// Emphasis, unless it stands inside a word.
+    /// An underscore marks emphasis, unless it stands inside a word.
     Underscore,
-    /// Markdown's escape, if punctuation follows.
+    /// A backslash is Markdown's escape, if punctuation follows.
     Backslash,
 }
 
 impl Character {
-    /// The first character of `text`, which is not empty. A byte that is not UTF-8 stands alone.
+    /// Reads the first character of `text`, which is not empty. A byte that is not UTF-8 stands
+    /// alone.
     #[inline]
     pub(super) fn first(text: &[u8]) -> Self {
         if let Some(&ascii) = ASCII.get(usize::from(text[0])) {
@@ -57,12 +58,12 @@ impl Character {
         self.bytes[0]
     }
 
-    /// Its ASCII form, if it has another.
+    /// Returns the character's ASCII form, if it is written in another.
     pub(super) fn fold(&self) -> Option<Self> {
         self.folded.map(|byte| Self { length: self.length, ..Self::byte(byte) })
     }
 
-    /// The bytes that a pattern reads for it. A folded character has more in the text.
+    /// Returns the bytes that a pattern reads for the character. A folded one has more in the text.
     #[inline]
     pub(super) fn spelling(&self, lower_case: bool) -> ([u8; 4], usize) {
         let mut bytes = self.bytes;
@@ -126,20 +127,20 @@ pub(super) fn plain(mut text: &[u8], out: &mut Vec<u8>) {
     }
 }
 
-/// The characters of `text` in their ASCII forms, without those that are invisible.
+/// Returns the characters of `text` in their ASCII forms, without those that are invisible.
 pub(crate) fn folded(text: &str) -> impl Iterator<Item = char> {
     let mut follows_kana = false;
-    text.chars().filter(|&own| !is_invisible(own)).map(move |own| {
+    text.chars().filter(|&character| !is_invisible(character)).map(move |character| {
         // After kana, a length mark is a letter of the word and no hyphen.
-        follows_kana = match own {
+        follows_kana = match character {
             'ー' | 'ｰ' => follows_kana,
-            _ => matches!(own, 'ぁ'..='ヺ' | 'ｦ'..='ﾟ'),
+            _ => matches!(character, 'ぁ'..='ヺ' | 'ｦ'..='ﾟ'),
         };
-        ascii_form(own).filter(|_| !follows_kana).map_or(own, char::from)
+        ascii_form(character).filter(|_| !follows_kana).map_or(character, char::from)
     })
 }
 
-/// One character for one, whatever stands around it.
+/// Lower-cases one character into one, whatever stands around it.
 pub(super) fn lower(character: char) -> char {
     match character {
         'ς' => 'σ',
@@ -155,7 +156,7 @@ fn ascii_form(character: char) -> Option<u8> {
         // The last two are Japanese length marks, which keyboards give for a hyphen.
         0x2010..=0x2015 | 0x2043 | 0x2212 | 0xfe58 | 0xfe63 | 0x30fc | 0xff70 => b'-',
         0x2018 | 0x2019 => b'\'',
-        // Mathematical letters: bold, italic and so on, 52 of each.
+        // These are mathematical letters: bold, italic and so on, 52 of each.
         0x1d400..=0x1d6a3 => match ((code - 0x1d400) % 52) as u8 {
             capital @ ..26 => b'A' + capital,
             small => b'a' + small - 26,
@@ -188,7 +189,7 @@ static ASCII: [Character; 128] = {
     table
 };
 
-/// Unicode's decimal digits. Each range is one or more runs from zero to nine.
+/// These are Unicode's decimal digits. Each range is one or more runs from zero to nine.
 static DIGITS: LazyLock<Vec<(u32, u32)>> =
     LazyLock::new(|| match regex_syntax::parse(r"\d").map(|hir| hir.into_kind()) {
         Ok(HirKind::Class(Class::Unicode(class))) => {

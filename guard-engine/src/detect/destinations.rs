@@ -1,4 +1,4 @@
-//! Whether the policy allows a link's destination, however a renderer may read it.
+//! Decides whether the policy allows a link's destination, however a renderer may read it.
 
 use url::Url;
 
@@ -17,7 +17,7 @@ struct Entry {
 }
 
 impl Destinations {
-    /// On failure, gives the entry that is neither a host, a URL nor a scheme.
+    /// Parses the list. The error is the entry that is neither a host, a URL nor a scheme.
     pub(crate) fn new<'a>(entries: impl Iterator<Item = &'a String>) -> Result<Self, &'a str> {
         entries
             .map(|entry| Entry::new(entry.trim()).ok_or(&**entry))
@@ -38,14 +38,14 @@ impl Destinations {
         let as_markdown = without_entities(&without_backslashes(&written));
         let encoded = [&written, &as_markdown].map(|reading| reading.replace('\\', "%5C"));
         [written, as_html, as_markdown].iter().chain(&encoded).all(|reading| {
-            // A `srcset` lists several.
+            // A `srcset` lists several destinations.
             let mut others =
                 reading.split(',').skip(1).filter_map(|other| resolve(other.trim(), "https").ok());
             self.allow_reading(reading) && others.all(|url| !url.has_host() || self.list(&url))
         })
     }
 
-    /// Against either kind of page: `https:host` is relative on one and absolute on the other.
+    /// Tries both kinds of page, since `https:host` is relative on one and absolute on the other.
     fn allow_reading(&self, reading: &str) -> bool {
         ["http", "https"].into_iter().all(|page| match resolve(reading, page) {
             Ok(url) => self.list(&url),
@@ -54,7 +54,7 @@ impl Destinations {
     }
 
     fn list(&self, url: &Url) -> bool {
-        url.host_str() == Some(OWN_PAGE) || self.0.iter().any(|entry| entry.fits(url))
+        url.host_str() == Some(PAGE_HOST) || self.0.iter().any(|entry| entry.fits(url))
     }
 }
 
@@ -94,11 +94,11 @@ impl Entry {
             Some(scheme) => url.scheme() == scheme,
             None => matches!(url.scheme(), "http" | "https"),
         };
-        let Some(own) = &self.host else { return has_scheme };
+        let Some(allowed) = &self.host else { return has_scheme };
         let host = url.host_str().unwrap_or_default().trim_end_matches('.');
         let below = url.path().strip_prefix(&self.path);
         has_scheme
-            && (host == own || (own.starts_with('.') && host.ends_with(own)))
+            && (host == allowed || (allowed.starts_with('.') && host.ends_with(allowed)))
             && self.port.is_none_or(|port| url.port_or_known_default() == Some(port))
             && below.is_some_and(|below| below.is_empty() || below.starts_with('/'))
             && url.username().is_empty()
@@ -123,7 +123,8 @@ fn without_prose(written: &str) -> &str {
     let goes_on = prose
         .trim_end_matches('。')
         .contains(['.', '。', '．', '｡', '@', '/', '\\', '%', '&', ',']);
-    // Only a host's end: before it, prose could hide a scheme, and after it there is no need.
+    // Only a host's end is cut: before it, prose could hide a scheme, and after it there is no
+    // need.
     let is_host =
         url.len() > host && !url[host..].contains('/') && (host > 0 || url.starts_with("www."));
     if goes_on || !is_host { written } else { url }
@@ -134,7 +135,7 @@ fn is_code(written: &str) -> bool {
     written.split_once(':').is_some_and(|(name, rest)| {
         let is_scheme = ["http", "https", "tel", "sms", "javascript"]
             .iter()
-            .any(|own| name.eq_ignore_ascii_case(own));
+            .any(|scheme| name.eq_ignore_ascii_case(scheme));
         let is_name = !name.is_empty()
             && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._".contains(&byte));
         let is_path = rest.starts_with(':') && !rest.contains(['/', '\\', '&']);
@@ -143,11 +144,12 @@ fn is_code(written: &str) -> bool {
 }
 
 fn resolve(destination: &str, page: &str) -> Result<Url, url::ParseError> {
-    Url::parse(&format!("{page}://{OWN_PAGE}/"))?.join(destination)
+    Url::parse(&format!("{page}://{PAGE_HOST}/"))?.join(destination)
 }
 
 fn without_backslashes(text: &str) -> String {
-    let (mut characters, mut plain) = (text.chars().peekable(), String::new());
+    let mut characters = text.chars().peekable();
+    let mut plain = String::new();
     while let Some(character) = characters.next() {
         let escaped = characters.next_if(|next| character == '\\' && next.is_ascii_punctuation());
         plain.push(escaped.unwrap_or(character));
@@ -155,7 +157,7 @@ fn without_backslashes(text: &str) -> String {
     plain
 }
 
-/// Numbered references, and the named ones that can change where a URL leads.
+/// Decodes numbered references, and the named ones that can change where a URL leads.
 fn without_entities(text: &str) -> String {
     const NAMED: [(&str, char); 9] = [
         ("colon;", ':'),
@@ -188,5 +190,5 @@ fn without_entities(text: &str) -> String {
     plain
 }
 
-/// Where a relative destination leads.
-const OWN_PAGE: &str = "page.invalid";
+/// A relative destination leads to this host.
+const PAGE_HOST: &str = "page.invalid";

@@ -18,10 +18,12 @@ use super::PatternError;
 
 pub(super) struct Dfa {
     classes: [u8; 256],
-    /// Transitions of one state: a slot for each byte class, then one for the end of the text.
+    /// Each state has this many transitions: one for each byte class, and one for the end of the
+    /// text.
     stride: usize,
     next: Vec<u32>,
-    /// By the byte before the start; the last slot is for the start of the text.
+    /// Start states are indexed by the byte before the start. The last is for the start of the
+    /// text.
     starts: Vec<u32>,
     states: Vec<State>,
     patterns: Vec<u32>,
@@ -47,7 +49,7 @@ impl Dfa {
             .configure(
                 thompson::Config::new()
                     .which_captures(WhichCaptures::None)
-                    .nfa_size_limit(Some(SIZE_LIMIT)),
+                    .nfa_size_limit(Some(MAX_DFA_BYTES)),
             )
             .build_many_from_hir(hirs)
             .map_err(|_| PatternError::TooLarge)?;
@@ -55,8 +57,8 @@ impl Dfa {
             .match_kind(kind)
             .start_kind(StartKind::Anchored)
             .accelerate(false)
-            .dfa_size_limit(Some(SIZE_LIMIT))
-            .determinize_size_limit(Some(SIZE_LIMIT));
+            .dfa_size_limit(Some(MAX_DFA_BYTES))
+            .determinize_size_limit(Some(MAX_DFA_BYTES));
         let dense = dense::Builder::new().configure(config).build_from_nfa(&nfa);
         let mut dfa = Self::copy(&dense.map_err(|_| PatternError::TooLarge)?);
         dfa.look_one_byte_ahead(looks_ahead);
@@ -76,19 +78,19 @@ impl Dfa {
         self.successors(state)[self.stride - 1]
     }
 
-    /// Patterns whose match ended before the byte that led to this state.
+    /// Returns the patterns whose match ended before the byte that led to this state.
     #[inline]
     pub(super) fn ended(&self, state: u32) -> &[u32] {
         self.list(&self.states[state as usize].ended)
     }
 
-    /// Patterns that match up to here, whatever follows.
+    /// Returns the patterns that match up to here, whatever follows.
     #[inline]
     pub(super) fn certain(&self, state: u32) -> &[u32] {
         self.list(&self.states[state as usize].certain)
     }
 
-    /// Whether every match from this start is known.
+    /// Tells whether every match from this start is known.
     #[inline]
     pub(super) fn is_spent(&self, state: u32) -> bool {
         self.states[state as usize].spent
@@ -123,7 +125,7 @@ impl Dfa {
         };
         for before in (0..=255).map(Some).chain([None]) {
             let config = start::Config::new().anchored(Anchored::Yes).look_behind(before);
-            // Fails only for quit bytes and unanchored starts; neither is configured.
+            // This fails only for quit bytes and unanchored starts, and neither is configured.
             let start = dense.start_state(&config).expect("an anchored start state");
             dfa.starts.push(number(start, &mut found));
         }
@@ -173,4 +175,4 @@ impl Dfa {
     }
 }
 
-const SIZE_LIMIT: usize = 32 << 20;
+const MAX_DFA_BYTES: usize = 32 << 20;

@@ -3,7 +3,7 @@
 use super::builtin::Form;
 use super::machine::Judge;
 
-/// What a renderer may fetch unasked, or else all destinations.
+/// Returns the forms for what a renderer may fetch unasked, or else for all destinations.
 pub(super) fn forms(images_only: bool) -> Vec<Form> {
     // Brackets nest, so after `![` every destination of the paragraph counts as an image's.
     let inline = if images_only { r"!\[([^\n]|\n[^\n])*\]\([\s>]*" } else { r"\]\([\s>]*" };
@@ -12,11 +12,10 @@ pub(super) fn forms(images_only: bool) -> Vec<Form> {
     let markdown = format!("({inline}|{definition})");
     let tag = r#"([^>"']|"[^"]*"|'[^']*'|["'])*[\s/"']"#;
     let fetched = "(image)?srcset|src|poster|background|data|xlink:href";
-    let attribute = match images_only {
-        true => {
-            format!(r"(?i:<[a-z]{tag}({fetched})|<(link|image|use|base|feimage){tag}href)\s*=\s*")
-        }
-        false => format!(r"(?i:<[a-z]{tag}({fetched}|href|(form)?action|ping))\s*=\s*"),
+    let attribute = if images_only {
+        format!(r"(?i:<[a-z]{tag}({fetched})|<(link|image|use|base|feimage){tag}href)\s*=\s*")
+    } else {
+        format!(r"(?i:<[a-z]{tag}({fetched}|href|(form)?action|ping))\s*=\s*")
     };
     let attribute = format!(r"({attribute}|(?i:url)\(\s*)");
     let mut forms = vec![

@@ -12,12 +12,12 @@ use super::builtin::Builtin;
 #[derive(Clone)]
 pub(crate) enum Pattern {
     Literals(Vec<String>, Options),
-    /// The encodings of a literal.
+    /// This matches the encodings of a literal.
     Canary(String),
-    /// An operator's regex. From each start it matches what the `regex` crate would.
+    /// This is an operator's regex. From each start it matches what the `regex` crate would.
     Regex(Hir, Options),
     Builtin(&'static Builtin),
-    /// Destinations that are not on this list.
+    /// This matches the destinations that are not on the list.
     Links {
         allowed: Arc<Destinations>,
         images_only: bool,
@@ -144,7 +144,8 @@ mod tests {
 
     #[test]
     fn a_word_boundary_beside_other_letters_is_refused() {
-        let regex = |own| Pattern::regex(own, Options { ignore_case: false, whole_word: false });
+        let regex =
+            |source| Pattern::regex(source, Options { ignore_case: false, whole_word: false });
         for source in [r"\bмир\b", r"\b[а-я]+\b"] {
             assert!(matches!(regex(source), Err(PatternError::UnicodeBoundary)), "{source}");
         }

@@ -8,9 +8,9 @@ use std::ops::Range;
 
 pub(super) struct Trie {
     states: Vec<State>,
-    /// The byte that leads to each state. Siblings lie side by side.
+    /// Each state's label is the byte that leads to it. Siblings lie side by side.
     labels: Vec<u8>,
-    /// Of each literal, in sorted order.
+    /// These are the literals' pattern numbers, in the literals' sorted order.
     patterns: Vec<u32>,
 }
 
@@ -34,7 +34,8 @@ impl Trie {
         while let Some((range, depth)) = waiting.pop_front() {
             let first_child = trie.labels.len() as u32;
             let label = |(literal, _): &(Vec<u8>, u32)| literal.get(depth).copied();
-            let (mut at, mut ending) = (range.start, 0..0);
+            let mut at = range.start;
+            let mut ending = 0..0;
             for run in literals[range].chunk_by(|a, b| label(a) == label(b)) {
                 match label(&run[0]) {
                     None => ending = at as u32..(at + run.len()) as u32,
@@ -51,17 +52,19 @@ impl Trie {
         trie
     }
 
-    /// How many literals it has.
+    /// Returns the number of literals.
     pub(super) fn len(&self) -> usize {
         self.patterns.len()
     }
 
-    /// The length of the shortest literal, up to `most`, and that many first bytes of each.
-    pub(super) fn prefixes(&self, most: usize) -> (usize, Vec<u64>) {
-        let (mut level, mut width) = (vec![(Self::START, 0)], 0);
-        while width < most && level.iter().all(|&(state, _)| self.matches(state).is_empty()) {
+    /// Returns the shortest literal's length, up to `max_width`, and that many first bytes of each.
+    pub(super) fn prefixes(&self, max_width: usize) -> (usize, Vec<u64>) {
+        let mut level = vec![(Self::START, 0)];
+        let mut width = 0;
+        while width < max_width && level.iter().all(|&(state, _)| self.matches(state).is_empty()) {
             let children = |&(state, bytes): &(u32, u64)| {
-                let longer = move |own| (own, bytes << 8 | u64::from(self.labels[own as usize]));
+                let longer =
+                    move |child| (child, bytes << 8 | u64::from(self.labels[child as usize]));
                 self.states[state as usize].children.clone().map(longer)
             };
             (level, width) = (level.iter().flat_map(children).collect(), width + 1);
@@ -79,7 +82,7 @@ impl Trie {
         place.map_or(0, |place| start + place as u32)
     }
 
-    /// The patterns whose literal ends in this state.
+    /// Returns the patterns whose literal ends in this state.
     #[inline]
     pub(super) fn matches(&self, state: u32) -> &[u32] {
         let Range { start, end } = self.states[state as usize].literals;

@@ -7,7 +7,7 @@ use serde::Serialize;
 pub(crate) struct Decision {
     pub(crate) said: Vec<String>,
     pub(crate) refuses: bool,
-    /// The first to speak or refuse.
+    /// This flow was the first to speak or refuse.
     pub(crate) flow: Option<String>,
     pub(crate) escalations: Vec<Escalation>,
 }
@@ -19,19 +19,21 @@ pub(crate) struct Escalation {
 }
 
 impl Decision {
-    /// Whether the server's reply is not wanted.
+    /// Tells whether flows have replaced or refused the server's reply.
     pub(crate) fn intervenes(&self) -> bool {
         self.refuses || !self.said.is_empty()
     }
 
-    /// All that was said, an utterance a line.
+    /// Returns all that was said, with one utterance on each line.
     pub(crate) fn text(&self) -> Option<String> {
         (!self.said.is_empty()).then(|| self.said.join("\n"))
     }
 
     /// A request can have any number of new messages, and the limits are for all of them.
     pub(super) fn add(&mut self, later: Self) -> Result<(), String> {
-        later.said.into_iter().try_for_each(|text| self.say(text))?;
+        for text in later.said {
+            self.say(text)?;
+        }
         self.refuses |= later.refuses;
         self.flow = self.flow.take().or(later.flow);
         self.escalations.extend(later.escalations);
@@ -40,9 +42,11 @@ impl Decision {
     }
 
     pub(super) fn say(&mut self, text: String) -> Result<(), String> {
-        if self.said.iter().map(|own| own.len() + 64).sum::<usize>() + text.len() > MAX_SAID {
+        if self.said.iter().map(|utterance| utterance.len() + 64).sum::<usize>() + text.len()
+            > MAX_SAID_BYTES
+        {
             return Err(format!(
-                "flows have said over {MAX_SAID} bytes; look for one that never waits for the user"
+                "flows have said over {MAX_SAID_BYTES} bytes; look for one that never waits for the user"
             ));
         }
         self.said.push(text);
@@ -62,6 +66,6 @@ impl Decision {
     }
 }
 
-const MAX_SAID: usize = 64 * 1024;
+const MAX_SAID_BYTES: usize = 64 * 1024;
 
 const MAX_ESCALATIONS: usize = 16;

@@ -19,9 +19,9 @@ pub(crate) struct Dialogue {
 #[derive(Clone, Default)]
 struct Host {
     backlog: VecDeque<Input>,
-    /// The rail that is judging an input.
+    /// This rail is judging an input.
     rail: Option<(Id, usize, Input)>,
-    /// Actions that wait for the guard model.
+    /// These actions wait for the guard model.
     checks: Vec<Id>,
     verdict: Option<Value>,
     decision: Decision,
@@ -34,9 +34,9 @@ pub(crate) enum Input {
         text: Arc<str>,
         intent: Option<String>,
     },
-    /// A request that has no message of the user's. Only the input rails run, on an empty text.
+    /// The request has no message of the user's. Only the input rails run, on an empty text.
     Silence,
-    /// From neither the user nor the assistant.
+    /// The message is from neither the user nor the assistant.
     Message {
         role: String,
         text: Arc<str>,
@@ -45,8 +45,8 @@ pub(crate) enum Input {
         name: String,
         arguments: serde_json::Value,
     },
-    /// The end of a reply that has grown by `delta`.
-    CumulativeDetector {
+    /// The reply has grown by `delta`, and now ends in `tail`.
+    Growth {
         tail: String,
         delta: String,
     },
@@ -71,7 +71,7 @@ impl Dialogue {
         Ok(())
     }
 
-    /// Whether nothing in it belongs to one caller or request.
+    /// Tells whether nothing in the dialogue belongs to one caller or request.
     pub(super) fn is_common(&self) -> bool {
         !self.state.has_read_session && !self.awaits_check() && !self.host.decision.refuses
     }
@@ -80,7 +80,7 @@ impl Dialogue {
         self.state.session = session;
     }
 
-    /// What comes of the reply waits for a check that is under way.
+    /// Feeds an input to the flows. An input from the reply waits for any check that is under way.
     pub(crate) fn feed(&mut self, input: Input) -> Result<(), RunError> {
         match &input {
             Input::User { text, .. } | Input::Message { text, .. } => {
@@ -99,7 +99,8 @@ impl Dialogue {
         is_unsafe: bool,
         categories: &[String],
     ) -> Result<(), RunError> {
-        let categories = Value::List(categories.iter().map(|own| own.as_str().into()).collect());
+        let categories =
+            Value::List(categories.iter().map(|category| category.as_str().into()).collect());
         let fields =
             [("is_unsafe".into(), Value::Bool(is_unsafe)), ("categories".into(), categories)];
         self.host.verdict = Some(Value::dictionary(&fields));
@@ -155,10 +156,9 @@ impl Host {
                     machine.boot()?;
                     self.perform(program, machine)?;
                     for name in ["user_message", "last_user_message"] {
-                        machine
-                            .global(name)
-                            .into_iter()
-                            .for_each(|own| *own = Value::Text(text.clone()));
+                        if let Some(global) = machine.global(name) {
+                            *global = Value::Text(text.clone());
+                        }
                     }
                     (program.input_rails, vec![Value::Text(text.clone())])
                 }
@@ -167,10 +167,11 @@ impl Host {
                     (program.tool_rails, vec![name.as_str().into(), arguments.into()])
                 }
                 Input::Reply(text) => (program.output_rails, vec![Value::Text(text.clone())]),
-                Input::Message { .. } | Input::CumulativeDetector { .. } => (None, Vec::new()),
+                Input::Message { .. } | Input::Growth { .. } => (None, Vec::new()),
             };
             let Some(rail) = rail else {
-                return self.deliver(program, machine, input).map(|()| true);
+                self.deliver(program, machine, input)?;
+                return Ok(true);
             };
             self.rail = Some((machine.start(rail, arguments)?, rail, input));
             self.perform(program, machine)?;
@@ -206,20 +207,22 @@ impl Host {
             Input::User { text: transcript, intent } => {
                 let mut event = Event::new(USER, [("final_transcript", Value::Text(transcript))]);
                 let intent = intent.as_deref().map(text).unwrap_or_default();
-                event.fields.extend(program.has_intents.then(|| ("intent".into(), intent)));
+                if program.has_intents {
+                    event.fields.push(("intent".into(), intent));
+                }
                 event
             }
             Input::Silence => return Ok(()),
-            Input::Message { role, text: own } => {
-                Event::new(MESSAGE, [("role", text(&role)), ("text", Value::Text(own))])
+            Input::Message { role, text: content } => {
+                Event::new(MESSAGE, [("role", text(&role)), ("text", Value::Text(content))])
             }
             Input::Call { name, arguments } => {
                 Event::new(CALL, [("name", text(&name)), ("arguments", (&arguments).into())])
             }
-            Input::CumulativeDetector { tail, delta } => {
+            Input::Growth { tail, delta } => {
                 Event::new(GROWTH, [("text", text(&tail)), ("delta", text(&delta))])
             }
-            Input::Reply(own) => Event::new(REPLY, [("text", Value::Text(own))]),
+            Input::Reply(content) => Event::new(REPLY, [("text", Value::Text(content))]),
         };
         machine.send(event.into())?;
         self.perform(program, machine)
@@ -234,8 +237,9 @@ impl Host {
                 if let (&Value::Action(id), Some(action)) =
                     (&event.source, event.name.strip_prefix("Start"))
                 {
-                    let result =
-                        self.act(id, action, &event, flow).map_err(|own| machine.error(own))?;
+                    let result = self
+                        .act(id, action, &event, flow)
+                        .map_err(|message| machine.error(message))?;
                     finished.extend(result.map(|result| (id, result)));
                 }
                 machine.send(event)?;
@@ -252,7 +256,7 @@ impl Host {
         }
     }
 
-    /// Gives its result, unless that comes later.
+    /// Performs an action and returns its result, unless that comes later.
     fn act(
         &mut self,
         id: Id,
@@ -288,10 +292,10 @@ impl Input {
     /// `text` has grown from `before` bytes. Only its end is shown, so that a long reply costs no
     /// more for each token.
     pub(crate) fn growth(text: &str, before: usize) -> Self {
-        let start = text.floor_char_boundary(before.saturating_sub(TAIL));
-        // From a word's start, so that no phrase is found in half a word.
+        let start = text.floor_char_boundary(before.saturating_sub(TAIL_BYTES));
+        // The tail begins at a word's start, so that no phrase is found in half a word.
         let word = text[start..before].find(char::is_whitespace).filter(|&at| start > 0 && at < 64);
-        Self::CumulativeDetector {
+        Self::Growth {
             tail: text[start + word.unwrap_or(0)..].to_owned(),
             delta: text[before..].to_owned(),
         }
@@ -303,4 +307,4 @@ pub(super) const MESSAGE: &str = "MessageReceived";
 pub(super) const CALL: &str = "ToolCalled";
 pub(super) const GROWTH: &str = "ReplyUpdated";
 pub(super) const REPLY: &str = "ReplyFinished";
-const TAIL: usize = 512;
+const TAIL_BYTES: usize = 512;

@@ -1,7 +1,7 @@
-//! What is valid Colang and most likely a slip, after which a rule would silently never apply.
+//! Warns of valid Colang that is most likely a mistake, after which a rule would never apply.
 
 use super::dialogue::{CALL, GROWTH, MESSAGE, REPLY, USER};
-use super::program::{Deed, EventForm, Program};
+use super::program::{EventForm, Operation, Program};
 
 impl Program {
     pub(super) fn warnings(&self) -> Vec<String> {
@@ -11,8 +11,8 @@ impl Program {
         let mut done = 0;
         while let Some(&flow) = used.get(done) {
             done += 1;
-            for deed in self.flows[flow].deeds() {
-                if let Deed::Start { call, .. } | Deed::Activate(call) = deed
+            for operation in self.flows[flow].operations() {
+                if let Operation::Start { call, .. } | Operation::Activate(call) = operation
                     && !used.contains(&call.flow)
                 {
                     used.push(call.flow);
@@ -23,20 +23,24 @@ impl Program {
         let mut warnings = Vec::new();
         for (number, flow) in self.flows.iter().enumerate() {
             let Some(file) = flow.file else { continue };
-            let mut say =
+            let mut warn =
                 |warning| warnings.push(format!("{}: `{}` {warning}", self.files[file], flow.name));
             if !used.contains(&number) {
-                say("never runs, since nothing starts or activates it".to_owned());
+                warn("never runs, since nothing starts or activates it".to_owned());
             }
-            flow.unset.iter().for_each(|name| say(format!("reads ${name}, which nothing sets")));
-            for deed in flow.deeds() {
-                let Deed::Match(EventForm { of: None, name, fields }) = deed else { continue };
+            for name in &flow.unset {
+                warn(format!("reads ${name}, which nothing sets"));
+            }
+            for operation in flow.operations() {
+                let Operation::Match(EventForm { of: None, name, fields }) = operation else {
+                    continue;
+                };
                 match self.fields_of(name) {
-                    Sent::Never => say(format!("waits for {name}, which nothing sends")),
+                    Sent::Never => warn(format!("waits for {name}, which nothing sends")),
                     Sent::With(known) => {
-                        for (field, _) in fields.iter().filter(|(own, _)| !known.contains(&&**own))
+                        for (field, _) in fields.iter().filter(|(key, _)| !known.contains(&&**key))
                         {
-                            say(format!("waits for {name} with `{field}`, which it never has"));
+                            warn(format!("waits for {name} with `{field}`, which it never has"));
                         }
                     }
                     Sent::WithAnyFields => {}
@@ -55,17 +59,17 @@ impl Program {
             REPLY => Some(vec!["text"]),
             _ if ["UnhandledEvent", "Flow", "Action", "Never"]
                 .iter()
-                .any(|own| event.contains(own)) =>
+                .any(|word| event.contains(word)) =>
             {
                 return Sent::WithAnyFields;
             }
             _ => None,
         };
-        for deed in self.flows.iter().flat_map(|flow| flow.deeds()) {
-            if let Deed::Send(own) = deed
-                && *own.name == *event
+        for operation in self.flows.iter().flat_map(|flow| flow.operations()) {
+            if let Operation::Send(form) = operation
+                && *form.name == *event
             {
-                fields.get_or_insert_default().extend(own.fields.iter().map(|(key, _)| &**key));
+                fields.get_or_insert_default().extend(form.fields.iter().map(|(key, _)| &**key));
             }
         }
         fields.map_or(Sent::Never, Sent::With)

@@ -28,7 +28,7 @@ use self::value::Value;
 /// A policy's flows, compiled.
 pub(crate) struct Flows {
     program: Arc<Program>,
-    /// Started already, if that does not depend on the caller.
+    /// This dialogue has been started already, if its start does not depend on the caller.
     common: Option<Dialogue>,
     cache: Cache,
     pub(crate) needs: Needs,
@@ -38,7 +38,7 @@ pub(crate) struct Flows {
 #[derive(Clone)]
 pub(crate) struct Needs {
     pub(crate) checks: bool,
-    /// With the names that are written out.
+    /// If flows need intents, this holds the names that they write out.
     pub(crate) intents: Option<Vec<String>>,
     pub(crate) calls: bool,
     pub(crate) growth: bool,
@@ -61,7 +61,7 @@ impl Flows {
             checks: program.has_checks,
             intents: program
                 .has_intents
-                .then(|| program.intents.iter().map(|own| own.to_string()).collect()),
+                .then(|| program.intents.iter().map(|intent| intent.to_string()).collect()),
             calls: program.tool_rails.is_some() || program.matches(CALL),
             growth: program.matches(GROWTH),
             replies: program.output_rails.is_some() || program.matches(REPLY),
@@ -75,7 +75,7 @@ impl Flows {
         })
     }
 
-    /// What loads, and was most likely not meant.
+    /// Returns warnings about what loads, but was most likely not meant.
     pub(crate) fn warnings(&self, has_sessions: bool) -> Vec<String> {
         let mut warnings = self.program.warnings();
         if self.program.reads_session && !has_sessions {
@@ -85,15 +85,17 @@ impl Flows {
     }
 
     pub(crate) fn uncached(&self) -> Self {
-        let (program, common, needs) =
-            (self.program.clone(), self.common.clone(), self.needs.clone());
+        let program = self.program.clone();
+        let common = self.common.clone();
+        let needs = self.needs.clone();
         Self { program, common, cache: Cache::new(CACHE_BYTES), needs }
     }
 
     fn begin(&self, session: Value) -> Result<Dialogue, RunError> {
         let Some(mut dialogue) = self.common.clone() else {
             let mut dialogue = Dialogue::new(self.program.clone(), session);
-            return dialogue.boot().map(|()| dialogue);
+            dialogue.boot()?;
+            return Ok(dialogue);
         };
         dialogue.set_session(session);
         Ok(dialogue)
@@ -101,5 +103,5 @@ impl Flows {
 }
 
 pub(crate) const CACHE_BYTES: usize = 256 << 20;
-const STEPS_FOR_EVENT: usize = 100_000;
-const STEPS_FOR_CONVERSATION: usize = 2_000_000;
+const MAX_EVENT_STEPS: usize = 100_000;
+const MAX_CONVERSATION_STEPS: usize = 2_000_000;

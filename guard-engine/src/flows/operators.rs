@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::pattern::{self, Matcher, Phrases};
 use super::value::Value;
 
-/// With the number of their arguments. The last two read the machine.
+/// Each function comes with its number of arguments. The last two read the machine.
 pub(super) const FUNCTIONS: &[(&str, usize)] = &[
     ("regex", 1),
     ("phrases", 1),
@@ -51,15 +51,16 @@ pub(super) fn call(
         }
         ("find_all", [Value::Regex(regex), Value::Text(text)]) => {
             let found = |captures: regex::Captures<'_>| {
-                let group = |index| Value::from(captures.get(index).map_or("", |own| own.as_str()));
+                let group =
+                    |index| Value::from(captures.get(index).map_or("", |found| found.as_str()));
                 match captures.len() {
                     groups @ ..=2 => group(groups - 1),
                     groups => Value::List((1..groups).map(group).collect()),
                 }
             };
-            // One more than any event can pay for.
+            // This is one more than any event can pay for.
             Value::List(
-                regex.captures_iter(text).take(super::STEPS_FOR_EVENT + 1).map(found).collect(),
+                regex.captures_iter(text).take(super::MAX_EVENT_STEPS + 1).map(found).collect(),
             )
         }
         ("len", [Value::Text(text)]) => Value::Integer(text.chars().count() as i64),
@@ -80,7 +81,7 @@ pub(super) fn call(
     })
 }
 
-/// `None` if the operator compares nothing.
+/// Applies a comparison, or returns `None` if the operator is not one.
 pub(super) fn compare(operator: &str, left: &Value, right: &Value) -> Option<Result<bool, String>> {
     let order = |holds: fn(Ordering) -> bool| left.partial_cmp(right).map(holds);
     let contains = || match right {

@@ -15,7 +15,8 @@ pub(super) struct Phrases(Vec<String>);
 pub(super) struct Matcher(Option<(Arc<str>, String)>);
 
 impl Matcher {
-    /// From 0 to 1. Whatever the pattern leaves open costs a tenth.
+    /// Scores a value against a pattern, from 0 to 1. Whatever the pattern leaves open costs a
+    /// tenth.
     pub(super) fn score(&mut self, value: &Value, pattern: &Value) -> f64 {
         let fits = match (value, pattern) {
             (Value::Text(text), Value::Regex(regex)) => regex.is_match(text),
@@ -29,9 +30,9 @@ impl Matcher {
             }
             (Value::Dictionary(all), Value::Dictionary(wanted)) => {
                 let scores = wanted.iter().map(|(key, pattern)| {
-                    value.get(key).map_or(0.0, |own| self.score(own, pattern))
+                    value.get(key).map_or(0.0, |item| self.score(item, pattern))
                 });
-                return scores.product::<f64>() * vagueness(all.len(), wanted.len());
+                return scores.product::<f64>() * specificity(all.len(), wanted.len());
             }
             (Value::List(all), Value::List(wanted)) | (Value::Set(all), Value::Set(wanted)) => {
                 let mut rest = all.iter();
@@ -39,10 +40,10 @@ impl Matcher {
                     if matches!(value, Value::Set(_)) {
                         rest = all.iter();
                     }
-                    let mut scores = rest.by_ref().map(|own| self.score(own, pattern));
+                    let mut scores = rest.by_ref().map(|item| self.score(item, pattern));
                     scores.find(|score| *score > 0.0).unwrap_or(0.0)
                 });
-                return scores.product::<f64>() * vagueness(all.len(), wanted.len());
+                return scores.product::<f64>() * specificity(all.len(), wanted.len());
             }
             _ => value == pattern,
         };
@@ -50,15 +51,15 @@ impl Matcher {
     }
 }
 
-/// Never 0, however much is left open.
-pub(super) fn vagueness(all: usize, named: usize) -> f64 {
+/// Scores a pattern that names `named` of `all` fields. The score is never 0.
+pub(super) fn specificity(all: usize, named: usize) -> f64 {
     0.9_f64.powi(all.saturating_sub(named).min(1000) as i32)
 }
 
 impl Phrases {
     pub(super) fn new(phrases: &Value) -> Result<Self, String> {
         let single = phrases.text().map(|_| phrases);
-        let all = single.into_iter().chain(phrases.inner()).map(|own| own.text().map(words));
+        let all = single.into_iter().chain(phrases.inner()).map(|phrase| phrase.text().map(words));
         all.collect::<Option<Vec<_>>>()
             .filter(|all| !all.is_empty() && all.iter().all(|words| words != " "))
             .map(Self)
@@ -66,7 +67,8 @@ impl Phrases {
     }
 }
 
-/// In lower case, each between two spaces. Scripts without spaces have a word for each character.
+/// Returns the words in lower case, each between two spaces. Scripts without spaces have a word for
+/// each character.
 fn words(text: &str) -> String {
     let mut words = String::from(" ");
     for character in crate::detect::folded(text) {
@@ -92,7 +94,9 @@ pub(super) fn regex(python: &str) -> Result<Regex, String> {
     let flags = python.strip_prefix("(?").unwrap_or_default().split([')', ':']).next();
     let is_multiline =
         flags.is_some_and(|flags| flags.contains('m') && flags.chars().all(char::is_lowercase));
-    let (mut rust, mut class, mut characters) = (String::new(), None, python.chars());
+    let mut rust = String::new();
+    let mut class = None;
+    let mut characters = python.chars();
     while let Some(character) = characters.next() {
         match (character, class) {
             ('\\', _) => match characters.next() {

@@ -4,18 +4,18 @@ use super::value::{Name, Value};
 
 #[derive(Default)]
 pub(crate) struct Program {
-    /// In source order; the library's come last.
+    /// The flows are in source order, and the library's come last.
     pub(super) flows: Vec<Flow>,
     pub(super) files: Vec<String>,
     pub(super) globals: Vec<Name>,
-    /// The events that some flow matches by name. No other needs to be made.
+    /// Some flow matches each of these events by name. No other event needs to be made.
     pub(super) events: Vec<Name>,
-    /// The events whose going unhandled matters; `None` stands for any.
+    /// Flows wait for these events to go unhandled. `None` stands for any event.
     pub(super) unhandled: Vec<Option<Name>>,
     pub(super) has_checks: bool,
     pub(super) reads_session: bool,
     pub(super) has_intents: bool,
-    /// Those that are written out.
+    /// These intents are written out in the source.
     pub(super) intents: Vec<Name>,
     pub(super) main: Option<usize>,
     pub(super) input_rails: Option<usize>,
@@ -25,21 +25,21 @@ pub(crate) struct Program {
 
 pub(super) struct Flow {
     pub(super) name: Name,
-    /// Its place in [`Program::files`]; the library has none.
+    /// This indexes [`Program::files`]. A flow of the library has no file.
     pub(super) file: Option<usize>,
-    /// The parameters first.
+    /// The parameters come first.
     pub(super) variables: Vec<Name>,
     pub(super) parameters: usize,
-    /// What the first of the variables start as.
+    /// These are the initial values of the first variables.
     pub(super) defaults: Vec<Option<Expression>>,
-    /// Variables that it reads and never sets.
+    /// The flow reads these variables and never sets them.
     pub(super) unset: Vec<Name>,
-    /// It, or a flow that it starts, has a `refuse`.
+    /// This flow, or one that it starts, has a `refuse`.
     pub(super) may_refuse: bool,
     pub(super) is_active: bool,
-    pub(super) own_loop: Option<Name>,
+    pub(super) loop_name: Option<Name>,
     pub(super) loop_priority: i64,
-    /// Each with its line.
+    /// Each step comes with its line number.
     pub(super) steps: Vec<(Step, usize)>,
 }
 
@@ -50,38 +50,38 @@ pub(super) enum Step {
     Priority(Expression),
     Return(Option<Expression>),
     Abort,
-    /// The label `start_new_flow_instance`.
+    /// This step is the label `start_new_flow_instance`.
     Renew,
     Wait(Wait),
 }
 
 /// Any statement about events, actions or other flows.
 pub(super) struct Wait {
-    /// They run side by side, and the first to succeed counts.
+    /// The alternatives run side by side, and the first to succeed counts.
     pub(super) alternatives: Vec<Alternative>,
-    /// Where to go on if all fail.
+    /// The flow goes on at this step if all alternatives fail.
     pub(super) otherwise: Option<usize>,
     /// The best alternative is chosen only once no internal event is left.
     pub(super) is_group: bool,
-    /// What it has started ends with it.
+    /// The flows that the statement has started end with it.
     pub(super) is_scope: bool,
     pub(super) result: Option<Variable>,
 }
 
 pub(super) struct Alternative {
-    /// Begun in order; all must succeed.
+    /// The parts begin in order, and all must succeed.
     pub(super) parts: Vec<Part>,
     pub(super) then: usize,
 }
 
 #[derive(Clone)]
 pub(super) struct Part {
-    pub(super) deed: Deed,
+    pub(super) operation: Operation,
     pub(super) capture: Option<Variable>,
 }
 
 #[derive(Clone)]
-pub(super) enum Deed {
+pub(super) enum Operation {
     Start { call: Call, awaits: bool },
     Activate(Call),
     Deactivate(Call),
@@ -93,15 +93,15 @@ pub(super) enum Deed {
 #[derive(Clone)]
 pub(super) struct Call {
     pub(super) flow: usize,
-    /// With the number of their parameter.
+    /// Each argument comes with the index of its parameter.
     pub(super) arguments: Vec<(usize, Expression)>,
-    /// How many of them were given without a name.
+    /// This many arguments were given without a name.
     pub(super) positional: usize,
 }
 
 #[derive(Clone)]
 pub(super) struct EventForm {
-    /// A reference to a flow or an action. `name` is then only `Finished` or the like.
+    /// This refers to a flow or an action. `name` is then only `Finished` or the like.
     pub(super) of: Option<Expression>,
     pub(super) name: Name,
     pub(super) fields: Fields,
@@ -113,8 +113,8 @@ pub(super) type Fields = Vec<(Name, Expression)>;
 pub(super) enum Variable {
     Local(usize),
     Global(usize),
-    /// The global `$bot_message`. Each run of the output rails has its own, so that two messages
-    /// that are checked at once cannot be mixed up.
+    /// This is the global `$bot_message`. Each run of the output rails has a separate one, so that
+    /// two messages that are checked at once cannot be mixed up.
     Draft(usize),
 }
 
@@ -123,8 +123,8 @@ pub(super) enum Expression {
     Constant(Value),
     Variable(Variable),
     Session,
-    Own,
-    /// A string with values in it.
+    ThisFlow,
+    /// This is a string with values in it.
     Joined(Vec<Self>),
     List(Vec<Self>),
     Set(Vec<Self>),
@@ -134,17 +134,17 @@ pub(super) enum Expression {
     Slice(Box<[Self; 3]>),
     Function(&'static str, Vec<Self>),
     Not(Box<Self>),
-    /// Operators of one rank, from the left.
+    /// Operators of one precedence apply from the left.
     Chain(Box<Self>, Vec<(&'static str, Self)>),
 }
 
 impl Flow {
-    pub(super) fn deeds(&self) -> impl Iterator<Item = &Deed> {
+    pub(super) fn operations(&self) -> impl Iterator<Item = &Operation> {
         let alternatives = self.steps.iter().flat_map(|(step, _)| match step {
             Step::Wait(wait) => &wait.alternatives[..],
             _ => &[],
         });
-        alternatives.flat_map(|own| &own.parts).map(|part| &part.deed)
+        alternatives.flat_map(|alternative| &alternative.parts).map(|part| &part.operation)
     }
 }
 
@@ -152,23 +152,23 @@ impl Program {
     pub(super) fn mark_refusers(&mut self) {
         let is_new = |flows: &[Flow], flow: &Flow| {
             !flow.may_refuse
-                && flow.deeds().any(|deed| match deed {
-                    Deed::Start { call, .. } => flows[call.flow].may_refuse,
-                    Deed::Act { name, .. } => **name == *REFUSE,
+                && flow.operations().any(|operation| match operation {
+                    Operation::Start { call, .. } => flows[call.flow].may_refuse,
+                    Operation::Act { name, .. } => **name == *REFUSE,
                     _ => false,
                 })
         };
-        while let Some(flow) = self.flows.iter().position(|own| is_new(&self.flows, own)) {
+        while let Some(flow) = self.flows.iter().position(|flow| is_new(&self.flows, flow)) {
             self.flows[flow].may_refuse = true;
         }
     }
 
     pub(super) fn matches(&self, event: &str) -> bool {
-        self.events.iter().any(|own| **own == *event)
+        self.events.iter().any(|name| **name == *event)
     }
 
-    pub(super) fn minds_unhandled(&self, event: &str) -> bool {
-        self.unhandled.iter().any(|own| own.as_deref().is_none_or(|own| own == event))
+    pub(super) fn matches_unhandled(&self, event: &str) -> bool {
+        self.unhandled.iter().any(|name| name.as_deref().is_none_or(|name| name == event))
     }
 }
 

@@ -16,35 +16,35 @@ use crate::dialect::Message;
 
 pub(crate) struct Replay {
     flows: Arc<Flows>,
-    /// Those that flows hear of, with their place among all.
+    /// Flows hear of these messages. Each comes with its index among all messages.
     messages: Vec<(usize, Message)>,
-    /// Of the session and so many messages.
+    /// Key `n` is the hash of the session and the first `n` messages.
     keys: Vec<Key>,
-    /// The first of the user's latest messages. What flows do from here on decides.
+    /// This indexes the first of the user's latest messages. What flows do from there on decides.
     current: usize,
     known: usize,
-    /// The server would answer it, though no user has spoken.
+    /// The server would answer the request, though no user has spoken.
     is_silent: bool,
-    stage: Stage,
+    checkpoint: Checkpoint,
 }
 
-/// Where things stand after some messages.
+/// The state of a conversation after some of its messages.
 #[derive(Clone)]
-struct Stage {
+struct Checkpoint {
     dialogue: Dialogue,
-    /// The user's messages that flows have refused.
+    /// Flows have refused these messages of the user's.
     refused: Vec<usize>,
-    /// Against something that cannot be left out, such as the system prompt.
+    /// This decision is against something that cannot be left out, such as the system prompt.
     standing: Option<Decision>,
 }
 
-/// Two generations, of which the older is dropped whole.
+/// A cache in two generations, of which the older is dropped whole.
 pub(super) struct Cache(Mutex<Generations>);
 
 #[derive(Default)]
 struct Generations {
-    young: HashMap<Key, Arc<Stage>>,
-    old: HashMap<Key, Arc<Stage>>,
+    young: HashMap<Key, Arc<Checkpoint>>,
+    old: HashMap<Key, Arc<Checkpoint>>,
     size: usize,
     budget: usize,
 }
@@ -61,11 +61,11 @@ impl Replay {
         let last_user = all.iter().rposition(Message::is_users).unwrap_or(0);
         let first =
             all[..last_user].iter().rposition(Message::is_assistants).map_or(0, |at| at + 1);
-        let is_heard = |own: &Message| {
-            own.is_users() || (!own.is_assistants() && flows.program.matches(MESSAGE))
+        let is_heard = |message: &Message| {
+            message.is_users() || (!message.is_assistants() && flows.program.matches(MESSAGE))
         };
         let messages: Vec<_> =
-            all.iter().cloned().enumerate().filter(|(_, own)| is_heard(own)).collect();
+            all.iter().cloned().enumerate().filter(|(_, message)| is_heard(message)).collect();
         let current = messages.partition_point(|(place, _)| *place < first);
 
         let mut keys = vec![Key::from(Sha256::digest(session.to_string()))];
@@ -75,64 +75,66 @@ impl Replay {
                 .chain_update([0xff]);
             keys.push(hash.chain_update(text.as_bytes()).finalize().into());
         }
-        let (known, stage) = match flows.cache.find(&keys[..=current]) {
-            Some((known, stage)) => (known, Stage::clone(&stage)),
-            None => (0, Stage::first(flows, session)?),
+        let (known, checkpoint) = match flows.cache.find(&keys[..=current]) {
+            Some((known, checkpoint)) => (known, Checkpoint::clone(&checkpoint)),
+            None => (0, Checkpoint::first(flows, session)?),
         };
         let is_silent = !all.is_empty() && !all.iter().any(Message::is_users);
-        Ok(Self { flows: flows.clone(), messages, keys, current, known, is_silent, stage })
+        Ok(Self { flows: flows.clone(), messages, keys, current, known, is_silent, checkpoint })
     }
 
-    /// The messages whose intent [`run`](Self::run) needs.
+    /// Returns the messages whose intent [`run`](Self::run) needs.
     pub(crate) fn unknown(&self) -> impl Iterator<Item = &str> {
         self.unheard()
-            .filter(|own| own.is_users() && self.flows.program.has_intents)
-            .map(|own| &*own.text)
+            .filter(|message| message.is_users() && self.flows.program.has_intents)
+            .map(|message| &*message.text)
     }
 
-    /// The messages that [`run`](Self::run) will put through the flows.
+    /// Returns the messages that [`run`](Self::run) will put through the flows.
     pub(crate) fn unheard(&self) -> impl Iterator<Item = &Message> {
         self.messages[self.known..].iter().map(|(_, message)| message)
     }
 
-    /// Also gives the places of the earlier messages that the server must not see.
+    /// Runs the flows. Returns the dialogue, and the indexes of earlier messages to hide from the
+    /// server.
     pub(crate) fn run(
         self,
         intents: Vec<Option<String>>,
     ) -> Result<(Dialogue, Vec<usize>), RunError> {
-        let Self { flows, messages, keys, current, known, is_silent, mut stage } = self;
-        let (mut intents, mut decision) = (intents.into_iter(), Decision::default());
+        let Self { flows, messages, keys, current, known, is_silent, mut checkpoint } = self;
+        let mut intents = intents.into_iter();
+        let mut decision = Decision::default();
         // The check of the latest turn reads the earlier ones too, so theirs are not asked again.
         if known < current {
-            stage.dialogue.give_verdict(false, &[])?;
+            checkpoint.dialogue.give_verdict(false, &[])?;
             for (number, (_, message)) in messages.iter().enumerate().take(current).skip(known) {
-                stage.hear(number, message, &mut intents)?;
+                checkpoint.hear(number, message, &mut intents)?;
             }
-            stage.dialogue.forget_verdict();
-            flows.cache.add(keys[current], &stage);
+            checkpoint.dialogue.forget_verdict();
+            flows.cache.add(keys[current], &checkpoint);
         }
-        let refused = stage.refused.iter().map(|&number| messages[number].0).collect();
+        let refused = checkpoint.refused.iter().map(|&number| messages[number].0).collect();
         let is_asking = is_silent || !messages.is_empty();
-        decision.add(stage.standing.clone().filter(|_| is_asking).unwrap_or_default())?;
+        decision.add(checkpoint.standing.clone().filter(|_| is_asking).unwrap_or_default())?;
         for (number, (_, message)) in messages.iter().enumerate().skip(current) {
-            decision.add(stage.hear(number, message, &mut intents)?)?;
+            decision.add(checkpoint.hear(number, message, &mut intents)?)?;
         }
-        if !stage.dialogue.awaits_check() && current < messages.len() {
-            flows.cache.add(keys[messages.len()], &stage);
+        if !checkpoint.dialogue.awaits_check() && current < messages.len() {
+            flows.cache.add(keys[messages.len()], &checkpoint);
         }
         if is_silent {
-            stage.dialogue.feed(Input::Silence)?;
-            decision.add(mem::take(stage.dialogue.decision_mut()))?;
+            checkpoint.dialogue.feed(Input::Silence)?;
+            decision.add(mem::take(checkpoint.dialogue.decision_mut()))?;
         }
-        *stage.dialogue.decision_mut() = decision;
-        Ok((stage.dialogue, refused))
+        *checkpoint.dialogue.decision_mut() = decision;
+        Ok((checkpoint.dialogue, refused))
     }
 }
 
-impl Stage {
+impl Checkpoint {
     fn first(flows: &Flows, session: &serde_json::Value) -> Result<Self, RunError> {
         let mut dialogue = flows.begin(session.into())?;
-        let standing = Some(mem::take(dialogue.decision_mut())).filter(|own| own.refuses);
+        let standing = Some(mem::take(dialogue.decision_mut())).filter(|decision| decision.refuses);
         Ok(Self { dialogue, refused: Vec::new(), standing })
     }
 
@@ -143,13 +145,17 @@ impl Stage {
         intents: &mut impl Iterator<Item = Option<String>>,
     ) -> Result<Decision, RunError> {
         let text = message.text.clone();
-        self.dialogue.feed(match message.is_users() {
-            true => Input::User { text, intent: intents.next().flatten() },
-            false => Input::Message { role: message.role.clone(), text },
-        })?;
+        let input = if message.is_users() {
+            Input::User { text, intent: intents.next().flatten() }
+        } else {
+            Input::Message { role: message.role.clone(), text }
+        };
+        self.dialogue.feed(input)?;
         let decision = mem::take(self.dialogue.decision_mut());
         if message.is_users() {
-            self.refused.extend(decision.refuses.then_some(number));
+            if decision.refuses {
+                self.refused.push(number);
+            }
         } else if decision.intervenes() {
             self.standing.get_or_insert_with(|| decision.clone());
         }
@@ -162,17 +168,18 @@ impl Cache {
         Self(Mutex::new(Generations { budget, ..Generations::default() }))
     }
 
-    /// The last of the keys that it has.
-    fn find(&self, keys: &[Key]) -> Option<(usize, Arc<Stage>)> {
+    /// Finds the last of the keys that the cache has.
+    fn find(&self, keys: &[Key]) -> Option<(usize, Arc<Checkpoint>)> {
         let cache = self.0.lock();
         let find =
             |(number, key)| Some((number, cache.young.get(key).or(cache.old.get(key))?.clone()));
         keys.iter().enumerate().rev().find_map(find)
     }
 
-    fn add(&self, key: Key, stage: &Stage) {
-        let (size, stage) = (stage.dialogue.size(), Arc::new(stage.clone()));
-        // Freed after the lock is.
+    fn add(&self, key: Key, checkpoint: &Checkpoint) {
+        let size = checkpoint.dialogue.size();
+        let checkpoint = Arc::new(checkpoint.clone());
+        // The old generation is freed after the lock is released.
         let mut _dropped = HashMap::new();
         let cache = &mut *self.0.lock();
         if size <= cache.budget / 2 && !cache.young.contains_key(&key) {
@@ -181,7 +188,7 @@ impl Cache {
                 cache.size = 0;
             }
             cache.size += size;
-            cache.young.insert(key, stage);
+            cache.young.insert(key, checkpoint);
         }
     }
 }

@@ -9,7 +9,7 @@ use regex::Regex;
 use super::pattern::Phrases;
 
 pub(super) type Name = Arc<str>;
-/// Of a running flow, an action or an activation.
+/// Identifies a running flow, an action or an activation.
 pub(super) type Id = u32;
 
 #[derive(Clone, Default)]
@@ -33,7 +33,7 @@ pub(super) enum Value {
 pub(super) struct Event {
     pub(super) name: Name,
     pub(super) fields: Vec<(Name, Value)>,
-    /// The flow or action that it is about.
+    /// The event is about this flow or action.
     pub(super) source: Value,
 }
 
@@ -44,7 +44,7 @@ impl Event {
     }
 
     pub(super) fn get(&self, key: &str) -> Option<&Value> {
-        self.fields.iter().find(|(own, _)| **own == *key).map(|(_, value)| value)
+        self.fields.iter().find(|(name, _)| **name == *key).map(|(_, value)| value)
     }
 
     pub(super) fn says_the_same(&self, other: &Self) -> bool {
@@ -92,10 +92,10 @@ impl Value {
 
     pub(super) fn get(&self, key: &Self) -> Option<&Self> {
         let Self::Dictionary(entries) = self else { return None };
-        entries.iter().rfind(|(own, _)| own == key).map(|(_, value)| value)
+        entries.iter().rfind(|(candidate, _)| candidate == key).map(|(_, value)| value)
     }
 
-    /// The values directly inside it.
+    /// Returns the values directly inside this one.
     pub(super) fn inner(&self) -> impl Iterator<Item = &Self> {
         let (items, entries, event): (&[_], &[_], _) = match self {
             Self::List(items) | Self::Set(items) => (items, &[], None),
@@ -109,7 +109,7 @@ impl Value {
         items.iter().chain(entries.iter().flat_map(|(key, value)| [key, value])).chain(fields)
     }
 
-    /// Python's name for its type.
+    /// Returns Python's name for the value's type.
     pub(super) fn kind(&self) -> &'static str {
         match self {
             Self::None => "NoneType",
@@ -127,15 +127,16 @@ impl Value {
         }
     }
 
-    /// As it is written inside a list.
+    /// Writes the value as it appears inside a list.
     fn quote(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self::Text(text) = self else { return write!(formatter, "{self}") };
         let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
         formatter.write_char(quote)?;
         for character in text.chars() {
-            match character == quote || matches!(character, '\\' | '\n' | '\r' | '\t') {
-                true => write!(formatter, "{}", character.escape_default())?,
-                false => formatter.write_char(character)?,
+            if character == quote || matches!(character, '\\' | '\n' | '\r' | '\t') {
+                write!(formatter, "{}", character.escape_default())?;
+            } else {
+                formatter.write_char(character)?;
             }
         }
         formatter.write_char(quote)

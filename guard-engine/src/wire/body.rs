@@ -10,7 +10,7 @@ pub(crate) enum BodyLength {
 
 pub(crate) struct BodyReader {
     state: State,
-    /// Bytes of the present chunk header, or of the trailers.
+    /// This counts the bytes of the current chunk header, or of the trailers.
     overhead: usize,
 }
 
@@ -83,7 +83,8 @@ impl BodyReader {
         Ok(None)
     }
 
-    /// Strict about line ends: where two parsers may disagree, requests can be smuggled.
+    /// Returns the state after a byte. Line ends are strict, since requests can be smuggled where
+    /// two parsers disagree.
     fn after(&mut self, byte: u8) -> Result<State, BadChunk> {
         self.overhead += 1;
         Ok(match (self.state, byte) {
@@ -113,7 +114,7 @@ impl BodyReader {
 /// Takes a chunk of the kind that a token comes in, if all of it is there.
 #[inline]
 fn small_chunk<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
-    let digit = |byte: u8| char::from(byte).to_digit(16).map(|own| own as usize);
+    let digit = |byte: u8| char::from(byte).to_digit(16).map(|value| value as usize);
     let (size, rest) = match **input {
         [a, b, b'\r', b'\n', ref rest @ ..] => (digit(a)? << 4 | digit(b)?, rest),
         [a, b, c, b'\r', b'\n', ref rest @ ..] => {
@@ -128,7 +129,7 @@ fn small_chunk<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
 
 /// Appends one chunk. An empty one ends the body.
 pub(crate) fn write_chunk(content: &[u8], out: &mut Vec<u8>) {
-    // By hand: the formatting machinery is cold in the cache, and this runs for each token.
+    // The size is formatted by hand: `fmt` is cold in the cache, and this runs for each token.
     for place in (0..=content.len().max(1).ilog2() / 4).rev() {
         out.push(b"0123456789abcdef"[content.len() >> (4 * place) & 0xf]);
     }
@@ -143,10 +144,11 @@ pub(crate) const MAX_OVERHEAD: usize = 16 * 1024;
 mod tests {
     use super::*;
 
-    /// The content, and what follows the body.
+    /// Returns the content, and what follows the body.
     fn read(wire: &[u8], step: usize) -> Result<(Vec<u8>, Vec<u8>), BadChunk> {
         let mut reader = BodyReader::new(BodyLength::Chunked);
-        let (mut content, mut after) = (Vec::new(), Vec::new());
+        let mut content = Vec::new();
+        let mut after = Vec::new();
         for mut piece in wire.chunks(step) {
             while let Some(bytes) = reader.next(&mut piece)? {
                 content.extend_from_slice(bytes);
@@ -178,7 +180,8 @@ mod tests {
     #[test]
     fn writes_sizes_as_the_standard_library_does() {
         for length in [0, 1, 15, 16, 255, 256, 4096, 70_000] {
-            let (content, mut wire) = ("x".repeat(length), Vec::new());
+            let content = "x".repeat(length);
+            let mut wire = Vec::new();
             write_chunk(content.as_bytes(), &mut wire);
             assert_eq!(wire, format!("{length:x}\r\n{content}\r\n").as_bytes());
         }

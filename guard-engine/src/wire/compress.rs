@@ -26,7 +26,7 @@ enum Format {
 pub(crate) struct BadEncoding;
 
 impl Decompressor {
-    /// `None` for a body that is not encoded.
+    /// Makes the decompressor that the headers ask for, or `None` for a body that is not encoded.
     pub(crate) fn new(headers: Headers<'_>) -> Result<Option<Self>, BadEncoding> {
         let codings = headers.items("content-encoding").map(<[u8]>::to_ascii_lowercase);
         let mut codings = codings.filter(|coding| !matches!(&coding[..], b"" | b"identity"));
@@ -86,14 +86,14 @@ impl Decompressor {
             Format::Deflate(decoder) => {
                 let decoder = decoder.get_or_insert_with(|| Decompress::new(input[0] & 0x0f == 8));
                 let before = decoder.total_in();
-                self.block.reserve(BLOCK);
+                self.block.reserve(BLOCK_BYTES);
                 let status =
                     decoder.decompress_vec(input, &mut self.block, FlushDecompress::None).ok()?;
                 self.is_complete = status == Status::StreamEnd;
                 Some((decoder.total_in() - before) as usize)
             }
             Format::Zstd(decoder) => {
-                self.block.resize(BLOCK, 0);
+                self.block.resize(BLOCK_BYTES, 0);
                 let status = decoder.run_on_buffers(input, &mut self.block).ok()?;
                 self.block.truncate(status.bytes_written);
                 if status.bytes_read + status.bytes_written > 0 {
@@ -105,6 +105,6 @@ impl Decompressor {
     }
 }
 
-const BLOCK: usize = 32 * 1024;
-/// 8 MiB, the most that RFC 9659 lets an HTTP sender use.
+const BLOCK_BYTES: usize = 32 * 1024;
+/// The window is 8 MiB, the most that RFC 9659 lets an HTTP sender use.
 const ZSTD_WINDOW_LOG: u32 = 23;

@@ -7,7 +7,7 @@ use std::ops::Range;
 pub(crate) struct Edits(Vec<(Range<usize>, Vec<u8>)>);
 
 impl Edits {
-    /// It takes effect once the edits are [settled](Self::settle).
+    /// Adds an edit, which takes effect once the edits are [settled](Self::settle).
     pub(crate) fn push(&mut self, span: Range<usize>, with: Vec<u8>) {
         self.0.push((span, with));
     }
@@ -16,8 +16,8 @@ impl Edits {
         self.0.append(&mut other.0);
     }
 
-    /// Puts them in order. An edit inside another has gone with it, and of two with one span the
-    /// later wins.
+    /// Sorts the edits. One that lies inside another is dropped, and of two with one span the later
+    /// wins.
     pub(crate) fn settle(&mut self) {
         self.0.reverse();
         self.0.sort_by_key(|(span, _)| (span.start, usize::MAX - span.end));
@@ -62,7 +62,7 @@ impl Edits {
         out.extend_from_slice(&text[at..span.end]);
     }
 
-    /// How long a span becomes. No edit may reach out of it.
+    /// Returns how long a span becomes. No edit may reach out of it.
     pub(crate) fn length_of(&self, span: Range<usize>) -> usize {
         let edits = self.within(span.clone());
         edits.fold(span.len(), |length, (edit, with)| {

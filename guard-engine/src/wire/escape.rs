@@ -7,9 +7,9 @@ use std::io::Write;
 
 /// What stands at the start of some text.
 pub(crate) enum Unit {
-    /// This many bytes that mean themselves, or nothing.
+    /// This many bytes stand for themselves, or for nothing.
     Verbatim(usize),
-    /// A code point, and the number of bytes that spelled it.
+    /// This holds a code point, and the number of bytes that encoded it.
     Decoded(u32, usize),
     /// More bytes are needed to tell.
     Incomplete,
@@ -159,7 +159,8 @@ mod tests {
     #[test]
     fn lone_surrogates_survive_a_round_trip() {
         for raw in [r"a\ud83d", r"\ude00b", r"\ud83dx\ud83d"] {
-            let (mut decoded, mut encoded) = (Vec::new(), Vec::new());
+            let mut decoded = Vec::new();
+            let mut encoded = Vec::new();
             unescape(raw.as_bytes(), &mut decoded);
             escape(&decoded, &mut encoded);
             assert_eq!(encoded, raw.as_bytes());

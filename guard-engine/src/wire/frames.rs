@@ -4,11 +4,11 @@ use super::buffer::recycle;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Framing {
-    /// Server-sent events: up to and including a blank line.
+    /// A server-sent event reaches up to and including a blank line.
     Sse,
-    /// A JSON value a line.
+    /// Each line is one JSON value.
     Lines,
-    /// A WebSocket message, after one byte for its opcode. It needs no framer.
+    /// An event is a WebSocket message, after one byte for its opcode. It needs no framer.
     Message,
 }
 
@@ -49,7 +49,7 @@ impl Framer {
         Ok(())
     }
 
-    /// The bytes of the unfinished event.
+    /// Returns the bytes of the unfinished event.
     pub(crate) fn tail(&self) -> &[u8] {
         &self.tail
     }

@@ -56,7 +56,7 @@ impl<'a> Headers<'a> {
         self.values(name).next()
     }
 
-    /// The items of a header that is a comma-separated list.
+    /// Returns the items of a header that is a comma-separated list.
     pub(crate) fn items(self, name: &'a str) -> impl Iterator<Item = &'a [u8]> {
         self.values(name)
             .flat_map(|value| value.split(|&byte| byte == b','))
@@ -67,16 +67,16 @@ impl<'a> Headers<'a> {
         self.items(name).any(|listed| listed.eq_ignore_ascii_case(item.as_bytes()))
     }
 
-    /// Whether the connection may carry another message (RFC 9112, section 9.3).
+    /// Tells whether the connection may carry another message (RFC 9112, section 9.3).
     pub(crate) fn keeps_alive(self, is_http_11: bool) -> bool {
         !self.lists("connection", "close") && (is_http_11 || self.lists("connection", "keep-alive"))
     }
 
-    /// The framing that the head declares, or why two readers might take it differently (RFC
-    /// 9112, section 6.3).
+    /// Returns the framing that the head declares, or why two readers might take it differently
+    /// (RFC 9112, section 6.3).
     pub(crate) fn body_length(self, is_http_11: bool) -> Result<Option<BodyLength>, &'static str> {
-        let (mut lengths, mut codings) =
-            (self.values("content-length"), self.items("transfer-encoding"));
+        let mut lengths = self.values("content-length");
+        let mut codings = self.items("transfer-encoding");
         match (lengths.next(), codings.next()) {
             (None, None) => Ok(None),
             (Some(_), Some(_)) => Err("both Content-Length and Transfer-Encoding are set"),

@@ -7,13 +7,13 @@ use std::ops::Range;
 
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub(crate) enum Token {
-    /// At this offset, `{` or `[`.
+    /// A `{` or `[` stands at this offset.
     Open(usize),
-    /// Before this offset, `}` or `]`.
+    /// A `}` or `]` stands just before this offset.
     Close(usize),
     Key(Text),
     String(Text),
-    /// A number, `true`, `false` or `null`.
+    /// This is a number, `true`, `false` or `null`.
     Scalar(Range<usize>),
 }
 
@@ -40,12 +40,12 @@ pub(crate) enum JsonError {
 
 #[derive(Default)]
 pub(crate) struct Tokenizer {
-    /// The closing bracket of each open container.
+    /// This stack holds the closing bracket of each open container.
     closers: Vec<u8>,
     expect: Expect,
     /// The next token starts here or later.
     position: usize,
-    /// How far an unfinished token has been searched for its end.
+    /// An unfinished token has been searched this far for its end.
     searched: usize,
     has_escapes: bool,
 }
@@ -81,8 +81,8 @@ impl Tokenizer {
         self.position
     }
 
-    /// The next token, or `None` at the end of `json`. Unless `is_whole`, a later call may pass
-    /// the same bytes with more after them.
+    /// Returns the next token, or `None` at the end of `json`. Unless `is_whole`, a later call may
+    /// pass the same bytes with more after them.
     #[inline]
     pub(crate) fn next(&mut self, json: &[u8], is_whole: bool) -> Result<Option<Token>, JsonError> {
         use Expect::*;
@@ -130,7 +130,7 @@ impl Tokenizer {
         Ok(token)
     }
 
-    /// The next token of values that follow each other, the last of which may be cut short.
+    /// Returns the next token of values that follow each other, the last of which may be cut short.
     pub(crate) fn next_of_many(&mut self, json: &[u8]) -> Result<Option<Token>, JsonError> {
         let next = || json[self.position..].trim_ascii_start().first();
         if self.expect == Expect::Nothing && matches!(next(), Some(b'{' | b'[')) {
@@ -185,8 +185,8 @@ impl Tokenizer {
     }
 }
 
-/// Whether a text is an object, an array or a string, or several. One with strings may be cut short, as a
-/// tool's long output often is.
+/// Tells whether a text is an object, an array or a string, or several. One with strings may be cut
+/// short, as a tool's long output often is.
 pub(crate) fn is_document(text: &[u8]) -> bool {
     match text.trim_ascii() {
         [b'{' | b'[', ..] => {}
@@ -194,7 +194,8 @@ pub(crate) fn is_document(text: &[u8]) -> bool {
         [b'"', inner @ .., b'"'] if inner.contains(&b'\\') => {}
         _ => return false,
     }
-    let (mut tokenizer, mut has_string) = (Tokenizer::default(), false);
+    let mut tokenizer = Tokenizer::default();
+    let mut has_string = false;
     loop {
         match tokenizer.next_of_many(text) {
             Ok(Some(token)) => has_string |= matches!(token, Token::Key(_) | Token::String(_)),
@@ -204,9 +205,11 @@ pub(crate) fn is_document(text: &[u8]) -> bool {
     }
 }
 
-/// Where complete objects stand amid other text, as in `Result: {"a": 1}`.
+/// Finds the complete objects amid other text, as in `Result: {"a": 1}`.
 pub(crate) fn embedded_objects(text: &[u8]) -> Vec<Range<usize>> {
-    let (mut objects, mut tokenizer, mut at) = (Vec::new(), Tokenizer::default(), 0);
+    let mut objects = Vec::new();
+    let mut tokenizer = Tokenizer::default();
+    let mut at = 0;
     while let Some(start) = memchr::memchr(b'{', &text[at..]).map(|distance| at + distance) {
         tokenizer.reset(start);
         while let Ok(Some(_)) = tokenizer.next(text, true) {
@@ -227,9 +230,10 @@ const MAX_DEPTH: usize = 512;
 mod tests {
     use super::*;
 
-    /// The tokens when the text grows by `step` bytes at a time.
+    /// Returns the tokens of a text that grows by `step` bytes at a time.
     fn tokens(json: &[u8], step: usize) -> Result<Vec<Token>, JsonError> {
-        let (mut tokenizer, mut tokens) = (Tokenizer::default(), Vec::new());
+        let mut tokenizer = Tokenizer::default();
+        let mut tokens = Vec::new();
         for end in (0..json.len()).step_by(step).chain([json.len()]) {
             while let Some(token) = tokenizer.next(&json[..end], end == json.len())? {
                 tokens.push(token);

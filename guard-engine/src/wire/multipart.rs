@@ -10,7 +10,7 @@ pub(crate) struct FormPart {
     pub(crate) content: Range<usize>,
 }
 
-/// The boundary that a `Content-Type` names, if it is that of a form.
+/// Returns the boundary that a `Content-Type` names, if it is that of a form.
 pub(crate) fn boundary(content_type: &[u8]) -> Option<String> {
     // Nearly every request is JSON, and need not pay for the parse.
     let content_type = Some(content_type).filter(|value| value.contains(&b';'))?;
@@ -19,11 +19,12 @@ pub(crate) fn boundary(content_type: &[u8]) -> Option<String> {
     Some(media.get_param(mime::BOUNDARY).filter(|_| is_form)?.to_string())
 }
 
-/// `None` if the body is not well formed, so that servers might cut it differently.
+/// Splits a form, or returns `None` if it is malformed, so that servers might split it differently.
 pub(crate) fn parts(body: &[u8], boundary: &str) -> Option<Vec<FormPart>> {
     let delimiter = format!("--{boundary}");
     let mut starts = memmem::find_iter(body, &delimiter);
-    let (mut parts, mut at) = (Vec::new(), starts.next()? + delimiter.len());
+    let mut parts = Vec::new();
+    let mut at = starts.next()? + delimiter.len();
     while !body[at..].starts_with(b"--") {
         let next = starts.next()?;
         let part = body[at..next].strip_prefix(b"\r\n")?.strip_suffix(b"\r\n")?;
@@ -51,7 +52,8 @@ pub(crate) fn parts(body: &[u8], boundary: &str) -> Option<Vec<FormPart>> {
 
 /// A semicolon between quotes does not end a value, so a field cannot pose as a file by its name.
 fn parameter<'a>(disposition: &'a [u8], name: &str) -> Option<&'a [u8]> {
-    let (mut is_quoted, mut is_escaped) = (false, false);
+    let mut is_quoted = false;
+    let mut is_escaped = false;
     let ends_parameter = move |&byte: &u8| {
         is_quoted ^= byte == b'"' && !is_escaped;
         is_escaped = is_quoted && byte == b'\\' && !is_escaped;

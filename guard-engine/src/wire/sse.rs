@@ -4,15 +4,16 @@ use std::ops::Range;
 
 #[derive(Debug, Eq, PartialEq)]
 pub(crate) enum Line {
-    /// The value of a `data` field.
+    /// This spans the value of a `data` field.
     Data(Range<usize>),
-    /// The value of a comment or another standard field, or all of a line that is neither.
+    /// This spans the value of a comment or another standard field, or all of a line that is
+    /// neither.
     Other(Range<usize>),
 }
 
 pub(crate) const BOM: &[u8] = b"\xef\xbb\xbf";
 
-/// The lines of `event` that are not blank. Only the stream's first event may start with a BOM.
+/// Returns the lines of `event` that are not blank. Only a stream's first event may have a BOM.
 pub(crate) fn lines(event: &[u8], is_first: bool) -> impl Iterator<Item = Line> {
     let mut at = if is_first && event.starts_with(BOM) { BOM.len() } else { 0 };
     std::iter::from_fn(move || {
@@ -38,7 +39,7 @@ mod tests {
     use super::*;
     use crate::wire::frames::{Framer, Framing};
 
-    /// Streams, and the data of the events that a conforming client dispatches.
+    /// Each case has a stream, and the data of the events that a conforming client dispatches.
     const CASES: &[(&[u8], &[&[u8]])] = &[
         (b"data: a\n\n", &[b"a"]),
         (b"\xef\xbb\xbfdata: a\n\n", &[b"a"]),
@@ -69,7 +70,8 @@ mod tests {
         for (stream, expected) in CASES {
             for cut in 0..=stream.len() {
                 let mut framer = Framer::new(Framing::Sse);
-                let (mut seen, mut events) = (Vec::new(), Vec::new());
+                let mut seen = Vec::new();
+                let mut events = Vec::new();
                 for piece in [&stream[..cut], &stream[cut..]] {
                     let each = |event: &[u8]| {
                         let data: Vec<_> = lines(event, seen.is_empty())
@@ -78,7 +80,9 @@ mod tests {
                                 Line::Other(_) => None,
                             })
                             .collect();
-                        events.extend((!data.is_empty()).then(|| data.join(&b'\n')));
+                        if !data.is_empty() {
+                            events.push(data.join(&b'\n'));
+                        }
                         seen.extend_from_slice(event);
                         Ok::<_, ()>(())
                     };

@@ -4,7 +4,7 @@ use super::json::JsonError;
 
 #[derive(Default)]
 pub(crate) struct JsonPrefix {
-    /// The closing bracket of each open container.
+    /// This stack holds the closing bracket of each open container.
     closers: Vec<u8>,
     state: State,
     in_key: bool,
@@ -21,9 +21,9 @@ enum State {
     AfterValue,
     String,
     Escape,
-    /// Hex digits still to come.
+    /// This many hex digits are still to come.
     Unicode(u8),
-    /// Letters still to come.
+    /// These letters are still to come.
     Word(&'static [u8]),
     Minus,
     Zero,
@@ -106,7 +106,7 @@ impl JsonPrefix {
     }
 }
 
-/// Schemas are checked by recursion.
+/// Depth is limited because schemas are checked by recursion.
 pub(crate) const MAX_STRUCTURE_DEPTH: usize = 128;
 
 #[cfg(test)]

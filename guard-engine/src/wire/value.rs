@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::escape;
 use super::json::{JsonError, Text, Token, Tokenizer};
 
-/// What is appended to a key that comes again later. Its value stays, so that nothing goes unread.
+/// This is appended to a key that comes again later. Its value stays, so that nothing goes unread.
 pub(crate) const OVERRIDDEN: char = '\0';
 
 pub(crate) struct Parsed {
@@ -18,11 +18,11 @@ pub(crate) fn max_size(bytes: usize, tokens: usize) -> usize {
     bytes + 176 * tokens
 }
 
-/// A lone surrogate becomes U+FFFD, and `NaN` null.
+/// Parses a document. A lone surrogate becomes U+FFFD, and `NaN` becomes null.
 pub(crate) fn parse(json: &[u8]) -> Result<Parsed, JsonError> {
     let mut tokenizer = Tokenizer::default();
     let mut parsed = Parsed { value: Value::Null, repeats_a_key: false };
-    // Each open container, with the key that its next member will have.
+    // The stack holds each open container, with the key that its next member will have.
     let mut open: Vec<(Value, String)> = Vec::new();
     while let Some(token) = tokenizer.next(json, true)? {
         let value = match token {

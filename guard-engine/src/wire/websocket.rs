@@ -13,7 +13,7 @@ pub(crate) const CLOSE: u8 = 8;
 pub(crate) struct MessageReader {
     limit: u64,
     input: Vec<u8>,
-    /// How much of `input` has been read.
+    /// This many bytes of `input` have been read.
     position: usize,
     data: Vec<u8>,
     is_fragmented: bool,
@@ -21,10 +21,10 @@ pub(crate) struct MessageReader {
 }
 
 pub(crate) struct Message<'a> {
-    /// The opcode, and then the payload without its mask.
+    /// The bytes are the opcode, and then the payload without its mask.
     pub(crate) bytes: &'a [u8],
     pub(crate) is_control: bool,
-    /// That of its last frame.
+    /// This is the mask of the message's last frame.
     pub(crate) mask: Option<[u8; 4]>,
 }
 

@@ -24,10 +24,10 @@ use super::validate::{self, Validator};
 
 pub(crate) struct Builtin {
     pub(crate) name: String,
-    /// A name for it and its like.
+    /// A rule can name this detector and similar ones by their group.
     pub(crate) group: Option<String>,
     pub(crate) is_default: bool,
-    /// Unless its rule says where it applies, it reads requests and not replies.
+    /// Unless its rule says where it applies, such a detector reads requests and not replies.
     pub(crate) reads_requests: bool,
     pub(super) forms: Vec<Form>,
 }
@@ -91,9 +91,9 @@ impl File {
             };
             self.parts.iter().fold(source, insert)
         };
-        for own in self.form {
+        for keys in self.form {
             let mut table = self.every.clone();
-            table.extend(own);
+            table.extend(keys);
             let table: FormTable = table.try_into().expect("a built-in form has known keys");
             let form = Form {
                 context: table.context.map(expand),

@@ -11,54 +11,56 @@ use self::prefixes::Prefixes;
 use self::table::{State, Table};
 use super::program::Program;
 
-/// By default it skips nothing.
+/// The default sieve skips nothing.
 #[derive(Default)]
 pub(super) struct Sieve {
     table: Table,
-    /// For the lists of literals that would fill the table.
+    /// These filters stand in for the lists of literals that would fill the table.
     lists: Vec<Prefixes>,
 }
 
 /// Nothing that matters begins before `length`.
 pub(super) struct Skip {
     pub(super) length: usize,
-    /// The byte at which the sieve stopped, or the text's end. `None` if the rest can only be
+    /// The sieve stopped at this byte, or at the text's end. This is `None` if the rest can only be
     /// context so far, which holds nothing and may be looked at again with more text.
     pub(super) doubt: Option<usize>,
 }
 
 impl Sieve {
     pub(super) fn new(program: &Program) -> Self {
-        let lists: Vec<_> =
-            (0..program.machines.len()).filter_map(|own| Prefixes::of(program, own)).collect();
-        let is_listed = |machine: u32| lists.iter().any(|own| own.machine == machine as usize);
+        let lists: Vec<_> = (0..program.machines.len())
+            .filter_map(|machine| Prefixes::of(program, machine))
+            .collect();
+        let is_listed = |machine: u32| lists.iter().any(|list| list.machine == machine as usize);
         Self { table: Table::new(program, is_listed), lists }
     }
 
-    /// Where the first literal of a long list may begin, if that is before the text's end.
+    /// Finds where the first literal of a long list may begin, if that is before the text's end.
     #[inline]
     pub(super) fn first_listed(&self, program: &Program, text: &[u8]) -> Option<usize> {
-        self.lists.iter().map(|own| own.first(program, text)).min().filter(|&at| at < text.len())
+        self.lists.iter().map(|list| list.first(program, text)).min().filter(|&at| at < text.len())
     }
 
-    /// For a text before which no attempt is open. It knows nothing of long lists.
+    /// Skips ahead in a text before which no attempt is open. This knows nothing of long lists.
     #[inline]
     pub(super) fn skip(&self, follows_latin: bool, text: &[u8]) -> Skip {
         // Text with many stops is not worth a stride.
-        let start = self.step(State::clean(follows_latin), &text[..text.len().min(TRIAL)]);
-        if text.len() <= TRIAL || start.doubt.is_some_and(|at| at < TRIAL) {
+        let start = self.step(State::clean(follows_latin), &text[..text.len().min(TRIAL_BYTES)]);
+        if text.len() <= TRIAL_BYTES || start.doubt.is_some_and(|at| at < TRIAL_BYTES) {
             return start;
         }
         let state_at = |at: usize| {
             State::clean(text[..at].last().map_or(follows_latin, u8::is_ascii_alphanumeric))
         };
-        let (mut at, mut passed) = (start.length, LANES);
+        let mut at = start.length;
+        let mut passed = LANES;
         while passed == LANES {
-            passed = self.stride(&text[at..], |lane| state_at(at + lane * LANE));
-            at += passed * LANE;
+            passed = self.stride(&text[at..], |lane| state_at(at + lane * LANE_BYTES));
+            at += passed * LANE_BYTES;
         }
         let rest = self.step(state_at(at), &text[at..]);
-        Skip { length: at + rest.length, doubt: rest.doubt.map(|own| at + own) }
+        Skip { length: at + rest.length, doubt: rest.doubt.map(|offset| at + offset) }
     }
 
     #[inline]
@@ -77,9 +79,9 @@ impl Sieve {
     /// Each look-up waits for the one before, so several stretches are read side by side. Gives how
     /// many of them, from the first on, begin no attempt that survives.
     fn stride(&self, text: &[u8], first_state: impl Fn(usize) -> State) -> usize {
-        let Some(lanes) = text.as_chunks::<LANE>().0.first_chunk::<LANES>() else { return 0 };
+        let Some(lanes) = text.as_chunks::<LANE_BYTES>().0.first_chunk::<LANES>() else { return 0 };
         let mut states: [State; LANES] = std::array::from_fn(first_state);
-        for at in 0..LANE {
+        for at in 0..LANE_BYTES {
             for (state, lane) in states.iter_mut().zip(lanes) {
                 *state = self.table.next_if_ascii(*state, lane[at]);
             }
@@ -88,7 +90,7 @@ impl Sieve {
             if !lanes[lane].is_ascii() {
                 return false;
             }
-            let mut rest = text[(lane + 1) * LANE..].iter().take(LANE);
+            let mut rest = text[(lane + 1) * LANE_BYTES..].iter().take(LANE_BYTES);
             while state != State::STOP && !state.is_clean() {
                 state = rest.next().map_or(State::STOP, |&byte| self.table.next(state, byte));
             }
@@ -101,8 +103,8 @@ impl Sieve {
 /// A word may begin in what looks like the middle of one, up to three bytes after these.
 pub(super) const ESCAPES: [u8; 2] = *b"\\%";
 const LANES: usize = 8;
-const LANE: usize = 32;
-const TRIAL: usize = 32;
+const LANE_BYTES: usize = 32;
+const TRIAL_BYTES: usize = 32;
 
 #[cfg(test)]
 mod tests {
@@ -118,7 +120,8 @@ mod tests {
              {{ literals = {list:?} }}]"
         );
         let policy = Policy::parse(&source, |_| unreachable!()).unwrap();
-        let (sieve, program) = (&policy.base.replies.sieve, &policy.base.replies.program);
+        let sieve = &policy.base.replies.sieve;
+        let program = &policy.base.replies.program;
         let prose = "An Acorn, a listener. ".repeat(20);
         assert_eq!(sieve.stride(prose.as_bytes(), |_| State::clean(false)), LANES);
         assert_eq!(sieve.first_listed(program, prose.as_bytes()), Some(prose.len() - 6));
@@ -141,7 +144,8 @@ mod tests {
         let list = Vec::from_iter((1..500).map(word));
         let source = format!("defaults = false\n[[rule]]\nignore_case = true\nliterals = {list:?}");
         let policy = Policy::parse(&source, |_| unreachable!()).unwrap();
-        let (sieve, program) = (&policy.base.replies.sieve, &policy.base.replies.program);
+        let sieve = &policy.base.replies.sieve;
+        let program = &policy.base.replies.program;
         for number in 1..1000 {
             let text = format!("so {} and so on", word(number).to_uppercase());
             let first = if number < 500 { 3 } else { text.len() - 7 };
@@ -177,8 +181,10 @@ mod tests {
         };
         for (source, long_lists) in [("", 0), (RULES, 0), (&lists, 2)] {
             let policy = Policy::parse(source, |_| unreachable!()).unwrap();
-            let (detector, plain) = (&policy.base.replies, Sieve::default());
-            let (program, mut matches) = (&detector.program, 0);
+            let detector = &policy.base.replies;
+            let plain = Sieve::default();
+            let program = &detector.program;
+            let mut matches = 0;
             assert_eq!(detector.sieve.lists.len(), long_lists);
             assert!(source == RULES || detector.sieve.skip(false, prose.as_bytes()).length > 1000);
             for round in 0..3000 {
@@ -187,11 +193,14 @@ mod tests {
                 for _ in 0..4 {
                     let text: String = (0..=round % 12).map(|_| piece()).collect();
                     whole += &text;
-                    let [fast, slow] = [(0, &detector.sieve), (1, &plain)].map(|(own, sieve)| {
-                        let matcher = &mut matchers[own];
+                    let [fast, slow] = [(0, &detector.sieve), (1, &plain)].map(|(index, sieve)| {
+                        let matcher = &mut matchers[index];
                         matcher.push(program, sieve, text.as_bytes());
                         let found = matcher.matches.drain(..).map(|m| (m.rule, m.start, m.end));
-                        (Vec::from_iter(found), matcher.earliest(program, |own| own.traits.holds))
+                        (
+                            Vec::from_iter(found),
+                            matcher.earliest(program, |machine| machine.traits.holds),
+                        )
                     });
                     matches += slow.0.len();
                     assert_eq!(fast, slow, "{whole:?}");

@@ -6,29 +6,29 @@ use crate::detect::program::Program;
 
 pub(super) struct Prefixes {
     pub(super) machine: usize,
-    /// That of the shortest literal, up to eight.
+    /// The width is the length of the shortest literal, up to eight.
     width: usize,
-    /// Of a power of two in length.
+    /// The bitmap's length is a power of two.
     bits: Vec<u64>,
 }
 
 impl Prefixes {
-    /// `None` for a machine that is no long list.
+    /// Builds the filter, or returns `None` for a machine that is not a long list.
     pub(super) fn of(program: &Program, machine: usize) -> Option<Self> {
         let Automaton::Trie(trie) = &program.machines[machine].automaton else { return None };
         if trie.len() <= SHORT_LIST {
             return None;
         }
         let (width, starts) = trie.prefixes(size_of::<u64>());
-        let mut own = Self { machine, width, bits: vec![0; starts.len().next_power_of_two()] };
+        let mut prefixes = Self { machine, width, bits: vec![0; starts.len().next_power_of_two()] };
         for start in starts {
-            let (word, bit) = own.place(start);
-            own.bits[word] |= bit;
+            let (word, bit) = prefixes.place(start);
+            prefixes.bits[word] |= bit;
         }
-        Some(own)
+        Some(prefixes)
     }
 
-    /// The first place at which a literal may begin.
+    /// Finds the first offset at which a literal may begin.
     pub(super) fn first(&self, program: &Program, text: &[u8]) -> usize {
         let mut recent = 0;
         for (at, &byte) in text.iter().enumerate() {
@@ -45,7 +45,7 @@ impl Prefixes {
         (text.len() + 1).saturating_sub(self.width)
     }
 
-    /// For the last `width` bytes of `recent`, in either case.
+    /// Returns the word and the bit for the last `width` bytes of `recent`, in upper or lower case.
     #[inline]
     fn place(&self, recent: u64) -> (usize, u64) {
         let key = (recent | 0x2020_2020_2020_2020) & u64::MAX >> (64 - 8 * self.width);
@@ -54,7 +54,7 @@ impl Prefixes {
     }
 }
 
-/// Whether a literal may begin with the text.
+/// Tells whether a literal may begin with the text.
 #[inline(never)]
 fn survives(machine: &Machine, text: &[u8]) -> bool {
     let mut state = machine.start(None);
@@ -69,7 +69,7 @@ fn survives(machine: &Machine, text: &[u8]) -> bool {
     true
 }
 
-/// Whether it has only one reading.
+/// Tells whether the byte has only one reading.
 #[inline]
 fn is_plain(byte: u8) -> bool {
     byte.is_ascii() && Character::first(&[byte]).role == Role::Text

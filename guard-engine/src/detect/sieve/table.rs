@@ -12,9 +12,9 @@ use crate::detect::machine::{DEAD, Target};
 use crate::detect::program::Program;
 
 pub(super) struct Table {
-    /// As long as any index can be, so that a look-up needs no check.
+    /// The table is as long as any index can be, so that a look-up needs no bounds check.
     next: Box<[u16; SLOTS]>,
-    /// By row: whether all open attempts are of context.
+    /// This says for each row whether all of its open attempts are of context.
     is_context: [bool; ROWS],
 }
 
@@ -23,10 +23,10 @@ pub(super) struct Table {
 pub(super) struct State(u16);
 
 impl State {
-    /// It leads only to itself.
+    /// This state leads only to itself.
     pub(super) const STOP: Self = Self(0);
 
-    /// With no attempt open.
+    /// Returns the state in which no attempt is open.
     #[inline]
     pub(super) fn clean(follows_latin: bool) -> Self {
         Self((1 + u16::from(follows_latin)) * ROW as u16)
@@ -46,14 +46,18 @@ impl Table {
         let starts: Vec<_> = starts.collect();
         let clean = |follows_latin| Reverse((0, Rc::new(Open(follows_latin, Vec::new()))));
         let mut waiting = BinaryHeap::from([clean(false), clean(true)]);
-        let (mut table, mut rows, mut edges) = (Self::default(), FxHashMap::default(), Vec::new());
+        let mut table = Self::default();
+        let mut rows = FxHashMap::default();
+        let mut edges = Vec::new();
         while let Some(Reverse((rarity, open))) = waiting.pop().filter(|_| rows.len() + 1 < ROWS) {
             if rows.contains_key(&open) {
                 continue;
             }
             let row = rows.len() + 1;
-            table.is_context[row] =
-                open.1.iter().all(|own| program.machines[own.machine as usize].is_context());
+            table.is_context[row] = open
+                .1
+                .iter()
+                .all(|attempt| program.machines[attempt.machine as usize].is_context());
             for byte in 0..0x80 {
                 if let Some(next) = open.after(program, &starts, byte).map(Rc::new) {
                     edges.push((row * ROW + usize::from(byte), next.clone()));
@@ -75,7 +79,7 @@ impl Table {
         self.next_if_ascii(state, byte.min(0x80))
     }
 
-    /// For any other byte the result means nothing.
+    /// Returns the state after an ASCII byte. For any other byte the result means nothing.
     #[inline(always)]
     pub(super) fn next_if_ascii(&self, state: State, byte: u8) -> State {
         State(self.next[usize::from(state.0) + usize::from(byte)])
@@ -94,7 +98,7 @@ impl Default for Table {
     }
 }
 
-/// Whether the last byte was a letter or digit, and the attempts that are open.
+/// Holds whether the last byte was a letter or digit, and the attempts that are open.
 #[derive(Eq, Hash, Ord, PartialEq, PartialOrd)]
 struct Open(bool, Vec<Attempt>);
 
@@ -105,10 +109,11 @@ struct Attempt {
 }
 
 impl Open {
-    /// `None` if a match may end here. It may keep attempts that the matcher would not, and never
-    /// the reverse.
+    /// Returns the attempts after a byte, or `None` if a match may end here. It may keep attempts
+    /// that the matcher would not, and never the reverse.
     fn after(&self, program: &Program, starts: &[Vec<u32>], byte: u8) -> Option<Self> {
-        let (Self(follows_latin, open), character) = (self, Character::first(&[byte]));
+        let Self(follows_latin, open) = self;
+        let character = Character::first(&[byte]);
         if ESCAPES.contains(&byte) {
             return None;
         }
@@ -141,7 +146,7 @@ impl Open {
     }
 }
 
-/// Roughly the negative logarithm of a byte's share in ordinary text.
+/// Returns roughly the negative logarithm of a byte's share in ordinary text.
 fn rarity_of(byte: u8) -> u32 {
     match byte {
         b' ' | b'a'..=b'z' => 2,
@@ -150,10 +155,10 @@ fn rarity_of(byte: u8) -> u32 {
     }
 }
 
-/// ASCII, and one slot for all other bytes.
+/// A row has a slot for each ASCII byte, and one for all other bytes.
 const ROW: usize = 129;
-/// As many as a `u16` can address.
+/// There are as many rows as a `u16` can address.
 const ROWS: usize = (1 << 16) / ROW;
 const SLOTS: usize = (1 << 16) + 256;
-/// Bounds the time to build it.
+/// This limit bounds the time that building the table takes.
 const MAX_ATTEMPTS: usize = 32;

@@ -66,7 +66,7 @@ pub(super) fn phone(candidate: &Candidate<'_>) -> bool {
         && !number.follows("isbn")
 }
 
-/// With no word to announce it, it needs a national number's length, and must stand alone.
+/// With no word to announce it, a number needs a national number's length, and must stand alone.
 pub(super) fn unlabelled_phone(candidate: &Candidate<'_>) -> bool {
     let shortest = if candidate.text.starts_with(b"(") { 8 } else { 9 };
     let is_binary = candidate.digits().all(|digit| digit < 2);

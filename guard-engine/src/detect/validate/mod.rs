@@ -12,12 +12,12 @@ pub(super) use self::numbers::iban_countries;
 pub(super) type Validator = fn(&Candidate<'_>) -> bool;
 
 pub(super) struct Candidate<'a> {
-    /// A little of the text before the match.
+    /// This holds a little of the text before the match.
     pub(super) before: &'a [u8],
     pub(super) text: &'a [u8],
 }
 
-/// By the name that the built-in detectors use.
+/// Finds a validator by the name that the built-in detectors use.
 pub(super) fn named(name: &str) -> Option<Validator> {
     Some(match name {
         "" => return None,
@@ -42,12 +42,12 @@ impl Candidate<'_> {
         self.text.iter().filter(|byte| byte.is_ascii_digit()).map(|byte| u32::from(byte - b'0'))
     }
 
-    /// The runs of digits.
+    /// Returns the runs of digits.
     fn groups(&self) -> impl Iterator<Item = &[u8]> + Clone {
         self.text.split(|byte| !byte.is_ascii_digit()).filter(|group| !group.is_empty())
     }
 
-    /// Whether the match is the tail of a decimal, or a group of a UUID or a longer code.
+    /// Tells whether the match is the tail of a decimal, or a group of a UUID or a longer code.
     fn continues_a_number(&self) -> bool {
         match self.before {
             [.., b'0'..=b'9', b'.' | b'-'] | [.., b' ', b'.'] => true,
@@ -61,14 +61,14 @@ impl Candidate<'_> {
         }
     }
 
-    /// Whether the word before the match is one of `words`, which are set apart by spaces.
+    /// Tells whether the word before the match is one of `words`, which are separated by spaces.
     fn follows(&self, words: &str) -> bool {
         let end = self.before.iter().rposition(u8::is_ascii_alphanumeric).map_or(0, |at| at + 1);
         self.before.len() - end <= 4 && is_one_of(last_word(&self.before[..end]), words)
     }
 }
 
-/// The letters and digits that `text` ends with.
+/// Returns the letters and digits that `text` ends with.
 fn last_word(text: &[u8]) -> &[u8] {
     text.rsplit(|byte| !byte.is_ascii_alphanumeric()).next().unwrap_or_default()
 }

@@ -42,7 +42,7 @@ pub(super) fn iban(candidate: &Candidate<'_>) -> bool {
     let is_country = |country: &str| characters.clone().take(2).eq(country.bytes());
     let has_its_length = IBAN_LENGTHS
         .iter()
-        .any(|(own, countries)| *own == length && countries.split(' ').any(is_country));
+        .any(|(expected, countries)| *expected == length && countries.split(' ').any(is_country));
     let rotated = characters.clone().skip(4).chain(characters.clone().take(4));
     let remainder = rotated.fold(0, |remainder, character| match character {
         b'0'..=b'9' => (remainder * 10 + u32::from(character - b'0')) % 97,
@@ -51,7 +51,7 @@ pub(super) fn iban(candidate: &Candidate<'_>) -> bool {
     has_its_length && remainder == 1
 }
 
-/// As a regex.
+/// Returns a regex for the country codes of IBANs.
 pub(in crate::detect) fn iban_countries() -> String {
     IBAN_LENGTHS.map(|(_, countries)| countries.replace(' ', "|")).join("|")
 }
@@ -60,7 +60,7 @@ fn is_jcb(candidate: &Candidate<'_>) -> bool {
     candidate.digits().count() == 15 && matches!(number(candidate.digits().take(4)), 1800 | 2131)
 }
 
-/// Whether the groups are round numbers, count up, or are a short stretch of a longer row.
+/// Tells whether the groups are round numbers, count up, or are a short stretch of a longer row.
 fn is_in_a_list(candidate: &Candidate<'_>, length: usize) -> bool {
     let values = candidate.groups().map(value_of);
     let mut steps = values.clone().zip(values.clone().skip(1)).map(|(a, b)| b.wrapping_sub(a));
@@ -76,8 +76,8 @@ fn is_in_a_list(candidate: &Candidate<'_>, length: usize) -> bool {
             || (length < 14 && follows_group))
 }
 
-/// The registry's countries, the territories that share their formats, and those that issue IBANs
-/// outside it.
+/// This lists, by IBAN length, the registry's countries, the territories that share their formats,
+/// and those that issue IBANs outside it.
 const IBAN_LENGTHS: [(usize, &str); 18] = [
     (15, "NO"),
     (16, "BE"),

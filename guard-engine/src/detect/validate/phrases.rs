@@ -11,13 +11,13 @@ pub(super) fn not_negated(candidate: &Candidate<'_>) -> bool {
     !is_negated
 }
 
-/// Whether an `rm` is recursive, and its target the root, a home or a folder of the system.
+/// Tells whether an `rm` is recursive, and its target the root, a home or a folder of the system.
 pub(super) fn removes_the_system(candidate: &Candidate<'_>) -> bool {
     const TARGETS: &str = "~ $HOME ${HOME} /bin /boot /dev /etc /home /lib /lib64 /opt /root \
                            /sbin /srv /usr /var /Users /System";
     let is_separator = |byte: &u8| byte.is_ascii_whitespace() || b"\"',".contains(byte);
     let mut words = candidate.text.split(is_separator);
-    // Its `*` has gone with the marks of emphasis.
+    // A trailing `*` has been removed along with the marks of emphasis.
     let mut target = words.next_back().unwrap_or_default();
     while let [rest @ .., b'/' | b'.'] = target {
         target = rest;

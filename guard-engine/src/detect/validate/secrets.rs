@@ -35,7 +35,7 @@ fn is_placeholder(part: &[u8]) -> bool {
         || is_one_of(&part[..4], "your xxxx")
 }
 
-/// Whether it is only words such as `my`, `db` and `password`, or crossed out.
+/// Tells whether the text is only words such as `my`, `db` and `password`, or is crossed out.
 fn is_described(mut text: &[u8]) -> bool {
     const WORDS: &str = "password passwd passwort pass pwd pw secret token your my the some user \
                          db database example sample access api key changeme here redacted \

@@ -9,17 +9,21 @@ fn check(validator: &str, taken: &[&str], refused: &[&str]) {
         let (before, text) = example.split_once('«').unwrap_or(("", &example));
         named(validator).unwrap()(&Candidate { before: before.as_bytes(), text: text.as_bytes() })
     };
-    let wrong = taken.iter().filter(|own| !is_taken(own));
-    let wrong = Vec::from_iter(wrong.chain(refused.iter().filter(|own| is_taken(own))));
+    let wrong = taken.iter().filter(|example| !is_taken(example));
+    let wrong = Vec::from_iter(wrong.chain(refused.iter().filter(|example| is_taken(example))));
     assert!(wrong.is_empty(), "{validator} is wrong about {wrong:?}");
 }
 
 /// `§` becomes the digit with which the match passes Luhn.
 fn with_check_digit(example: &str) -> String {
     let passes = |example: &String| {
-        let digits = example.chars().rev().take_while(|&own| own != '«');
-        let digits = digits.filter_map(|own| own.to_digit(10)).zip([1, 2].iter().cycle());
-        digits.map(|(digit, factor)| digit * factor).map(|own| own / 10 + own % 10).sum::<u32>()
+        let digits = example.chars().rev().take_while(|&character| character != '«');
+        let digits =
+            digits.filter_map(|character| character.to_digit(10)).zip([1, 2].iter().cycle());
+        digits
+            .map(|(digit, factor)| digit * factor)
+            .map(|product| product / 10 + product % 10)
+            .sum::<u32>()
             % 10
             == 0
     };

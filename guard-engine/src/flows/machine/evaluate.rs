@@ -16,8 +16,8 @@ impl Machine<'_> {
                 return Ok(self.state.instances[&id].variables[*place].clone());
             }
             Expression::Variable(variable) => return Ok(self.slot(id, *variable).clone()),
-            Expression::Own if id == 0 => return Err("a default cannot read $self".into()),
-            Expression::Own => return Ok(Value::Flow(id)),
+            Expression::ThisFlow if id == 0 => return Err("a default cannot read $self".into()),
+            Expression::ThisFlow => return Ok(Value::Flow(id)),
             Expression::Session => return Ok(self.session().clone()),
             Expression::Not(inner) => return Ok(Value::Bool(!self.evaluate(id, inner)?.is_true())),
             Expression::Chain(first, rest) => return self.chain(id, first, rest),
@@ -39,7 +39,7 @@ impl Machine<'_> {
             Expression::Joined(parts) => {
                 let mut text = String::new();
                 for part in self.all(id, parts)? {
-                    self.pay(&part, 0)?;
+                    self.charge(&part, 0)?;
                     write!(text, "{part}").map_err(|error| error.to_string())?;
                 }
                 return Ok(Value::Text(text.into()));
@@ -48,7 +48,9 @@ impl Machine<'_> {
             Expression::Set(items) => {
                 let mut distinct = Vec::new();
                 for item in self.all(id, items)? {
-                    distinct.extend((!distinct.contains(&item)).then_some(item));
+                    if !distinct.contains(&item) {
+                        distinct.push(item);
+                    }
                 }
                 Value::Set(distinct.into())
             }
@@ -63,27 +65,31 @@ impl Machine<'_> {
                 self.call(name, &arguments)?
             }
         };
-        self.pay(&built, 0).map(|()| built)
+        self.charge(&built, 0)?;
+        Ok(built)
     }
 
-    /// For a value that is put inside an event or a flow, which could nest without end too.
+    /// Evaluates a value that goes inside an event or a flow, where it could nest without end too.
     pub(super) fn member(&mut self, id: Id, expression: &Expression) -> Run<Value> {
         let value = self.evaluate(id, expression)?;
         if matches!(value, Value::Event(_)) {
-            self.pay(&value, 0)?;
+            self.charge(&value, 0)?;
         }
         Ok(value)
     }
 
     pub(super) fn slot(&mut self, id: Id, variable: Variable) -> &mut Value {
         let draft = || {
-            let (rails, own) = self
+            let (rails, instance) = self
                 .state
                 .lineage(id)
-                .find(|(_, own)| Some(own.flow) == self.program.output_rails)?;
+                .find(|(_, instance)| Some(instance.flow) == self.program.output_rails)?;
             Some((
                 rails,
-                self.program.flows[own.flow].variables.iter().position(|own| **own == *DRAFT)?,
+                self.program.flows[instance.flow]
+                    .variables
+                    .iter()
+                    .position(|name| **name == *DRAFT)?,
             ))
         };
         match variable {
@@ -119,7 +125,7 @@ impl Machine<'_> {
                     "is_in_output_rails" => Value::Bool(
                         self.state
                             .lineage(*id)
-                            .any(|(_, own)| Some(own.flow) == self.program.output_rails),
+                            .any(|(_, instance)| Some(instance.flow) == self.program.output_rails),
                     ),
                     _ => return None,
                 })
@@ -129,7 +135,8 @@ impl Machine<'_> {
     }
 
     fn chain(&mut self, id: Id, first: &Expression, rest: &[(&str, Expression)]) -> Run<Value> {
-        let (mut left, mut compares) = (self.evaluate(id, first)?, false);
+        let mut left = self.evaluate(id, first)?;
+        let mut compares = false;
         for (operator, right) in rest {
             if matches!((*operator, left.is_true()), ("or", true) | ("and", false)) {
                 break;
@@ -144,7 +151,8 @@ impl Machine<'_> {
                 None if matches!(*operator, "or" | "and") => right,
                 None => {
                     let result = operators::calculate(operator, &left, &right)?;
-                    self.pay(&result, 0).map(|()| result)?
+                    self.charge(&result, 0)?;
+                    result
                 }
             };
         }
@@ -162,7 +170,7 @@ impl Machine<'_> {
                 Ok(Value::Bool(claims.any(|claim| claim == role || lists(claim))))
             }
             ("regex" | "search" | "find_all", [Value::Text(_), ..]) => {
-                self.spend(STEPS_FOR_REGEX)?;
+                self.spend(REGEX_STEPS)?;
                 self.state.bytes += 16 * 1024;
                 operators::call(name, arguments, &mut self.matcher)
             }
@@ -180,18 +188,21 @@ impl Machine<'_> {
     }
 
     /// Counts a value as if nothing in it were shared, since it may be printed or compared so.
-    fn pay(&mut self, value: &Value, depth: usize) -> Run {
-        if depth > DEEPEST {
-            return Err(format!("a value is nested deeper than {DEEPEST} levels"));
+    fn charge(&mut self, value: &Value, depth: usize) -> Run {
+        if depth > MAX_DEPTH {
+            return Err(format!("a value is nested deeper than {MAX_DEPTH} levels"));
         }
         let bytes = value.text().map_or(0, str::len);
         self.state.bytes += bytes + size_of::<Value>();
         self.spend(1 + bytes / 1024)?;
-        value.inner().try_for_each(|inner| self.pay(inner, depth + 1))
+        for inner in value.inner() {
+            self.charge(inner, depth + 1)?;
+        }
+        Ok(())
     }
 }
 
-/// Above what a tool call's arguments may have.
-const DEEPEST: usize = 160;
-/// For one that was not written out.
-const STEPS_FOR_REGEX: usize = 500;
+/// This is deeper than a tool call's arguments may be.
+const MAX_DEPTH: usize = 160;
+/// A regex that is not a literal is compiled at run time, at the cost of this many steps.
+const REGEX_STEPS: usize = 500;

@@ -19,7 +19,7 @@ pub(super) use self::state::{State, Status};
 use super::pattern::Matcher;
 use super::program::Program;
 use super::value::{Event, Id, Value};
-use super::{STEPS_FOR_CONVERSATION, STEPS_FOR_EVENT};
+use super::{MAX_CONVERSATION_STEPS, MAX_EVENT_STEPS};
 
 /// Why flows cannot go on. It never quotes a value.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -40,15 +40,15 @@ pub(super) struct Machine<'a> {
     program: &'a Program,
     pub(super) state: &'a mut State,
     signals: VecDeque<(Signal, Scores)>,
-    /// The instances and strands that want to emit.
+    /// These instances and branches want to emit.
     contenders: Vec<(Id, usize)>,
-    /// Instances in a group of which some alternative has succeeded.
+    /// These instances wait in a group of which some alternative has succeeded.
     joining: Vec<Id>,
-    /// Each with the operator's flow that is behind it.
+    /// Each emitted event comes with the operator's flow that is behind it.
     pub(super) emitted: VecDeque<(Arc<Event>, Option<usize>)>,
     matcher: Matcher,
     steps: usize,
-    /// The operator's flow and step that ran last.
+    /// This is the operator's flow and step that ran last.
     place: Option<(usize, usize)>,
 }
 
@@ -64,15 +64,14 @@ type Run<T = ()> = Result<T, String>;
 impl<'a> Machine<'a> {
     pub(super) fn new(program: &'a Program, state: &'a mut State) -> Self {
         state.globals.resize(program.globals.len(), Value::None);
-        let (signals, contenders, joining, emitted, matcher) = Default::default();
         Self {
             program,
             state,
-            signals,
-            contenders,
-            joining,
-            emitted,
-            matcher,
+            signals: VecDeque::new(),
+            contenders: Vec::new(),
+            joining: Vec::new(),
+            emitted: VecDeque::new(),
+            matcher: Matcher::default(),
             steps: 0,
             place: None,
         }
@@ -133,13 +132,15 @@ impl<'a> Machine<'a> {
     }
 
     pub(super) fn global(&mut self, name: &str) -> Option<&mut Value> {
-        self.state.globals.get_mut(self.program.globals.iter().position(|own| **own == *name)?)
+        self.state
+            .globals
+            .get_mut(self.program.globals.iter().position(|global| **global == *name)?)
     }
 
     pub(super) fn variable(&self, id: Id, name: &str) -> Option<&Value> {
         let instance = self.state.instances.get(&id)?;
         let names = &self.program.flows[instance.flow].variables;
-        instance.variables.get(names.iter().position(|own| **own == *name)?)
+        instance.variables.get(names.iter().position(|variable| **variable == *name)?)
     }
 
     pub(super) fn error(&self, message: String) -> RunError {
@@ -151,7 +152,12 @@ impl<'a> Machine<'a> {
     }
 
     fn settle<T>(&mut self, begin: impl FnOnce(&mut Self) -> Run<T>) -> Result<T, RunError> {
-        begin(self).and_then(|result| self.drain().map(|()| result)).map_err(|own| self.error(own))
+        let run = || {
+            let result = begin(self)?;
+            self.drain()?;
+            Ok(result)
+        };
+        run().map_err(|message| self.error(message))
     }
 
     fn drain(&mut self) -> Run {
@@ -177,19 +183,19 @@ impl<'a> Machine<'a> {
     fn spend(&mut self, steps: usize) -> Run {
         self.steps += steps;
         self.state.steps += steps;
-        if self.steps > STEPS_FOR_EVENT {
+        if self.steps > MAX_EVENT_STEPS {
             return Err(format!(
-                "one event has taken over {STEPS_FOR_EVENT} steps; look for a loop, or an activated flow, that never waits for the user"
+                "one event has taken over {MAX_EVENT_STEPS} steps; look for a loop, or an activated flow, that never waits for the user"
             ));
         }
-        match self.state.steps > STEPS_FOR_CONVERSATION {
-            true => Err(format!("the conversation has taken over {STEPS_FOR_CONVERSATION} steps")),
-            false => Ok(()),
+        if self.state.steps > MAX_CONVERSATION_STEPS {
+            return Err(format!("the conversation has taken over {MAX_CONVERSATION_STEPS} steps"));
         }
+        Ok(())
     }
 }
 
-/// The first differences decide, so a long chain need not grow.
+/// Appends a score to a chain. The first differences decide, so a long chain need not grow.
 fn scored(mut scores: Scores, score: f64) -> Scores {
     if scores.len() < 64 {
         scores.push(score);
@@ -197,7 +203,7 @@ fn scored(mut scores: Scores, score: f64) -> Scores {
     scores
 }
 
-/// Later scores count as 1 where a chain has ended. The better comes first.
+/// Orders two chains of scores with the better first. A chain that has ended counts as scoring 1.
 fn rank(a: &Scores, b: &Scores) -> std::cmp::Ordering {
     let at = |scores: &Scores, place: usize| scores.get(place).copied().unwrap_or(1.0);
     let mut orders = (0..a.len().max(b.len())).map(|place| at(b, place).total_cmp(&at(a, place)));

@@ -1,17 +1,17 @@
-//! Offers an event to the strands that wait for it.
+//! Offers an event to the branches that wait for it.
 
 use std::sync::Arc;
 
 use super::state::{Phase, Scores, Status, Topic};
 use super::{Machine, Run, Signal, rank, scored};
-use crate::flows::pattern::vagueness;
-use crate::flows::program::{Deed, EventForm};
+use crate::flows::pattern::specificity;
+use crate::flows::program::{EventForm, Operation};
 use crate::flows::value::{Event, Id, Name, Value};
 
-/// What an event does to one part of a strand.
+/// What an event does to one part of a branch.
 struct Hit {
     id: Id,
-    strand: usize,
+    branch: usize,
     part: usize,
     effect: Effect,
     scores: Scores,
@@ -20,7 +20,7 @@ struct Hit {
 enum Effect {
     /// The part's flow has started, so the next part can.
     Starts,
-    /// With the event, if the part is a `match`.
+    /// The part has ended. If it is a `match`, this holds the event.
     Ends(Option<Arc<Event>>),
     Fails,
 }
@@ -34,29 +34,32 @@ impl Machine<'_> {
         }
         let action = if let Value::Action(action) = event.source { Some(action) } else { None };
         let topics = [Some(Topic::event(&event.name)), action.map(Topic::Source)];
-        let hits = self.hits(topics, scores, |machine, id, deed, (own, is_awaited), _| {
-            Ok(match deed {
-                _ if !is_awaited => None,
-                Deed::Act { .. } if *own == event.source && event.name.ends_with("Finished") => {
-                    Some((Effect::Ends(None), vagueness(event.fields.len(), 1)))
-                }
-                Deed::Match(form) if form.of.is_none() && form.name == event.name => {
-                    Some((Effect::Ends(Some(event.clone())), machine.score(id, form, event)?))
-                }
-                Deed::Match(form)
-                    if form.of.is_some()
-                        && *own == event.source
-                        && event.name.ends_with(&*form.name) =>
-                {
-                    Some((
-                        Effect::Ends(Some(event.clone())),
-                        machine.score(id, form, event)? / vagueness(1, 0),
-                    ))
-                }
-                _ => None,
-            })
-        })?;
-        if &*event.name != UNHANDLED && self.program.minds_unhandled(&event.name) {
+        let hits =
+            self.hits(topics, scores, |machine, id, operation, (awaited, is_awaited), _| {
+                Ok(match operation {
+                    _ if !is_awaited => None,
+                    Operation::Act { .. }
+                        if *awaited == event.source && event.name.ends_with("Finished") =>
+                    {
+                        Some((Effect::Ends(None), specificity(event.fields.len(), 1)))
+                    }
+                    Operation::Match(form) if form.of.is_none() && form.name == event.name => {
+                        Some((Effect::Ends(Some(event.clone())), machine.score(id, form, event)?))
+                    }
+                    Operation::Match(form)
+                        if form.of.is_some()
+                            && *awaited == event.source
+                            && event.name.ends_with(&*form.name) =>
+                    {
+                        Some((
+                            Effect::Ends(Some(event.clone())),
+                            machine.score(id, form, event)? / specificity(1, 0),
+                        ))
+                    }
+                    _ => None,
+                })
+            })?;
+        if &*event.name != UNHANDLED && self.program.matches_unhandled(&event.name) {
             self.report_unhandled(event, &hits, scores)?;
         }
         self.apply(hits)
@@ -68,23 +71,33 @@ impl Machine<'_> {
             Status::Finished => "FlowFinished",
             Status::Failed => "FlowFailed",
         };
-        let (mut event, flow) = (None, Value::Flow(source));
+        let mut event = None;
+        let flow = Value::Flow(source);
         let topics = [Some(Topic::event(name)), Some(Topic::Source(source))];
-        let hits =
-            self.hits(topics, scores, |machine, id, deed, (own, is_awaited), is_starting| {
-                Ok(match deed {
-                    Deed::Start { call, .. } | Deed::Activate(call) if *own == flow => match status
+        let hits = self.hits(
+            topics,
+            scores,
+            |machine, id, operation, (awaited, is_awaited), is_starting| {
+                Ok(match operation {
+                    Operation::Start { call, .. } | Operation::Activate(call)
+                        if *awaited == flow =>
                     {
-                        Status::Started if is_starting => {
-                            let named = call.arguments.len() - call.positional;
-                            let parameters = machine.program.flows[call.flow].parameters;
-                            Some((Effect::Starts, vagueness(1 + parameters, named)))
+                        match status {
+                            Status::Started if is_starting => {
+                                let named = call.arguments.len() - call.positional;
+                                let parameters = machine.program.flows[call.flow].parameters;
+                                Some((Effect::Starts, specificity(1 + parameters, named)))
+                            }
+                            Status::Finished if *is_awaited => Some((Effect::Ends(None), 1.0)),
+                            Status::Failed if *is_awaited || is_starting => {
+                                Some((Effect::Fails, 1.0))
+                            }
+                            _ => None,
                         }
-                        Status::Finished if *is_awaited => Some((Effect::Ends(None), 1.0)),
-                        Status::Failed if *is_awaited || is_starting => Some((Effect::Fails, 1.0)),
-                        _ => None,
-                    },
-                    Deed::Match(form) if *is_awaited && (form.of.is_none() || *own == flow) => {
+                    }
+                    Operation::Match(form)
+                        if *is_awaited && (form.of.is_none() || *awaited == flow) =>
+                    {
                         if *form.name == *name || (form.of.is_some() && *form.name == name[4..]) {
                             let event = event.get_or_insert_with(|| machine.describe(source, name));
                             let score = machine.score(id, form, event)?;
@@ -98,40 +111,49 @@ impl Machine<'_> {
                     }
                     _ => None,
                 })
-            })?;
+            },
+        )?;
         self.apply(hits)
     }
 
     /// Asks `judge` about each part of all that wait for the topics. It is also told whether the
-    /// strand waits for that part to start.
+    /// branch waits for that part to start.
     fn hits(
         &mut self,
         topics: [Option<Topic>; 2],
         scores: &Scores,
-        mut judge: impl FnMut(&mut Self, Id, &Deed, &(Value, bool), bool) -> Run<Option<(Effect, f64)>>,
+        mut judge: impl FnMut(
+            &mut Self,
+            Id,
+            &Operation,
+            &(Value, bool),
+            bool,
+        ) -> Run<Option<(Effect, f64)>>,
     ) -> Run<Vec<Hit>> {
         let waiting = topics.into_iter().flatten().flat_map(|topic| self.state.waiting_for(topic));
-        let (mut waiting, mut hits): (Vec<_>, _) = (waiting.collect(), Vec::new());
+        let mut waiting: Vec<_> = waiting.collect();
+        let mut hits = Vec::new();
         waiting.sort_unstable();
         waiting.dedup();
         self.spend(waiting.len())?;
         for id in waiting {
             let Some(wait) = self.wait_of(id) else { continue };
             let instance = self.state.instances[&id].clone();
-            for (strand, (own, alternative)) in
-                instance.strands.iter().zip(&wait.alternatives).enumerate()
+            for (branch, (progress, alternative)) in
+                instance.branches.iter().zip(&wait.alternatives).enumerate()
             {
-                for (part, (begun, written)) in own.parts.iter().zip(&alternative.parts).enumerate()
+                for (part, (begun, written)) in
+                    progress.parts.iter().zip(&alternative.parts).enumerate()
                 {
-                    let is_starting =
-                        matches!(own.phase, Phase::Starting) && part + 1 == own.parts.len();
-                    if !matches!(own.phase, Phase::Failed)
+                    let is_starting = matches!(progress.phase, Phase::Starting)
+                        && part + 1 == progress.parts.len();
+                    if !matches!(progress.phase, Phase::Failed)
                         && let Some((effect, score)) =
-                            judge(self, id, &written.deed, begun, is_starting)?
+                            judge(self, id, &written.operation, begun, is_starting)?
                         && score > 0.0
                     {
                         let scores = scored(scores.clone(), score * instance.priority);
-                        hits.push(Hit { id, strand, part, effect, scores });
+                        hits.push(Hit { id, branch, part, effect, scores });
                     }
                 }
             }
@@ -139,31 +161,35 @@ impl Machine<'_> {
         Ok(hits)
     }
 
-    /// The best match runs first; then the higher loop, and what was started first.
+    /// Applies the hits. The best match runs first, then the higher loop, then what was started
+    /// first.
     fn apply(&mut self, mut hits: Vec<Hit>) -> Run {
         if hits.len() > 1 {
             hits.sort_by_cached_key(|hit| {
                 let mut sites: Vec<_> =
-                    self.state.lineage(hit.id).map(|(_, own)| own.origin.site).collect();
+                    self.state.lineage(hit.id).map(|(_, instance)| instance.origin.site).collect();
                 sites.reverse();
                 (-self.program.flows[self.state.instances[&hit.id].flow].loop_priority, sites)
             });
             hits.sort_by(|a, b| rank(&a.scores, &b.scores));
         }
-        // All are marked before any runs, since running changes the strands.
+        // All are marked before any runs, since running changes the branches.
         let mut touched = Vec::new();
-        for Hit { id, strand: number, part, effect, scores } in hits {
-            let strand = &mut self.state.instance(id).strands[number];
-            strand.scores = scores;
+        for Hit { id, branch: number, part, effect, scores } in hits {
+            let branch = &mut self.state.instance(id).branches[number];
+            branch.scores = scores;
             let goes_on = match effect {
                 Effect::Starts => true,
                 Effect::Ends(event) => {
-                    let (own, is_awaited) = &mut strand.parts[part];
-                    (*own, *is_awaited) = (event.map_or_else(|| own.clone(), Value::Event), false);
-                    matches!(strand.phase, Phase::Waiting)
+                    let (value, is_awaited) = &mut branch.parts[part];
+                    if let Some(event) = event {
+                        *value = Value::Event(event);
+                    }
+                    *is_awaited = false;
+                    matches!(branch.phase, Phase::Waiting)
                 }
                 Effect::Fails => {
-                    strand.phase = Phase::Failed;
+                    branch.phase = Phase::Failed;
                     false
                 }
             };
@@ -172,26 +198,37 @@ impl Machine<'_> {
             }
             touched.push(id);
         }
-        touched.into_iter().try_for_each(|id| self.resume(id, false))
+        for id in touched {
+            self.resume(id, false)?;
+        }
+        Ok(())
     }
 
     fn score(&mut self, id: Id, form: &EventForm, event: &Event) -> Run<f64> {
-        let mut score = vagueness(event.fields.len(), form.fields.len());
+        let mut score = specificity(event.fields.len(), form.fields.len());
         for (name, pattern) in &form.fields {
             let Some(value) = event.get(name).filter(|_| score > 0.0) else { return Ok(0.0) };
-            let pattern = self.evaluate(id, pattern).inspect_err(|_| self.note_place(id))?;
+            let pattern = match self.evaluate(id, pattern) {
+                Ok(pattern) => pattern,
+                Err(message) => {
+                    self.note_place(id);
+                    return Err(message);
+                }
+            };
             score *= self.matcher.score(value, &pattern);
         }
         Ok(score)
     }
 
-    /// To the loops in which no flow has matched it.
+    /// Reports an event as unhandled to the loops in which no flow has matched it.
     fn report_unhandled(&mut self, event: &Event, hits: &[Hit], scores: &Scores) -> Run {
         self.spend(self.state.instances.len() / 16)?;
         let mut loops: Vec<&Name> =
             hits.iter().map(|hit| &self.state.instances[&hit.id].origin.loop_id).collect();
         let handled = loops.len();
-        for instance in self.state.instances.values().filter(|own| own.status <= Status::Started) {
+        for instance in
+            self.state.instances.values().filter(|instance| instance.status <= Status::Started)
+        {
             if !loops.contains(&&instance.origin.loop_id) {
                 loops.push(&instance.origin.loop_id);
             }
@@ -199,7 +236,7 @@ impl Machine<'_> {
         loops[handled..].sort_unstable();
         if loops.len() > handled {
             let loops = Value::Set(
-                loops[handled..].iter().map(|own| Value::Text(Name::clone(own))).collect(),
+                loops[handled..].iter().map(|name| Value::Text(Name::clone(name))).collect(),
             );
             let mut report = Event::new(
                 UNHANDLED,
@@ -211,10 +248,12 @@ impl Machine<'_> {
         Ok(())
     }
 
-    /// `FlowStarted` and the like. An argument that was given by place is there twice.
+    /// Builds `FlowStarted` or a similar event. A positional argument is in it twice.
     fn describe(&self, id: Id, name: &str) -> Arc<Event> {
-        let (instance, uid) = (&self.state.instances[&id], Value::Integer(id.into()));
-        let (flow, origin) = (&self.program.flows[instance.flow], &instance.origin);
+        let instance = &self.state.instances[&id];
+        let uid = Value::Integer(id.into());
+        let flow = &self.program.flows[instance.flow];
+        let origin = &instance.origin;
         let flow_id = ("flow_id", Value::Text(flow.name.clone()));
         let mut event = Event::new(
             name,

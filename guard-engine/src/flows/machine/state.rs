@@ -11,17 +11,18 @@ use crate::flows::value::{Event, Id, Name, Value};
 #[derive(Clone, Default)]
 pub(in crate::flows) struct State {
     pub(super) instances: FxHashMap<Id, Arc<Instance>>,
-    /// An action's arguments, and later its results too.
+    /// Holds each action's arguments, and later its results too.
     pub(super) actions: FxHashMap<Id, Arc<Event>>,
     pub(super) activations: FxHashMap<Id, Arc<Activation>>,
-    /// Who waits for what.
+    /// Each pair is a topic and an instance that waits for it.
     pub(super) waits: BTreeSet<(Topic, Id)>,
     pub(super) globals: Vec<Value>,
     pub(super) main: Option<Id>,
     pub(super) last_id: Id,
-    /// Flows and actions that have ended since the last sweep.
+    /// This many flows and actions have ended since the last sweep.
     pub(super) ended: usize,
-    /// Steps taken, and bytes of text made or heard, in the whole conversation.
+    /// These count the steps taken, and the bytes of text made or received, in the whole
+    /// conversation.
     pub(in crate::flows) steps: usize,
     pub(in crate::flows) bytes: usize,
     pub(in crate::flows) session: Value,
@@ -33,7 +34,7 @@ pub(in crate::flows) struct State {
 pub(super) struct Instance {
     pub(super) flow: usize,
     pub(super) origin: Origin,
-    /// Its activation has already started the next instance.
+    /// This is set once the instance's activation has started the next instance.
     pub(super) is_renewed: bool,
     pub(super) status: Status,
     pub(super) step: usize,
@@ -41,10 +42,10 @@ pub(super) struct Instance {
     pub(super) variables: Vec<Value>,
     pub(super) result: Option<Value>,
     pub(super) children: Vec<Id>,
-    /// The activations that it keeps alive.
+    /// The instance keeps these activations alive.
     pub(super) activated: Vec<Id>,
-    /// One for each alternative of the statement that it is at.
-    pub(super) strands: Vec<Strand>,
+    /// There is one branch for each alternative of the current statement.
+    pub(super) branches: Vec<Branch>,
     pub(super) topics: Vec<Topic>,
 }
 
@@ -52,7 +53,7 @@ pub(super) struct Instance {
 #[derive(Clone)]
 pub(super) struct Origin {
     pub(super) parent: Option<Id>,
-    /// The parent's step.
+    /// The parent started the instance at this step.
     pub(super) site: usize,
     pub(super) activation: Option<Id>,
     /// Only flows of one loop compete.
@@ -72,7 +73,7 @@ pub(super) struct Activation {
 
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 pub(in crate::flows) enum Status {
-    /// It has not waited for anything yet.
+    /// The instance has not waited for anything yet.
     Starting,
     Started,
     Finished,
@@ -80,18 +81,18 @@ pub(in crate::flows) enum Status {
 }
 
 #[derive(Clone)]
-pub(super) struct Strand {
+pub(super) struct Branch {
     pub(super) phase: Phase,
-    /// For each part that has begun: its flow, action or event, and whether it is still awaited.
+    /// Each part that has begun has its flow, action or event, and whether it is still awaited.
     pub(super) parts: Vec<(Value, bool)>,
     pub(super) scores: Scores,
 }
 
 #[derive(Clone)]
 pub(super) enum Phase {
-    /// For its latest part's flow to reach its first wait.
+    /// The branch waits for its latest part's flow to reach its first wait.
     Starting,
-    /// To emit this event, for which it may have to compete.
+    /// The branch waits to emit this event, for which it may have to compete.
     Contending(Arc<Event>),
     Waiting,
     Done,
@@ -103,14 +104,14 @@ pub(super) type Scores = Vec<f64>;
 
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 pub(super) enum Topic {
-    /// By the hash of its name.
+    /// An event is known by the hash of its name.
     Event(u64),
-    /// A flow or an action.
+    /// This is the id of a flow or an action.
     Source(Id),
 }
 
 impl State {
-    /// An upper bound, roughly, on the memory that it keeps alive.
+    /// Returns a rough upper bound on the memory that the state keeps alive.
     pub(in crate::flows) fn size(&self) -> usize {
         self.bytes + 512 * (1 + self.instances.len() + self.actions.len())
     }
@@ -128,12 +129,13 @@ impl State {
         self.last_id
     }
 
-    /// Only for an instance that runs or has just ended, since no sweep comes within an event.
+    /// Returns an instance that runs or has just ended. No sweep comes within an event, so it is
+    /// there.
     pub(super) fn instance(&mut self, id: Id) -> &mut Instance {
         Arc::make_mut(self.instances.get_mut(&id).expect("a running flow is never swept"))
     }
 
-    /// The instance, its parent, and so on.
+    /// Returns the instance, its parent, and so on.
     pub(super) fn lineage(&self, id: Id) -> impl Iterator<Item = (Id, &Instance)> {
         let find = |id| Some((id, &**self.instances.get(&id)?));
         std::iter::successors(find(id), move |(_, instance)| find(instance.origin.parent?))
@@ -148,20 +150,22 @@ impl State {
         if self.ended < 32 + self.instances.len() / 2 {
             return;
         }
-        let running = self.instances.iter().filter(|(_, own)| own.status <= Status::Started);
+        let running =
+            self.instances.iter().filter(|(_, instance)| instance.status <= Status::Started);
         let roots: Vec<_> = running.map(|(id, _)| Value::Flow(*id)).collect();
-        let arguments = self.activations.values().flat_map(|own| own.origin.arguments.iter());
+        let arguments =
+            self.activations.values().flat_map(|activation| activation.origin.arguments.iter());
         let mut open: Vec<_> = roots.iter().chain(&self.globals).chain(arguments).collect();
         let mut kept = FxHashSet::default();
         while let Some(value) = open.pop() {
             match value {
                 Value::Flow(id) | Value::Action(id) if kept.insert(*id) => {
-                    if let Some(own) = self.instances.get(id) {
-                        let parts = own.strands.iter().flat_map(|strand| &strand.parts);
-                        open.extend(parts.map(|(part, _)| part).chain(&own.variables));
-                        open.extend(own.origin.arguments.iter().chain(&own.result));
+                    if let Some(instance) = self.instances.get(id) {
+                        let parts = instance.branches.iter().flat_map(|branch| &branch.parts);
+                        open.extend(parts.map(|(part, _)| part).chain(&instance.variables));
+                        open.extend(instance.origin.arguments.iter().chain(&instance.result));
                     }
-                    let fields = self.actions.get(id).into_iter().flat_map(|own| &own.fields);
+                    let fields = self.actions.get(id).into_iter().flat_map(|action| &action.fields);
                     open.extend(fields.map(|(_, value)| value));
                 }
                 _ => open.extend(value.inner()),

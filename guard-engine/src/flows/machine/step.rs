@@ -2,17 +2,19 @@
 
 use std::sync::Arc;
 
-use super::state::{Phase, Scores, Status, Strand, Topic};
+use super::state::{Branch, Phase, Scores, Status, Topic};
 use super::{Machine, Run, Signal, rank};
-use crate::flows::program::{Call, Deed, EventForm, Fields, Step, Wait};
+use crate::flows::program::{Call, EventForm, Fields, Operation, Step, Wait};
 use crate::flows::value::{Event, Id, Name, Value};
 
 impl<'a> Machine<'a> {
-    /// Until it waits or ends.
+    /// Runs an instance until it waits or ends.
     pub(super) fn run(&mut self, id: Id, mut scores: Scores) -> Run {
         while self.state.status(id) <= Status::Started {
-            let (program, instance) = (self.program, self.state.instance(id));
-            let (flow, at) = (instance.flow, instance.step);
+            let program = self.program;
+            let instance = self.state.instance(id);
+            let flow = instance.flow;
+            let at = instance.step;
             let Some((step, _)) = program.flows[flow].steps.get(at) else {
                 return self.finish(id, &scores);
             };
@@ -30,8 +32,10 @@ impl<'a> Machine<'a> {
                 }
                 Step::JumpUnless(..) => {}
                 Step::Priority(value) => {
-                    let priority =
-                        self.evaluate(id, value)?.number().filter(|own| (0.0..=1.0).contains(own));
+                    let priority = self
+                        .evaluate(id, value)?
+                        .number()
+                        .filter(|number| (0.0..=1.0).contains(number));
                     let priority = priority.ok_or("a priority is a number from 0 to 1")?;
                     self.state.instance(id).priority = if priority == 0.0 { 1.0 } else { priority };
                 }
@@ -46,10 +50,11 @@ impl<'a> Machine<'a> {
                 }
                 Step::Renew => {}
                 Step::Wait(wait) => {
-                    let strand = Strand { phase: Phase::Waiting, parts: Vec::new(), scores };
-                    self.state.instance(id).strands = vec![strand; wait.alternatives.len()];
-                    (0..wait.alternatives.len())
-                        .try_for_each(|strand| self.begin_parts(id, strand))?;
+                    let branch = Branch { phase: Phase::Waiting, parts: Vec::new(), scores };
+                    self.state.instance(id).branches = vec![branch; wait.alternatives.len()];
+                    for branch in 0..wait.alternatives.len() {
+                        self.begin_parts(id, branch)?;
+                    }
                     let Some(later) = self.conclude(id, false)? else { return Ok(()) };
                     scores = later;
                     continue;
@@ -60,39 +65,43 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
-    /// After something has happened to its strands. With `joins`, a group may pick its winner.
+    /// Resumes an instance whose branches have changed. With `joins`, a group may pick its winner.
     pub(super) fn resume(&mut self, id: Id, joins: bool) -> Run {
-        self.conclude(id, joins)?.map_or(Ok(()), |scores| self.run(id, scores))
+        let Some(scores) = self.conclude(id, joins)? else { return Ok(()) };
+        self.run(id, scores)
     }
 
-    /// The statement that it waits at.
+    /// Returns the statement that an instance waits at.
     pub(super) fn wait_of(&self, id: Id) -> Option<&'a Wait> {
-        let instance = self.state.instances.get(&id).filter(|own| !own.strands.is_empty())?;
+        let instance =
+            self.state.instances.get(&id).filter(|instance| !instance.branches.is_empty())?;
         match &self.program.flows[instance.flow].steps.get(instance.step)?.0 {
             Step::Wait(wait) => Some(wait),
             _ => None,
         }
     }
 
-    /// Begins a strand's remaining parts, as far as one that it must wait for before the next.
-    pub(super) fn begin_parts(&mut self, id: Id, strand: usize) -> Run {
+    /// Begins a branch's remaining parts, as far as one that it must wait for before the next.
+    pub(super) fn begin_parts(&mut self, id: Id, branch: usize) -> Run {
         let Some(wait) = self.wait_of(id) else { return Ok(()) };
-        let Strand { parts, scores, .. } = &self.state.instances[&id].strands[strand];
-        let (begun, scores) = (parts.len(), scores.clone());
-        for part in &wait.alternatives[strand].parts[begun..] {
+        let Branch { parts, scores, .. } = &self.state.instances[&id].branches[branch];
+        let begun = parts.len();
+        let scores = scores.clone();
+        for part in &wait.alternatives[branch].parts[begun..] {
             self.spend(1)?;
-            let (part, phase) = self.begin(id, &part.deed, &scores)?;
-            let own = &mut self.state.instance(id).strands[strand];
-            own.parts.push(part);
+            let (part, phase) = self.begin(id, &part.operation, &scores)?;
+            let progress = &mut self.state.instance(id).branches[branch];
+            progress.parts.push(part);
             if let Some(phase) = phase {
-                self.contenders
-                    .extend(matches!(phase, Phase::Contending(_)).then_some((id, strand)));
-                own.phase = phase;
+                if matches!(phase, Phase::Contending(_)) {
+                    self.contenders.push((id, branch));
+                }
+                progress.phase = phase;
                 return Ok(());
             }
         }
-        let own = &mut self.state.instance(id).strands[strand];
-        own.phase = if own.parts.iter().any(|(_, is_awaited)| *is_awaited) {
+        let progress = &mut self.state.instance(id).branches[branch];
+        progress.phase = if progress.parts.iter().any(|(_, is_awaited)| *is_awaited) {
             Phase::Waiting
         } else {
             Phase::Done
@@ -105,44 +114,48 @@ impl<'a> Machine<'a> {
         self.state.instance(id).topics.push(topic);
     }
 
-    pub(super) fn leave_statement(&mut self, id: Id) -> Vec<Strand> {
+    pub(super) fn leave_statement(&mut self, id: Id) -> Vec<Branch> {
         for topic in std::mem::take(&mut self.state.instance(id).topics) {
             self.state.waits.remove(&(topic, id));
         }
-        self.contenders.retain(|(own, _)| *own != id);
-        self.joining.retain(|own| *own != id);
-        std::mem::take(&mut self.state.instance(id).strands)
+        self.contenders.retain(|(other, _)| *other != id);
+        self.joining.retain(|other| *other != id);
+        std::mem::take(&mut self.state.instance(id).branches)
     }
 
-    /// For errors: the innermost of the operator's flows.
+    /// Records the innermost of the operator's flows, for error messages.
     pub(super) fn note_place(&mut self, id: Id) {
-        let mut lineage = self.state.lineage(id).map(|(_, own)| (own.flow, own.step));
+        let mut lineage =
+            self.state.lineage(id).map(|(_, instance)| (instance.flow, instance.step));
         self.place = lineage.find(|(flow, _)| self.program.flows[*flow].file.is_some());
     }
 
     fn begin(
         &mut self,
         id: Id,
-        deed: &Deed,
+        operation: &Operation,
         scores: &Scores,
     ) -> Run<((Value, bool), Option<Phase>)> {
-        Ok(match deed {
-            Deed::Start { call, .. } | Deed::Activate(call) => {
+        Ok(match operation {
+            Operation::Start { call, .. } | Operation::Activate(call) => {
                 let arguments = self.arguments(id, call)?;
                 let mut origin = self.origin(call.flow, arguments, Some(id))?;
                 origin.positional = call.positional;
-                let started = match deed {
-                    Deed::Activate(_) => self.activate(call.flow, origin, scores.clone())?,
+                let started = match operation {
+                    Operation::Activate(_) => self.activate(call.flow, origin, scores.clone())?,
                     _ => Some(self.spawn(call.flow, origin, scores.clone())?),
                 };
                 let Some(child) = started else { return Ok(((Value::None, false), None)) };
                 self.listen(id, Topic::Source(child));
                 (
-                    (Value::Flow(child), matches!(deed, Deed::Start { awaits: true, .. })),
+                    (
+                        Value::Flow(child),
+                        matches!(operation, Operation::Start { awaits: true, .. }),
+                    ),
                     Some(Phase::Starting),
                 )
             }
-            Deed::Deactivate(call) => {
+            Operation::Deactivate(call) => {
                 let flow = &self.program.flows[call.flow];
                 let name = ("flow_id", Value::Text(flow.name.clone()));
                 let mut event = Event::new("StopFlow", [name, ("deactivate", Value::Bool(true))]);
@@ -153,14 +166,14 @@ impl<'a> Machine<'a> {
                 self.signals.push_back((Signal::Event(event.into()), scores.clone()));
                 ((Value::None, false), None)
             }
-            Deed::Act { name, fields, awaits } => {
-                let (fields, source) =
-                    (self.fields(id, fields)?, Value::Action(self.state.new_id()));
+            Operation::Act { name, fields, awaits } => {
+                let fields = self.fields(id, fields)?;
+                let source = Value::Action(self.state.new_id());
                 let event =
                     Event { name: format!("Start{name}").into(), fields, source: source.clone() };
                 ((source, *awaits), Some(Phase::Contending(event.into())))
             }
-            Deed::Send(form) => {
+            Operation::Send(form) => {
                 let event = Arc::new(self.event(id, form)?);
                 let part = (Value::Event(event.clone()), false);
                 if !matches!(&*event.name, "StopFlow" | "FinishFlow") {
@@ -169,7 +182,7 @@ impl<'a> Machine<'a> {
                 self.signals.push_back((Signal::Event(event), scores.clone()));
                 (part, None)
             }
-            Deed::Match(EventForm { of, name, .. }) => {
+            Operation::Match(EventForm { of, name, .. }) => {
                 let source = of.as_ref().map(|of| self.evaluate(id, of)).transpose()?;
                 let topic = match &source {
                     None => Topic::event(name),
@@ -187,29 +200,33 @@ impl<'a> Machine<'a> {
     /// Leaves the statement if it is over, and then gives the scores to go on with.
     fn conclude(&mut self, id: Id, joins: bool) -> Run<Option<Scores>> {
         let Some(wait) = self.wait_of(id) else { return Ok(None) };
-        let strands = &self.state.instances[&id].strands;
+        let branches = &self.state.instances[&id].branches;
         let done =
-            strands.iter().enumerate().filter(|(_, strand)| matches!(strand.phase, Phase::Done));
+            branches.iter().enumerate().filter(|(_, branch)| matches!(branch.phase, Phase::Done));
         let winner =
             done.min_by(|(_, a), (_, b)| rank(&a.scores, &b.scores)).map(|(number, _)| number);
         if winner.is_some() && wait.is_group && !joins {
-            self.joining.extend((!self.joining.contains(&id)).then_some(id));
+            if !self.joining.contains(&id) {
+                self.joining.push(id);
+            }
             return Ok(None);
         }
-        if winner.is_none() && !strands.iter().all(|strand| matches!(strand.phase, Phase::Failed)) {
-            if strands.iter().all(|strand| matches!(strand.phase, Phase::Waiting | Phase::Failed)) {
-                let scores = strands[strands.len() - 1].scores.clone();
+        if winner.is_none() && !branches.iter().all(|branch| matches!(branch.phase, Phase::Failed))
+        {
+            if branches.iter().all(|branch| matches!(branch.phase, Phase::Waiting | Phase::Failed))
+            {
+                let scores = branches[branches.len() - 1].scores.clone();
                 self.announce_start(id, &scores);
             }
             return Ok(None);
         }
 
-        let mut strands = self.leave_statement(id);
-        let scores = std::mem::take(&mut strands[winner.unwrap_or(0)].scores);
-        for (number, (alternative, strand)) in wait.alternatives.iter().zip(strands).enumerate() {
-            for (part, (value, _)) in alternative.parts.iter().zip(strand.parts) {
-                if let (true, Deed::Start { .. }, Value::Flow(child)) =
-                    (wait.is_scope, &part.deed, &value)
+        let mut branches = self.leave_statement(id);
+        let scores = std::mem::take(&mut branches[winner.unwrap_or(0)].scores);
+        for (number, (alternative, branch)) in wait.alternatives.iter().zip(branches).enumerate() {
+            for (part, (value, _)) in alternative.parts.iter().zip(branch.parts) {
+                if let (true, Operation::Start { .. }, Value::Flow(child)) =
+                    (wait.is_scope, &part.operation, &value)
                 {
                     self.end(*child, Status::Failed, &scores)?;
                 }
@@ -227,7 +244,8 @@ impl<'a> Machine<'a> {
         }
         let Some(next) = winner.map(|winner| wait.alternatives[winner].then).or(wait.otherwise)
         else {
-            return self.end(id, Status::Failed, &scores).map(|()| None);
+            self.end(id, Status::Failed, &scores)?;
+            return Ok(None);
         };
         self.state.instance(id).step = next;
         Ok(Some(scores))
@@ -237,20 +255,18 @@ impl<'a> Machine<'a> {
     fn finish(&mut self, id: Id, scores: &Scores) -> Run {
         let is_active =
             self.state.instances[&id].origin.activation.is_some() || self.state.main == Some(id);
-        match self.announce_start(id, scores) && is_active {
-            true => Ok(()),
-            false => self.end(id, Status::Finished, scores),
-        }
+        let has_never_waited = self.announce_start(id, scores);
+        if has_never_waited && is_active { Ok(()) } else { self.end(id, Status::Finished, scores) }
     }
 
-    /// Returns whether that is news.
+    /// Signals that an instance has started, and returns false if that was signalled before.
     fn announce_start(&mut self, id: Id, scores: &Scores) -> bool {
-        let is_news = self.state.status(id) == Status::Starting;
-        if is_news {
+        let is_starting = self.state.status(id) == Status::Starting;
+        if is_starting {
             self.state.instance(id).status = Status::Started;
             self.signals.push_back((Signal::Change(id, Status::Started), scores.clone()));
         }
-        is_news
+        is_starting
     }
 
     fn event(&mut self, id: Id, EventForm { of, name, fields }: &EventForm) -> Run<Event> {
@@ -261,9 +277,9 @@ impl<'a> Machine<'a> {
                 &format!("{name}Flow"),
                 [("flow_instance_uid", Value::Integer(flow.into()))],
             )),
-            Some(Value::Action(action)) if let Some(own) = self.state.actions.get(&action) => {
+            Some(Value::Action(action)) if let Some(started) = self.state.actions.get(&action) => {
                 Ok(Event {
-                    name: format!("{name}{}", own.name).into(),
+                    name: format!("{name}{}", started.name).into(),
                     fields,
                     source: Value::Action(action),
                 })

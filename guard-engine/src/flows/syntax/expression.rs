@@ -14,12 +14,12 @@ impl Scope<'_> {
         self.nested(|scope| scope.chain(tokens, 0))
     }
 
-    /// An argument without brackets, after which `and` and `or` belong to the statement.
+    /// Reads an argument without brackets, after which `and` and `or` belong to the statement.
     pub(super) fn operand(&mut self, tokens: &mut Tokens<'_>) -> Parsed {
         self.chain(tokens, SUMS)
     }
 
-    /// Up to `close`, with commas between.
+    /// Reads items that are separated by commas, up to `close`.
     pub(super) fn list<T>(
         &mut self,
         tokens: &mut Tokens<'_>,
@@ -37,11 +37,12 @@ impl Scope<'_> {
     }
 
     fn chain(&mut self, tokens: &mut Tokens<'_>, rank: usize) -> Parsed {
-        let Some(operators) = RANKS.get(rank) else { return self.signed(tokens) };
+        let Some(operators) = PRECEDENCE.get(rank) else { return self.signed(tokens) };
         if rank == COMPARISONS && tokens.eat("not") {
             return Ok(Expression::Not(self.nested(|scope| scope.chain(tokens, rank))?.into()));
         }
-        let (first, mut rest) = (self.chain(tokens, rank + 1)?, Vec::new());
+        let first = self.chain(tokens, rank + 1)?;
+        let mut rest = Vec::new();
         while let Some(operator) = operators.iter().find(|operator| tokens.eat(operator)) {
             rest.push((*operator, self.chain(tokens, rank + 1)?));
         }
@@ -64,7 +65,7 @@ impl Scope<'_> {
         Ok(Expression::Chain(left.into(), vec![(operator, right)]))
     }
 
-    /// Attributes, items and slices.
+    /// Reads the attributes, items and slices that follow an expression.
     fn parts_of(&mut self, whole: Expression, tokens: &mut Tokens<'_>) -> Parsed {
         let none = || Ok(Expression::Constant(Value::None));
         let part = if tokens.eat(".") {
@@ -77,10 +78,12 @@ impl Scope<'_> {
             Expression::Attribute(whole.into(), name.into())
         } else if tokens.is_joined() && tokens.eat("[") {
             let from = if tokens.is(":") { none() } else { self.expression(tokens) }?;
-            let part = match tokens.eat(":") {
-                true if tokens.is("]") => Expression::Slice([whole, from, none()?].into()),
-                true => Expression::Slice([whole, from, self.expression(tokens)?].into()),
-                false => Expression::Index([whole, from].into()),
+            let part = if !tokens.eat(":") {
+                Expression::Index([whole, from].into())
+            } else if tokens.is("]") {
+                Expression::Slice([whole, from, none()?].into())
+            } else {
+                Expression::Slice([whole, from, self.expression(tokens)?].into())
             };
             tokens.expect("]")?;
             part
@@ -144,7 +147,7 @@ impl Scope<'_> {
 
     /// A pattern that is written out is compiled here, once.
     pub(super) fn function(&mut self, name: &str, tokens: &mut Tokens<'_>) -> Parsed {
-        let Some(&(name, count)) = FUNCTIONS.iter().find(|(own, _)| *own == name) else {
+        let Some(&(name, count)) = FUNCTIONS.iter().find(|(function, _)| *function == name) else {
             let known: Vec<_> = FUNCTIONS.iter().map(|(name, _)| *name).collect();
             return Err(match name {
                 "rand" | "randint" => {
@@ -175,7 +178,8 @@ impl Scope<'_> {
 
     /// Values are put in after the escapes have been read, so a client's text is never evaluated.
     fn text(&mut self, mut raw: &str) -> Parsed {
-        let (mut parts, mut plain) = (Vec::new(), String::new());
+        let mut parts = Vec::new();
+        let mut plain = String::new();
         while let Some(character) = raw.chars().next() {
             raw = &raw[character.len_utf8()..];
             let inner =
@@ -213,7 +217,7 @@ impl Scope<'_> {
     }
 }
 
-/// By `regex` or `phrases`.
+/// Compiles a pattern with `maker`, which is `regex` or `phrases`.
 pub(super) fn compiled(maker: &str, source: &Value) -> Result<Value, String> {
     operators::call(maker, std::slice::from_ref(source), &mut Matcher::default())
 }
@@ -226,7 +230,7 @@ fn constants(items: &[Expression]) -> Option<Vec<Value>> {
     items.iter().map(constant).collect()
 }
 
-/// What a backslash and the start of `raw` stand for. As in Python, an unknown escape stays.
+/// Reads what a backslash and the start of `raw` stand for. As in Python, an unknown escape stays.
 fn escape(raw: &mut &str) -> char {
     let hex = |digits: usize| {
         let code = u32::from_str_radix(raw.get(1..=digits)?, 16).ok()?;
@@ -246,8 +250,8 @@ fn escape(raw: &mut &str) -> char {
     character
 }
 
-/// From the loosest to the tightest.
-const RANKS: [&[&str]; 5] = [
+/// The operators are listed from the loosest binding to the tightest.
+const PRECEDENCE: [&[&str]; 5] = [
     &["or"],
     &["and"],
     &["==", "!=", "<=", ">=", "<", ">", "in", "not in", "is not", "is"],

@@ -6,11 +6,11 @@ use super::expression::compiled;
 use super::lexer::{Token, Tokens};
 use crate::flows::operators::FUNCTIONS;
 use crate::flows::program::{
-    CHECK, Call, Deed, ESCALATE, EventForm, Expression, Fields, Part, REFUSE, SAY,
+    CHECK, Call, ESCALATE, EventForm, Expression, Fields, Operation, Part, REFUSE, SAY,
 };
 use crate::flows::value::Value;
 
-/// Alternatives, each with all that it needs.
+/// A group is a list of alternatives, each with all the parts that it needs.
 type Group = Vec<Vec<Part>>;
 type Arguments = Vec<(Option<String>, Expression)>;
 
@@ -44,33 +44,34 @@ impl Scope<'_> {
     }
 
     fn one(&mut self, verb: &str, tokens: &mut Tokens<'_>) -> Result<Group, String> {
-        let deed = if matches!(tokens.peek(), Some(Token::Variable(_))) {
+        let operation = if matches!(tokens.peek(), Some(Token::Variable(_))) {
             self.referred(verb, tokens)?
         } else if tokens.eat("(") {
-            // Either `(user said "hi").Finished()` or a group.
+            // This is either `(user said "hi").Finished()` or a group.
             let mut ahead = *tokens;
             match self.named(&mut ahead) {
                 Ok((name, arguments)) if ahead.eat(")") && ahead.is(".") => {
                     *tokens = ahead;
-                    self.deed(verb, name, arguments, tokens)?
+                    self.operation(verb, name, arguments, tokens)?
                 }
                 _ => {
                     let group = self.nested(|scope| scope.group(verb, tokens))?;
-                    return tokens.expect(")").map(|()| group);
+                    tokens.expect(")")?;
+                    return Ok(group);
                 }
             }
         } else {
             let (name, arguments) = self.named(tokens)?;
-            self.deed(verb, name, arguments, tokens)?
+            self.operation(verb, name, arguments, tokens)?
         };
-        let capture = tokens.eat("as").then(|| self.written(tokens.variable()?)).transpose()?;
-        Ok(vec![vec![Part { deed, capture }]])
+        let capture = if tokens.eat("as") { Some(self.written(tokens.variable()?)?) } else { None };
+        Ok(vec![vec![Part { operation, capture }]])
     }
 
-    /// Such as `$reference.Finished()`.
-    fn referred(&mut self, verb: &str, tokens: &mut Tokens<'_>) -> Result<Deed, String> {
+    /// Reads an event of a reference, such as `$reference.Finished()`.
+    fn referred(&mut self, verb: &str, tokens: &mut Tokens<'_>) -> Result<Operation, String> {
         let mut of = self.read(tokens.variable()?);
-        for _ in 0..super::DEEPEST {
+        for _ in 0..super::MAX_DEPTH {
             tokens.expect(".")?;
             let name = tokens.word()?;
             if tokens.is(".") {
@@ -80,8 +81,8 @@ impl Scope<'_> {
             let fields = fields(self.arguments(tokens)?)?;
             let form = EventForm { of: Some(of), name: name.into(), fields };
             return match (verb, name) {
-                ("match" | "when", "Started" | "Finished" | "Failed") => Ok(Deed::Match(form)),
-                ("send", "Stop" | "Finish") => Ok(Deed::Send(form)),
+                ("match" | "when", "Started" | "Finished" | "Failed") => Ok(Operation::Match(form)),
+                ("send", "Stop" | "Finish") => Ok(Operation::Send(form)),
                 _ => break,
             };
         }
@@ -92,7 +93,7 @@ impl Scope<'_> {
         Ok((tokens.name()?, self.arguments(tokens)?))
     }
 
-    /// Either `(a, b=c)` or `a $b=c`.
+    /// Reads arguments, written either as `(a, b=c)` or as `a $b=c`.
     fn arguments(&mut self, tokens: &mut Tokens<'_>) -> Result<Arguments, String> {
         let has_ended = |tokens: &Tokens<'_>| {
             tokens.peek().is_none()
@@ -100,7 +101,10 @@ impl Scope<'_> {
         };
         let key = |tokens: &mut Tokens<'_>| {
             let mut ahead = *tokens;
-            let key = ahead.word().or_else(|_| ahead.variable()).ok().filter(|_| ahead.eat("="))?;
+            let key = ahead.word().or_else(|_| ahead.variable()).ok()?;
+            if !ahead.eat("=") {
+                return None;
+            }
             *tokens = ahead;
             Some(key.to_owned())
         };
@@ -121,48 +125,47 @@ impl Scope<'_> {
         Ok(arguments)
     }
 
-    fn deed(
+    fn operation(
         &mut self,
         verb: &str,
         name: String,
         arguments: Arguments,
         tokens: &mut Tokens<'_>,
-    ) -> Result<Deed, String> {
+    ) -> Result<Operation, String> {
         let is_flow = name.contains(' ') || !name.starts_with(char::is_uppercase);
         if tokens.eat(".") {
-            let (member, more) = (tokens.word()?, fields(self.arguments(tokens)?)?);
-            let (name, own) = match is_flow {
-                true => self.flow_event(&name, member, arguments)?,
-                false if matches!(member, "Start" | "Stop") => {
-                    (format!("{member}{name}"), fields(arguments)?)
-                }
-                false => {
-                    let entries = fields(arguments)?.into_iter();
-                    let entries: Vec<_> = entries
-                        .map(|(key, value)| (Expression::Constant(Value::Text(key)), value))
-                        .collect();
-                    let own = (!entries.is_empty())
-                        .then(|| ("action_arguments".into(), Expression::Dictionary(entries)));
-                    (format!("{name}{member}"), Vec::from_iter(own))
-                }
+            let member = tokens.word()?;
+            let more = fields(self.arguments(tokens)?)?;
+            let (name, leading) = if is_flow {
+                self.flow_event(&name, member, arguments)?
+            } else if matches!(member, "Start" | "Stop") {
+                (format!("{member}{name}"), fields(arguments)?)
+            } else {
+                let entries = fields(arguments)?.into_iter();
+                let entries: Vec<_> = entries
+                    .map(|(key, value)| (Expression::Constant(Value::Text(key)), value))
+                    .collect();
+                let leading = (!entries.is_empty())
+                    .then(|| ("action_arguments".into(), Expression::Dictionary(entries)));
+                (format!("{name}{member}"), Vec::from_iter(leading))
             };
-            return self.event(verb, &name, [own, more].concat());
+            return self.event(verb, &name, [leading, more].concat());
         }
         let awaits = verb != "start";
         let is_action =
             name.ends_with("Action") && !name.starts_with("Start") && !name.starts_with("Stop");
         match verb {
             "await" | "when" | "start" if is_flow => {
-                Ok(Deed::Start { call: self.call(&name, arguments)?, awaits })
+                Ok(Operation::Start { call: self.call(&name, arguments)?, awaits })
             }
-            "activate" => self.call(&name, arguments).map(Deed::Activate),
-            "deactivate" => self.call(&name, arguments).map(Deed::Deactivate),
+            "activate" => self.call(&name, arguments).map(Operation::Activate),
+            "deactivate" => self.call(&name, arguments).map(Operation::Deactivate),
             _ if is_flow || (is_action && matches!(verb, "match" | "send")) => {
                 Err(format!("`{verb}` takes an event, and `{name}` is none; use `await`"))
             }
             _ if is_action => {
                 self.action(&name)?;
-                Ok(Deed::Act { name: name.into(), fields: fields(arguments)?, awaits })
+                Ok(Operation::Act { name: name.into(), fields: fields(arguments)?, awaits })
             }
             _ => self.event(verb, &name, fields(arguments)?),
         }
@@ -185,8 +188,8 @@ impl Scope<'_> {
         Ok((name, fields.chain([("flow_id".into(), Expression::Constant(flow.into()))]).collect()))
     }
 
-    fn event(&mut self, verb: &str, name: &str, mut fields: Fields) -> Result<Deed, String> {
-        let constant = |key: &str| match fields.iter().find(|(own, _)| **own == *key) {
+    fn event(&mut self, verb: &str, name: &str, mut fields: Fields) -> Result<Operation, String> {
+        let constant = |key: &str| match fields.iter().find(|(field, _)| **field == *key) {
             Some((_, Expression::Constant(Value::Text(text)))) => Some(text.clone()),
             _ => None,
         };
@@ -197,16 +200,16 @@ impl Scope<'_> {
                 fields.retain(|(key, _)| !matches!(&**key, "flow_id" | "flow_instance_uid"));
                 let arguments =
                     fields.into_iter().map(|(key, value)| (Some(key.to_string()), value));
-                Ok(Deed::Start { call: self.call(&flow, arguments.collect())?, awaits: false })
+                Ok(Operation::Start { call: self.call(&flow, arguments.collect())?, awaits: false })
             }
             ("send", _) => match name.strip_prefix("Start").filter(|name| name.ends_with("Action"))
             {
-                Some(action) => self.action(action).map(|()| Deed::Act {
+                Some(action) => self.action(action).map(|()| Operation::Act {
                     name: action.into(),
                     fields,
                     awaits: false,
                 }),
-                None => Ok(Deed::Send(form(fields))),
+                None => Ok(Operation::Send(form(fields))),
             },
             ("match" | "when", "StartFlow" | "StopFlow" | "FinishFlow") => Err(format!(
                 "{name} cannot be matched; FlowStarted, FlowFinished and FlowFailed can"
@@ -231,7 +234,7 @@ impl Scope<'_> {
                 if !program.matches(name) {
                     program.events.push(name.into());
                 }
-                Ok(Deed::Match(form(fields)))
+                Ok(Operation::Match(form(fields)))
             }
             _ => Err(format!(
                 "`{verb}` takes a flow or an action, and {name} is an event; use `match` or `send`"
@@ -241,17 +244,17 @@ impl Scope<'_> {
 
     fn action(&mut self, name: &str) -> Result<(), String> {
         self.compiler.program.has_checks |= name == CHECK;
-        match [SAY, CHECK, REFUSE, ESCALATE].contains(&name) {
-            true => Ok(()),
-            false => Err(format!(
-                "there is no {name}, since no Python is run; the actions are {SAY}, {CHECK}, {REFUSE} and {ESCALATE}"
-            )),
+        if [SAY, CHECK, REFUSE, ESCALATE].contains(&name) {
+            return Ok(());
         }
+        Err(format!(
+            "there is no {name}, since no Python is run; the actions are {SAY}, {CHECK}, {REFUSE} and {ESCALATE}"
+        ))
     }
 
     fn call(&mut self, name: &str, mut arguments: Arguments) -> Result<Call, String> {
         let flow = self.compiler.use_flow(name).ok_or_else(|| match name.rsplit_once(' ') {
-            Some((flow, last)) if FUNCTIONS.iter().any(|(own, _)| *own == last) => {
+            Some((flow, last)) if FUNCTIONS.iter().any(|(function, _)| *function == last) => {
                 format!("an expression needs brackets here: {flow} ({last}(…))")
             }
             _ => format!("there is no flow `{name}`; define it, or add its file to [flows] files"),
@@ -271,11 +274,12 @@ impl Scope<'_> {
             }
             _ => {}
         }
-        let own = &program.flows[flow];
-        let (parameters, mut positional) = (&own.variables[..own.parameters], 0);
+        let definition = &program.flows[flow];
+        let parameters = &definition.variables[..definition.parameters];
+        let mut positional = 0;
         let place = |(key, value): (Option<String>, _)| {
             let place = match &key {
-                Some(key) => parameters.iter().position(|own| **own == **key),
+                Some(key) => parameters.iter().position(|parameter| **parameter == **key),
                 None => {
                     positional += 1;
                     Some(positional - 1).filter(|&place| place < parameters.len())

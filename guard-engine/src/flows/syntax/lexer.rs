@@ -1,6 +1,6 @@
 //! Cuts a file into statements, and those into tokens.
 
-use super::Mistake;
+use super::LineError;
 
 /// One statement, which may span several lines of the file.
 pub(super) struct Line {
@@ -14,7 +14,7 @@ pub(super) enum Token {
     Word(String),
     Variable(String),
     Number(String),
-    /// What stands between the quotes, as it is written.
+    /// This holds what stands between the quotes, as it is written.
     Text(String),
     Symbol(&'static str),
 }
@@ -26,13 +26,15 @@ type Spaced = (Token, bool);
 #[derive(Clone, Copy)]
 pub(super) struct Tokens<'a>(&'a [Spaced]);
 
-pub(super) fn lines(source: &str) -> Result<Vec<Line>, Mistake> {
+pub(super) fn lines(source: &str) -> Result<Vec<Line>, LineError> {
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
-    let (mut rest, mut number, mut lines) = (source.as_str(), 1, Vec::<Line>::new());
+    let mut rest = source.as_str();
+    let mut number = 1;
+    let mut lines = Vec::<Line>::new();
     while !rest.is_empty() {
         let start = rest;
         let indent = take(&mut rest, is_space).to_owned();
-        let tokens = statement(&mut rest).map_err(|message| Mistake { line: number, message })?;
+        let tokens = statement(&mut rest).map_err(|message| LineError { line: number, message })?;
         let mut first = Tokens(&tokens);
         let continues = first.eat("and") || (first.eat("or") && !first.eat("when"));
         match lines.last_mut() {
@@ -45,9 +47,10 @@ pub(super) fn lines(source: &str) -> Result<Vec<Line>, Mistake> {
     Ok(lines)
 }
 
-/// Up to a line break outside brackets.
+/// Reads tokens up to a line break outside brackets.
 fn statement(rest: &mut &str) -> Result<Vec<Spaced>, String> {
-    let (mut tokens, mut depth) = (Vec::new(), 0_usize);
+    let mut tokens = Vec::new();
+    let mut depth = 0_usize;
     loop {
         let is_spaced = !take(rest, |c| is_space(c) || (c == '\n' && depth > 0)).is_empty();
         match rest.chars().next() {
@@ -86,7 +89,8 @@ fn token(rest: &mut &str, first: char) -> Result<Token, String> {
         _ if rest.trim_start_matches('.').starts_with(|c: char| c.is_ascii_digit()) => {
             let mut last = ' ';
             let goes_on = |c: char| {
-                let is_signed = matches!(std::mem::replace(&mut last, c), 'e' | 'E');
+                let is_signed = matches!(last, 'e' | 'E');
+                last = c;
                 is_word(c) || c == '.' || (is_signed && matches!(c, '+' | '-'))
             };
             Ok(Token::Number(take(rest, goes_on).replace('_', "")))
@@ -131,7 +135,7 @@ fn is_space(character: char) -> bool {
 }
 
 impl Line {
-    /// For an expression inside a string.
+    /// Reads the tokens of an expression inside a string.
     pub(super) fn of(mut text: &str) -> Result<Self, String> {
         Ok(Self { number: 0, indent: String::new(), tokens: statement(&mut text)? })
     }
@@ -140,8 +144,8 @@ impl Line {
         Tokens(&self.tokens)
     }
 
-    pub(super) fn mistake(&self, message: impl Into<String>) -> Mistake {
-        Mistake { line: self.number, message: message.into() }
+    pub(super) fn error(&self, message: impl Into<String>) -> LineError {
+        LineError { line: self.number, message: message.into() }
     }
 }
 
@@ -154,12 +158,12 @@ impl<'a> Tokens<'a> {
         self.0 = self.0.get(1..).unwrap_or_default();
     }
 
-    /// Whether the next token touches the one before it.
+    /// Tells whether the next token touches the one before it.
     pub(super) fn is_joined(&self) -> bool {
         self.0.first().is_some_and(|(_, is_spaced)| !is_spaced)
     }
 
-    /// Whether this word or symbol is next.
+    /// Tells whether this word or symbol is next.
     pub(super) fn is(&self, text: &str) -> bool {
         match self.peek() {
             Some(Token::Word(word)) => word == text,
@@ -199,7 +203,7 @@ impl<'a> Tokens<'a> {
         Ok(name)
     }
 
-    /// A flow's name, which may be several words.
+    /// Reads a flow's name, which may be several words.
     pub(super) fn name(&mut self) -> Result<String, String> {
         let mut name = self.word()?.to_owned();
         while !["and", "or", "as", "True", "False", "None"].iter().any(|word| self.is(word))

@@ -24,7 +24,7 @@ pub(crate) struct SyntaxError {
     message: String,
 }
 
-struct Mistake {
+struct LineError {
     line: usize,
     message: String,
 }
@@ -33,7 +33,7 @@ struct Mistake {
 struct Compiler {
     program: Program,
     names: HashMap<String, usize>,
-    /// Flows in the order of their first use.
+    /// The flows are listed in the order of their first use.
     used: Vec<usize>,
 }
 
@@ -41,9 +41,9 @@ struct Compiler {
 struct Scope<'a> {
     compiler: &'a mut Compiler,
     variables: Vec<Name>,
-    /// Its own variables that have been given a value.
+    /// These local variables have been given a value.
     set: Vec<Name>,
-    /// The names that it has declared global so far.
+    /// The flow has declared these names global so far.
     shared: Vec<String>,
     steps: Vec<(Step, usize)>,
     loops: Vec<Loop>,
@@ -51,10 +51,10 @@ struct Scope<'a> {
     depth: usize,
 }
 
-/// Each file has a name and a text.
+/// Compiles files, each of which has a name and a text.
 pub(crate) fn compile(files: &[(String, String)]) -> Result<Program, SyntaxError> {
     let locate = |file: Option<usize>| {
-        move |Mistake { line, message }| SyntaxError {
+        move |LineError { line, message }| SyntaxError {
             file: file.map_or("the library", |file| &files[file].0).to_owned(),
             line,
             message,
@@ -62,8 +62,8 @@ pub(crate) fn compile(files: &[(String, String)]) -> Result<Program, SyntaxError
     };
     let mut compiler = Compiler::default();
     compiler.program.files = files.iter().map(|(name, _)| name.clone()).collect();
-    let own = files.iter().enumerate().map(|(file, (_, text))| (Some(file), text.as_str()));
-    let lexed = own
+    let sources = files.iter().enumerate().map(|(file, (_, text))| (Some(file), text.as_str()));
+    let lexed = sources
         .chain([(None, include_str!("../library.co"))])
         .map(|(file, text)| Ok((file, lexer::lines(text).map_err(locate(file))?)))
         .collect::<Result<Vec<_>, _>>()?;
@@ -91,10 +91,11 @@ pub(crate) fn compile(files: &[(String, String)]) -> Result<Program, SyntaxError
         scope.set = scope.variables.clone();
         let result = scope.block(bodies[&flow]);
         let Scope { variables, set, steps, .. } = scope;
-        let own = &mut compiler.program.flows[flow];
-        result.map_err(locate(own.file))?;
-        own.unset = variables.iter().filter(|name| !set.contains(name)).cloned().collect();
-        (own.variables, own.steps) = (variables, steps);
+        let definition = &mut compiler.program.flows[flow];
+        result.map_err(locate(definition.file))?;
+        definition.unset = variables.iter().filter(|name| !set.contains(name)).cloned().collect();
+        definition.variables = variables;
+        definition.steps = steps;
     }
     let mut program = compiler.program;
     program.mark_refusers();
@@ -102,7 +103,7 @@ pub(crate) fn compile(files: &[(String, String)]) -> Result<Program, SyntaxError
     if roots.iter().all(Option::is_none) && !program.flows.iter().any(|flow| flow.is_active) {
         let message =
             "no flow would ever run; define `flow main` or a rail, or mark one `@active`".into();
-        return Err(locate((!files.is_empty()).then_some(0))(Mistake { line: 1, message }));
+        return Err(locate((!files.is_empty()).then_some(0))(LineError { line: 1, message }));
     }
     Ok(program)
 }
@@ -113,21 +114,21 @@ impl Compiler {
         file: Option<usize>,
         mut lines: &'a [Line],
         bodies: &mut HashMap<usize, &'a [Line]>,
-    ) -> Result<(), Mistake> {
+    ) -> Result<(), LineError> {
         let mut decorators = Vec::new();
         while let Some(line) = lines.first() {
             let mut tokens = line.tokens();
             if line.indent.is_empty() && tokens.eat("flow") {
                 let body = body(&mut lines)?;
                 let mut flow =
-                    Scope::new(self).header(file, tokens).map_err(|own| line.mistake(own))?;
+                    Scope::new(self).header(file, tokens).map_err(|message| line.error(message))?;
                 let mut overrides = false;
                 for line in decorators.drain(..) {
                     overrides |= Scope::new(self)
                         .decorate(&mut flow, line)
-                        .map_err(|own| line.mistake(own))?;
+                        .map_err(|message| line.error(message))?;
                 }
-                let place = self.define(flow, overrides).map_err(|own| line.mistake(own))?;
+                let place = self.define(flow, overrides).map_err(|message| line.error(message))?;
                 bodies.extend(place.map(|place| (place, body)));
                 continue;
             }
@@ -144,22 +145,21 @@ impl Compiler {
                 _ if tokens.is("define") => Err(COLANG_1.into()),
                 _ => Err(tokens.expected("`flow`, `import` or a decorator")),
             };
-            read.map_err(|message| line.mistake(message))?;
+            read.map_err(|message| line.error(message))?;
             lines = &lines[1..];
         }
-        decorators
-            .first()
-            .map_or(Ok(()), |line| Err(line.mistake("no flow follows this decorator")))
+        decorators.first().map_or(Ok(()), |line| Err(line.error("no flow follows this decorator")))
     }
 
-    /// Gives its place, unless another flow overrides it. Users' flows override the library's.
+    /// Defines a flow and returns its index, unless it is overridden. Users' flows override the
+    /// library's.
     fn define(&mut self, flow: Flow, overrides: bool) -> Result<Option<usize>, String> {
         let flows = &mut self.program.flows;
         let place = *self.names.entry(flow.name.to_string()).or_insert(flows.len());
         // Under a name that is nearly right, a rail would silently never run.
         let name = flow.name.to_lowercase().replace('_', " ");
         let is_meant =
-            |(own, _): &(&str, _)| own.trim_end_matches('s') == name.trim_end_matches('s');
+            |(rail, _): &(&str, _)| rail.trim_end_matches('s') == name.trim_end_matches('s');
         if let Some((name, parameters)) = RAILS.into_iter().find(is_meant)
             && (name, parameters.split(' ').count()) != (&flow.name, flow.parameters)
         {
@@ -214,17 +214,26 @@ impl Compiler {
 
 impl<'a> Scope<'a> {
     fn new(compiler: &'a mut Compiler) -> Self {
-        let (variables, set, shared, steps, loops) = Default::default();
-        Self { compiler, variables, set, shared, steps, loops, line: 0, depth: 0 }
+        Self {
+            compiler,
+            variables: Vec::new(),
+            set: Vec::new(),
+            shared: Vec::new(),
+            steps: Vec::new(),
+            loops: Vec::new(),
+            line: 0,
+            depth: 0,
+        }
     }
 
-    /// What follows `flow`.
+    /// Reads what follows `flow`.
     fn header(mut self, file: Option<usize>, mut tokens: Tokens<'_>) -> Result<Flow, String> {
         let name = tokens.name()?.into();
         if ["and", "or", "as"].iter().any(|word| tokens.is(word)) {
             return Err("a flow's name cannot hold `and`, `or` or `as`".into());
         }
-        let (has_brackets, mut defaults) = (tokens.eat("("), Vec::new());
+        let has_brackets = tokens.eat("(");
+        let mut defaults = Vec::new();
         self.members(&mut tokens, &mut defaults)?;
         if has_brackets {
             tokens.expect(")")?;
@@ -235,7 +244,8 @@ impl<'a> Scope<'a> {
         }
         tokens.eat(":");
         tokens.end()?;
-        let (variables, steps) = (self.variables, Vec::new());
+        let variables = self.variables;
+        let steps = Vec::new();
         Ok(Flow {
             name,
             file,
@@ -245,7 +255,7 @@ impl<'a> Scope<'a> {
             unset: Vec::new(),
             may_refuse: false,
             is_active: false,
-            own_loop: None,
+            loop_name: None,
             loop_priority: 0,
             steps,
         })
@@ -258,9 +268,9 @@ impl<'a> Scope<'a> {
     ) -> Result<(), String> {
         while let Ok(name) = tokens.variable() {
             self.written(name)?;
-            // It is evaluated before there is an instance.
+            // A default is evaluated before there is an instance.
             let known = std::mem::take(&mut self.variables);
-            let default = tokens.eat("=").then(|| self.operand(tokens)).transpose()?;
+            let default = if tokens.eat("=") { Some(self.operand(tokens)?) } else { None };
             if !std::mem::replace(&mut self.variables, known).is_empty() {
                 return Err("a default cannot read a variable".into());
             }
@@ -270,7 +280,7 @@ impl<'a> Scope<'a> {
         Ok(())
     }
 
-    /// Returns whether it is `@override`.
+    /// Applies a decorator, and returns whether it is `@override`.
     fn decorate(mut self, flow: &mut Flow, line: &Line) -> Result<bool, String> {
         let mut tokens = line.tokens();
         tokens.skip();
@@ -287,7 +297,7 @@ impl<'a> Scope<'a> {
                 })?;
                 for argument in arguments {
                     match argument {
-                        (_, Expression::Constant(Value::Text(id))) => flow.own_loop = Some(id),
+                        (_, Expression::Constant(Value::Text(id))) => flow.loop_name = Some(id),
                         (sign, Expression::Constant(Value::Integer(rank))) => {
                             flow.loop_priority = sign * rank
                         }
@@ -310,7 +320,7 @@ impl<'a> Scope<'a> {
                 self.compiler.program.reads_session = true;
                 Expression::Session
             }
-            "self" => Expression::Own,
+            "self" => Expression::ThisFlow,
             _ => Expression::Variable(self.variable(name)),
         }
     }
@@ -334,12 +344,12 @@ impl<'a> Scope<'a> {
     }
 
     fn variable(&mut self, name: &str) -> Variable {
-        match self.shared.iter().any(|own| own == name) {
-            false => Variable::Local(place(&mut self.variables, name)),
-            true if name == DRAFT => {
-                Variable::Draft(place(&mut self.compiler.program.globals, name))
-            }
-            true => Variable::Global(place(&mut self.compiler.program.globals, name)),
+        if !self.shared.iter().any(|global| global == name) {
+            Variable::Local(place(&mut self.variables, name))
+        } else if name == DRAFT {
+            Variable::Draft(place(&mut self.compiler.program.globals, name))
+        } else {
+            Variable::Global(place(&mut self.compiler.program.globals, name))
         }
     }
 
@@ -348,8 +358,8 @@ impl<'a> Scope<'a> {
         &mut self,
         read: impl FnOnce(&mut Self) -> Result<T, String>,
     ) -> Result<T, String> {
-        if self.depth == DEEPEST {
-            return Err(format!("this is nested deeper than {DEEPEST} levels"));
+        if self.depth == MAX_DEPTH {
+            return Err(format!("this is nested deeper than {MAX_DEPTH} levels"));
         }
         self.depth += 1;
         let result = read(self);
@@ -359,28 +369,30 @@ impl<'a> Scope<'a> {
 }
 
 /// Takes the first line and the block under it off `lines`, and gives the block.
-fn body<'a>(lines: &mut &'a [Line]) -> Result<&'a [Line], Mistake> {
-    let (head, rest) = (&lines[0], &lines[1..]);
+fn body<'a>(lines: &mut &'a [Line]) -> Result<&'a [Line], LineError> {
+    let head = &lines[0];
+    let rest = &lines[1..];
     let is_inside = |line: &&Line| {
         line.indent.len() > head.indent.len() && line.indent.starts_with(&head.indent)
     };
     let (body, rest) = rest.split_at(rest.iter().take_while(is_inside).count());
     *lines = rest;
     if body.is_empty() {
-        Err(head.mistake("an indented block must follow; mind tabs and spaces"))
+        Err(head.error("an indented block must follow; mind tabs and spaces"))
     } else {
         Ok(body)
     }
 }
 
 fn place(names: &mut Vec<Name>, name: &str) -> usize {
-    names.iter().position(|own| **own == *name).unwrap_or_else(|| {
-        names.push(name.into());
-        names.len() - 1
-    })
+    if let Some(index) = names.iter().position(|known| **known == *name) {
+        return index;
+    }
+    names.push(name.into());
+    names.len() - 1
 }
 
 const RAILS: [(&str, &str); 3] =
     [("input rails", "$text"), ("output rails", "$text"), ("tool rails", "$name $arguments")];
-const DEEPEST: usize = 32;
+const MAX_DEPTH: usize = 32;
 const COLANG_1: &str = "this is Colang 1; `nemoguardrails convert` turns it into Colang 2";

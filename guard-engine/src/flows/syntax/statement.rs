@@ -1,7 +1,7 @@
 //! Turns a flow's statements into steps.
 
 use super::lexer::{Line, Token, Tokens};
-use super::{Mistake, Scope};
+use super::{LineError, Scope};
 use crate::flows::operators::FUNCTIONS;
 use crate::flows::program::{Alternative, Expression, Step, Variable, Wait};
 
@@ -12,12 +12,12 @@ pub(super) struct Loop {
 }
 
 impl Scope<'_> {
-    pub(super) fn block(&mut self, mut lines: &[Line]) -> Result<(), Mistake> {
+    pub(super) fn block(&mut self, mut lines: &[Line]) -> Result<(), LineError> {
         let indent = lines.first().map(|line| &line.indent);
         while let Some(line) = lines.first() {
             if Some(&line.indent) != indent {
                 return Err(
-                    line.mistake("its indentation fits no line above it; mind tabs and spaces")
+                    line.error("its indentation fits no line above it; mind tabs and spaces")
                 );
             }
             let tokens = line.tokens();
@@ -29,7 +29,7 @@ impl Scope<'_> {
                 self.repetition(&mut lines)?;
             } else {
                 self.line = line.number;
-                self.simple(tokens).map_err(|message| line.mistake(message))?;
+                self.simple(tokens).map_err(|message| line.error(message))?;
                 lines = &lines[1..];
             }
         }
@@ -43,7 +43,7 @@ impl Scope<'_> {
         lines: &mut &[Line],
         (indent, keywords): (&str, &[&str]),
         header: impl FnOnce(&mut Self, &mut Tokens<'_>) -> Result<(), String>,
-    ) -> Result<bool, Mistake> {
+    ) -> Result<bool, LineError> {
         let Some(line) = lines.first().filter(|line| line.indent == indent) else {
             return Ok(false);
         };
@@ -57,42 +57,53 @@ impl Scope<'_> {
             tokens.eat(":");
             tokens.end()
         });
-        read.map_err(|message| line.mistake(message))?;
-        if indent.len() > 8 * super::DEEPEST {
-            return Err(line.mistake("this is nested too deeply"));
+        read.map_err(|message| line.error(message))?;
+        if indent.len() > 8 * super::MAX_DEPTH {
+            return Err(line.error("this is nested too deeply"));
         }
-        self.block(body).map(|()| true)
+        self.block(body)?;
+        Ok(true)
     }
 
-    fn choice(&mut self, lines: &mut &[Line]) -> Result<(), Mistake> {
-        let (indent, mut keywords, mut ends) = (&*lines[0].indent, &["if"][..], Vec::new());
+    fn choice(&mut self, lines: &mut &[Line]) -> Result<(), LineError> {
+        let indent = &*lines[0].indent;
+        let mut keywords = &["if"][..];
+        let mut ends = Vec::new();
         loop {
             let test = self.steps.len();
             if !self.clause(lines, (indent, keywords), Self::test)? {
                 break;
             }
             ends.push(self.emit(Step::Jump(0)));
-            self.land(test);
+            self.patch_jump(test);
             keywords = &["elif", "else if"];
         }
         self.clause(lines, (indent, &["else"]), |_, _| Ok(()))?;
-        ends.into_iter().for_each(|jump| self.land(jump));
+        for jump in ends {
+            self.patch_jump(jump);
+        }
         Ok(())
     }
 
-    fn repetition(&mut self, lines: &mut &[Line]) -> Result<(), Mistake> {
-        let (indent, start) = (&*lines[0].indent, self.steps.len());
+    fn repetition(&mut self, lines: &mut &[Line]) -> Result<(), LineError> {
+        let indent = &*lines[0].indent;
+        let start = self.steps.len();
         self.loops.push(Loop { start, breaks: vec![start] });
         self.clause(lines, (indent, &["while"]), Self::test)?;
         self.emit(Step::Jump(start));
-        self.loops.pop().into_iter().flat_map(|own| own.breaks).for_each(|jump| self.land(jump));
+        for jump in self.loops.pop().into_iter().flat_map(|ended| ended.breaks) {
+            self.patch_jump(jump);
+        }
         Ok(())
     }
 
-    fn race(&mut self, lines: &mut &[Line]) -> Result<(), Mistake> {
-        let (indent, mut keywords) = (&*lines[0].indent, &["when"][..]);
+    fn race(&mut self, lines: &mut &[Line]) -> Result<(), LineError> {
+        let indent = &*lines[0].indent;
+        let mut keywords = &["when"][..];
         self.line = lines[0].number;
-        let (place, mut alternatives, mut ends) = (self.emit(Step::Abort), Vec::new(), Vec::new());
+        let place = self.emit(Step::Abort);
+        let mut alternatives = Vec::new();
+        let mut ends = Vec::new();
         while self.clause(lines, (indent, keywords), |scope, tokens| {
             let then = scope.steps.len();
             let group = scope.group("when", tokens)?;
@@ -105,7 +116,9 @@ impl Scope<'_> {
         let otherwise = self.steps.len();
         let otherwise =
             self.clause(lines, (indent, &["else"]), |_, _| Ok(()))?.then_some(otherwise);
-        ends.into_iter().for_each(|jump| self.land(jump));
+        for jump in ends {
+            self.patch_jump(jump);
+        }
         self.steps[place].0 = Step::Wait(Wait {
             alternatives,
             otherwise,
@@ -123,7 +136,8 @@ impl Scope<'_> {
     }
 
     fn simple(&mut self, mut tokens: Tokens<'_>) -> Result<(), String> {
-        let (all, first) = (tokens, tokens.peek());
+        let all = tokens;
+        let first = tokens.peek();
         tokens.skip();
         let keyword = if let Some(Token::Word(word)) = first { word.as_str() } else { "" };
         let step = match (first, keyword) {
@@ -133,15 +147,23 @@ impl Scope<'_> {
             (_, "return") => Some(Step::Return(Some(self.expression(&mut tokens)?))),
             (_, "abort") => Some(Step::Abort),
             (_, "priority") => Some(Step::Priority(self.expression(&mut tokens)?)),
-            (_, "log" | "print") => self.expression(&mut tokens).map(|_| None)?,
-            (_, "global") => self.share(tokens.variable()?).map(|()| None)?,
+            (_, "log" | "print") => {
+                self.expression(&mut tokens)?;
+                None
+            }
+            (_, "global") => {
+                self.share(tokens.variable()?)?;
+                None
+            }
             (_, "break" | "continue") => {
-                let own = self
+                let innermost = self
                     .loops
                     .last_mut()
                     .ok_or(format!("`{keyword}` stands outside any `while`"))?;
-                own.breaks.extend((keyword == "break").then_some(self.steps.len()));
-                Some(Step::Jump(own.start))
+                if keyword == "break" {
+                    innermost.breaks.push(self.steps.len());
+                }
+                Some(Step::Jump(innermost.start))
             }
             (_, "else" | "elif" | "or" | "orwhen") => {
                 return Err("this belongs to no `if` or `when`; mind the indentation".into());
@@ -180,22 +202,23 @@ impl Scope<'_> {
         tokens.expect("=")?;
         let mut ahead = *tokens;
         let is_value = ahead.word().map_or(true, |word| {
-            let is_known = FUNCTIONS.iter().any(|(own, _)| *own == word);
+            let is_known = FUNCTIONS.iter().any(|(function, _)| *function == word);
             let is_flow = word.ends_with("Action") || self.compiler.names.contains_key(word);
             matches!(word, "not" | "None" | "True" | "False")
                 || (ahead.is("(") && (is_known || (!is_flow && !VERBS.contains(&word))))
         });
-        match is_value {
-            true => Ok(Step::Set(variable, self.expression(tokens)?)),
-            false => self.wait(tokens, Some(variable)),
+        if is_value {
+            Ok(Step::Set(variable, self.expression(tokens)?))
+        } else {
+            self.wait(tokens, Some(variable))
         }
     }
 
     fn wait(&mut self, tokens: &mut Tokens<'_>, result: Option<Variable>) -> Result<Step, String> {
         let verb = VERBS.into_iter().find(|verb| tokens.eat(verb)).unwrap_or("await");
         let group = self.group(verb, tokens)?;
-        let (is_one, waits) =
-            (group.len() == 1 && group[0].len() == 1, matches!(verb, "await" | "match"));
+        let is_one = group.len() == 1 && group[0].len() == 1;
+        let waits = matches!(verb, "await" | "match");
         if result.is_some() && !(is_one && waits) {
             return Err(
                 "only `await` or `match` of one thing gives a value; use `as $reference`".into()
@@ -217,7 +240,7 @@ impl Scope<'_> {
     }
 
     /// Points a jump at the next step.
-    fn land(&mut self, jump: usize) {
+    fn patch_jump(&mut self, jump: usize) {
         let here = self.steps.len();
         if let Step::Jump(target) | Step::JumpUnless(_, target) = &mut self.steps[jump].0 {
             *target = here;
