@@ -5,10 +5,10 @@ use serde_json::{Map, Value, json};
 use super::Effect;
 use crate::wire::frames::Framing;
 
-/// How far the client has seen a reply.
+/// Records how far the client has seen a reply.
 #[derive(Clone, Default)]
 pub(crate) struct Progress {
-    /// The reply's first event, masked. Endings repeat its id and model.
+    /// This is the reply's first event, masked. Endings repeat its id and model.
     pub(crate) first: Vec<u8>,
     /// The request has asked for a count of tokens at the end.
     pub(crate) wants_usage: bool,
@@ -16,16 +16,16 @@ pub(crate) struct Progress {
     pub(crate) has_begun: bool,
     /// The server's own error has left.
     pub(crate) has_failed: bool,
-    /// Pieces of generated text that have left. It is the nearest thing to a count of tokens
+    /// This many pieces of generated text have left. It is the nearest thing to a count of tokens
     /// that the guard has.
     pub(crate) texts: u64,
-    /// Events that have left.
+    /// This many events have left.
     pub(crate) events: u64,
-    /// Output items or content blocks that have begun.
+    /// This many output items or content blocks have begun.
     pub(crate) items: u64,
-    /// Choices that have begun and not ended.
+    /// These choices have begun and not ended.
     pub(crate) open: Vec<u64>,
-    /// Choices that only withheld events have named.
+    /// Only withheld events have named these choices.
     pub(crate) unseen: Vec<u64>,
 }
 
@@ -37,7 +37,7 @@ pub(crate) enum ProgressMark {
 }
 
 impl Progress {
-    /// An ending names no more than these.
+    /// An ending names no more choices than this.
     pub(crate) const MAX_CHOICES: usize = 1024;
 
     /// Notes an event that leaves.
@@ -72,7 +72,7 @@ impl Progress {
         serde_json::from_slice(&self.first).unwrap_or_default()
     }
 
-    /// Those of `keys` that the first event has, followed by the members of `rest`.
+    /// Returns the first event's members that `keys` names, followed by the members of `rest`.
     pub(super) fn envelope(&self, keys: &[&str], rest: Value) -> Value {
         let first = self.first();
         let copy = |key: &&str| Some(((*key).to_owned(), first.get(key)?.clone()));
@@ -86,7 +86,7 @@ impl Progress {
 
 /// An event of the guard's own. The transport frames it.
 pub(crate) struct Event {
-    /// For SSE's `event:` line.
+    /// The name goes into SSE's `event:` line.
     pub(crate) name: Option<String>,
     pub(crate) data: String,
 }
@@ -96,7 +96,7 @@ impl Event {
         Self { name: None, data: data.to_string() }
     }
 
-    /// Named by its `type`.
+    /// Makes an event that is named by its `type`.
     pub(crate) fn typed(data: Value) -> Self {
         Self { name: data["type"].as_str().map(str::to_owned), data: data.to_string() }
     }

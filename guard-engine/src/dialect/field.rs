@@ -14,30 +14,31 @@ pub(crate) struct Field {
     pub(crate) span: Range<usize>,
     pub(crate) encoding: Encoding,
     pub(crate) meaning: FieldKind,
-    /// The choice that it belongs to.
+    /// The field belongs to this choice.
     pub(crate) choice: u64,
-    /// The same in each event that continues this text.
+    /// The channel is the same in each event that continues this text.
     pub(crate) channel: u64,
-    /// The same for this string in each element of a list, since those may spell one text
-    /// together. It is 0 outside any list.
+    /// This value is the same for this string in each element of a list, since those may spell one
+    /// text together. It is 0 outside any list.
     pub(crate) list: u64,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum FieldKind {
     Whole(Syntax, Kind),
-    /// A tool call's complete arguments or, with the hash of its name, a text within one of them.
+    /// This is a tool call's complete arguments or, with the hash of its name, a text within one of
+    /// them.
     Argument(Syntax, Option<u64>),
     Delta(Syntax, Kind),
     Growing,
-    /// A string that may be complete, or may go on in the next event or element.
+    /// This is a string that may be complete, or may go on in the next event or element.
     Unlisted,
-    /// A value that is emptied if anything is masked, and how many tokens it stands for.
+    /// This value is emptied if anything is masked. It stands for `tokens` tokens.
     TokenEcho {
         tokens: usize,
         source: Source,
     },
-    /// Text inside the token echo before it, for the token at this place.
+    /// This is text inside the token echo before it, for the token at this place.
     Token {
         place: usize,
         kind: Kind,
@@ -52,7 +53,7 @@ pub(crate) enum FieldKind {
     Choice,
     /// The texts of a choice have ended.
     Finish,
-    /// The same for one item of an answer, or for one of its texts.
+    /// The texts of one item of an answer have ended, or one of them has.
     EndOfPart {
         is_item: bool,
     },
@@ -61,7 +62,7 @@ pub(crate) enum FieldKind {
     Model,
     Format,
     Stop,
-    /// A flag of a request, and whether it is on.
+    /// This holds a flag of a request, and whether it is on.
     Switch(Switch, bool),
     TokenPrompt,
 }
@@ -69,43 +70,44 @@ pub(crate) enum FieldKind {
 /// What a token echo is made from.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Source {
-    /// The reply's tokens.
+    /// It is made from the reply's tokens.
     Reply,
-    /// The prompt, and perhaps the reply too.
+    /// It is made from the prompt, and perhaps the reply too.
     Prompt,
-    /// Whole numbers at an unlisted path.
+    /// It is made from whole numbers at an unlisted path.
     Integers,
-    /// Other numbers at an unlisted path. They may give text away, but do not make a reply.
+    /// It is made from other numbers at an unlisted path. They may give text away, but do not make
+    /// a reply.
     Fractions,
-    /// A string at an unlisted path that may hold numbers.
+    /// It is made from a string at an unlisted path that may hold numbers.
     Packed,
 }
 
 /// How a field's bytes spell its text.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Encoding {
-    /// As they are, outside any JSON.
+    /// The bytes stand as they are, outside any JSON.
     Raw,
-    /// Between quotes, with no escape.
+    /// The text stands between quotes, with no escape.
     Quoted,
     Escaped,
     Number,
-    /// Numbers with commas between them, each of which stands for one byte.
+    /// The text is a list of numbers with commas between them, each of which stands for one byte.
     Bytes,
     Base64,
-    /// Packed numbers outside any JSON.
+    /// The bytes are packed numbers outside any JSON.
     Binary,
 }
 
 impl Field {
-    /// Text that lies outside any JSON.
+    /// Makes a field for text that lies outside any JSON.
     pub(crate) fn raw(span: Range<usize>, meaning: FieldKind) -> Self {
         Self { span, encoding: Encoding::Raw, meaning, choice: 0, channel: 0, list: 0 }
     }
 }
 
 impl FieldKind {
-    /// Whether it stands for what no table lists.
+    /// Tells whether the field stands for something that no table lists.
     pub(super) fn is_unlisted(self) -> bool {
         matches!(self, Self::Unlisted | Self::Whole(_, Kind::Unlisted))
             || self.is_unlisted_token_echo()
@@ -151,7 +153,7 @@ impl Encoding {
     }
 }
 
-/// Each number of a list, if it fits into a byte.
+/// Returns each number of a list, if it fits into a byte.
 pub(super) fn byte_values(list: &[u8]) -> impl Iterator<Item = Option<u8>> {
     list.split(|&byte| byte == b',').map(|digits| number(digits.trim_ascii())?.try_into().ok())
 }

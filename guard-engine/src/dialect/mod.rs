@@ -46,23 +46,24 @@ use crate::wire::json::JsonError;
 pub(crate) struct Dialect {
     /// Tells the dialect by a stream's first event. Paths are shared and prefixed, so they cannot.
     recognises: fn(&Shape<'_>) -> bool,
-    /// The paths of its events and documents. What is not listed is trusted with nothing.
+    /// These are the paths of its events and documents. What is not listed is trusted with nothing.
     fields: &'static [Row],
-    /// What an event does, by the end of its [`PathRole::EventType`]. The first row that fits wins.
+    /// Says what an event does, by the end of its [`PathRole::EventType`]. The first row that fits
+    /// wins.
     events: &'static [(&'static str, Effect)],
     /// Only events with [`Effect::Feeds`] carry deltas, and each type has channels of its own.
     pub(crate) is_typed: bool,
     pub(crate) end: End,
     request: RequestPaths,
-    /// The events that end a stream as filtered, after showing the fallback message if any.
+    /// Builds the events that end a stream as filtered, after showing the fallback message if any.
     pub(crate) filtered: fn(&Progress, Option<&str>) -> Vec<Event>,
-    /// The event that makes the dialect's client raise an error.
+    /// Builds the event that makes the dialect's client raise an error.
     pub(crate) error: fn(&Progress, &str) -> Event,
-    /// An event that changes nothing for its client, but tells it that the stream is alive.
+    /// Builds an event that changes nothing for its client, but tells it that the stream is alive.
     pub(crate) heartbeat: fn(&Progress) -> Option<Event>,
-    /// The body of an HTTP error, from its code word and its message.
+    /// Builds the body of an HTTP error, from its code word and its message.
     pub(crate) error_body: fn(&str, &str) -> Value,
-    /// A whole reply with this text, if the dialect has one on the route.
+    /// Builds a whole reply with this text, if the dialect has one on the route.
     say: fn(&SyntheticReply, &str) -> Option<Rendered>,
 }
 
@@ -79,16 +80,16 @@ pub(crate) enum End {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Effect {
     None,
-    /// Its text is a delta of a channel that only this type of event feeds.
+    /// The event's text is a delta of a channel that only this type of event feeds.
     Feeds(Syntax, Kind),
-    /// Its delta is speech.
+    /// The event's delta is speech.
     Speaks,
-    /// It repeats a part of the conversation, which may be the client's own.
+    /// The event repeats a part of the conversation, which may be the client's own.
     Echoes,
     BeginsReply,
-    /// Starts an output item or a content block.
+    /// The event starts an output item or a content block.
     BeginsItem,
-    /// Ends the texts of its item, though the item may go on.
+    /// The event ends the texts of its item, though the item may go on.
     EndsText,
     EndsItem,
     EndsReply,
@@ -104,7 +105,7 @@ pub(crate) struct Compiled {
 
 pub(crate) enum Recognition {
     Known(&'static Compiled),
-    /// An error event, which looks the same in many dialects.
+    /// This is an error event, which looks the same in many dialects.
     Undecided,
     Unknown,
 }
@@ -121,7 +122,8 @@ impl Dialect {
         })
     }
 
-    /// The dialect that a request expects. Only the guard's own replies depend on this guess.
+    /// Returns the dialect that a request expects. Only the guard's own replies depend on this
+    /// guess.
     pub(crate) fn expected(route: &str, body: &[u8]) -> &'static Self {
         let route = route.trim_end_matches('/').as_bytes();
         let serves = |dialect: &&'static Self| {
@@ -140,13 +142,13 @@ impl Dialect {
         row.map_or(Effect::None, |(_, effect)| *effect)
     }
 
-    /// Whether what the table calls choices are the parts of one answer, such as its blocks.
+    /// Tells whether what the table calls choices are the parts of one answer, such as its blocks.
     #[inline]
     pub(crate) fn has_items(&self) -> bool {
         !self.events.is_empty()
     }
 
-    /// Whether it tells where the model's text lies.
+    /// Tells whether the dialect says where the model's text lies.
     pub(crate) fn lists_text(&self) -> bool {
         !self.fields.is_empty()
     }
@@ -157,34 +159,36 @@ impl Dialect {
     }
 }
 
-/// A host uses few of them, so each is compiled when its first stream comes.
+/// A host uses few dialects, so each is compiled when its first stream comes.
 static COMPILED: LazyLock<Vec<OnceLock<Compiled>>> =
     LazyLock::new(|| ALL.iter().map(|_| OnceLock::new()).collect());
 
-/// For a stream that no dialect recognises.
+/// This table is for a stream that no dialect recognises.
 pub(crate) static UNKNOWN: LazyLock<Compiled> = LazyLock::new(|| {
     static DIALECT: Dialect = Dialect { end: End::Body, ..BASE };
     DIALECT.compile()
 });
 
-/// For events that come before the dialect is known.
+/// This table is for events that come before the dialect is known.
 pub(crate) static UNDECIDED: LazyLock<Compiled> = LazyLock::new(|| Compiled {
     dialect: &BASE,
     table: Table::new(PathRole::Complete, COMMON.iter().copied()),
 });
 
-/// For a reply that is one JSON document. Its texts are whole, so all tables can apply at once.
+/// This table is for a reply that is one JSON document. Its texts are whole, so all tables can
+/// apply at once.
 pub(crate) static DOCUMENT: LazyLock<Table> =
     LazyLock::new(|| Table::new(PathRole::Complete, document_rows()));
 
-/// For a document on a route that generates nothing, such as `/tokenize`. Its numbers all stay.
+/// This table is for a document on a route that generates nothing, such as `/tokenize`. Its numbers
+/// all stay.
 pub(crate) static TEXTLESS: LazyLock<Table> = LazyLock::new(|| {
     let is_exempt = |role: &PathRole| matches!(role, PathRole::Label | PathRole::Payload);
     Table::new(PathRole::Echo, document_rows().filter(|(_, role)| is_exempt(role)))
 });
 
-/// Where any dialect has a tool call. A stream may be taken for the wrong dialect, or for none,
-/// and its client would still run the call.
+/// Lists where any dialect has a tool call. A stream may be taken for the wrong dialect, or for
+/// none, and its client would still run the call.
 fn call_rows() -> impl Iterator<Item = (String, PathRole)> {
     let rows = ALL.iter().flat_map(|dialect| dialect.fields).filter(|(_, role)| role.is_of_call());
     let paths =
@@ -199,7 +203,7 @@ fn document_rows() -> impl Iterator<Item = (String, PathRole)> {
     rows.map(|&(path, role)| (format!("{{[].,}}{path}"), role.in_document()))
 }
 
-/// What a dialect has unless it says otherwise.
+/// A dialect has these settings unless it says otherwise.
 const BASE: Dialect = Dialect {
     recognises: |_| false,
     fields: &[],
@@ -223,5 +227,5 @@ const COMMON: &[Row] = &[
     ("usage.{type,service_tier,inference_geo}", PathRole::Label),
 ];
 
-/// What a client is told of an abort when the policy has no message of its own.
+/// This is what a client is told of an abort when the policy has no message of its own.
 pub(crate) const FILTERED: &str = "The reply was stopped by the host's content policy.";

@@ -18,7 +18,7 @@ pub(super) fn is_payload(content: &[u8]) -> bool {
     data.len() >= 256 && is_base64(data)
 }
 
-/// Either alphabet, and `\/` as some writers escape it.
+/// Accepts base64 in either alphabet, and `\/` as some writers escape it.
 pub(crate) fn is_base64(content: &[u8]) -> bool {
     let is_symbol = |byte: &u8| {
         byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'/' | b'-' | b'_' | b'=')
@@ -29,7 +29,7 @@ pub(crate) fn is_base64(content: &[u8]) -> bool {
         .all(|(at, byte)| is_symbol(byte) || content[at..].starts_with(b"\\/"))
 }
 
-/// In either alphabet, with or without padding.
+/// Decodes base64 in either alphabet, with or without padding.
 pub(super) fn decode_base64(content: &[u8]) -> Option<Vec<u8>> {
     const LENIENT: GeneralPurposeConfig = GeneralPurposeConfig::new()
         .with_decode_padding_mode(DecodePaddingMode::Indifferent)
@@ -45,9 +45,9 @@ pub(super) fn decode_base64(content: &[u8]) -> Option<Vec<u8>> {
 
 /// Numbers that a string may hold.
 pub(super) struct Packed {
-    /// How many are plainly ids; 1 if that cannot be told.
+    /// This many numbers are plainly ids. It is 1 if that cannot be told.
     pub(super) tokens: usize,
-    /// It is base64 of a text, which rules can read.
+    /// The string is base64 of a text, which rules can read.
     pub(super) is_text: bool,
 }
 
@@ -100,7 +100,8 @@ fn json_ids(text: &[u8]) -> Option<usize> {
     }
     let count = || {
         let mut tokenizer = Tokenizer::default();
-        let (mut arrays, mut count) = (0_usize, 0);
+        let mut arrays = 0_usize;
+        let mut count = 0;
         while let Some(token) = tokenizer.next(text, true)? {
             match token {
                 Token::Open(at) => arrays += usize::from(text[at] == b'['),

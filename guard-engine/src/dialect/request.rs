@@ -10,37 +10,39 @@ use super::role::PathRole;
 use super::table::{Row, Table, expand};
 
 pub(super) struct RequestPaths {
-    /// Where its clients send requests; `*` is any run of characters.
+    /// The dialect's clients send requests to these routes; `*` is any run of characters.
     pub(super) routes: &'static [&'static str],
-    /// Routes that other dialects use too, each with a key that only this one's requests have.
+    /// Other dialects use these routes too. Each comes with a key that only this one's requests
+    /// have.
     pub(super) shared_routes: &'static [(&'static str, &'static str)],
-    /// The last segments of routes on which no model writes text.
+    /// These are the last segments of routes on which no model writes text.
     pub(super) textless_routes: &'static [&'static str],
-    /// The endings of routes that answer in token ids unless they are asked for text.
+    /// These are the endings of routes that answer in token ids unless they are asked for text.
     pub(super) id_routes: &'static [&'static str],
     pub(super) fields: &'static [Row],
-    /// The keys that hold the conversation.
+    /// These keys hold the conversation.
     pub(super) sections: &'static [(&'static str, Section)],
 }
 
 /// What a key of a request holds. The order is that in which a model reads them.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 pub(super) enum Section {
-    /// Another request, or a list of them.
+    /// The key holds another request, or a list of them.
     Nested,
     Instructions,
-    /// What else a server puts around the conversation, such as a template or documents.
+    /// The key holds what else a server puts around the conversation, such as a template or
+    /// documents.
     Frame,
-    /// Text that stands before or after a prompt.
+    /// The key holds text that stands before or after a prompt.
     Affix,
-    /// A text, or a list of texts or messages.
+    /// The key holds a text, or a list of texts or messages.
     Prompt,
-    /// Refers to earlier turns that only the server has.
+    /// The key refers to earlier turns that only the server has.
     Stored,
     Tools,
-    /// An object whose `type` may ask for JSON. The key may be a path with dots.
+    /// The key holds an object whose `type` may ask for JSON. The key may be a path with dots.
     Format,
-    /// A schema for the reply. The key may be a path with dots.
+    /// The key holds a schema for the reply. The key may be a path with dots.
     Schema,
 }
 
@@ -56,7 +58,7 @@ impl RequestPaths {
 }
 
 impl Section {
-    /// Its keys in all dialects, each once.
+    /// Returns the section's keys in all dialects, each once.
     pub(super) fn keys(self) -> impl Iterator<Item = &'static str> {
         SECTIONS.iter().filter(move |(section, _)| *section == self).map(|(_, key)| key.as_str())
     }
@@ -80,7 +82,8 @@ static SECTIONS: LazyLock<Vec<(Section, String)>> = LazyLock::new(|| {
     all
 });
 
-/// Whether a model may write text on this route. Others are masked, but have no units or checks.
+/// Tells whether a model may write text on this route. Others are masked, but have no units or
+/// checks.
 pub(crate) fn may_have_text(route: &str) -> bool {
     let last = route.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
     !ALL.iter().any(|dialect| dialect.request.textless_routes.contains(&last))

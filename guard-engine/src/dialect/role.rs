@@ -4,79 +4,87 @@
 /// is [`PathRole::Unlisted`] or [`PathRole::Complete`], and is trusted with nothing.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum PathRole {
-    /// Its strings are text that may go on in the next event, and its numbers are token ids.
+    /// The field's strings are text that may go on in the next event, and its numbers are token
+    /// ids.
     Unlisted,
-    /// Like [`PathRole::Unlisted`], but its strings end within their event.
+    /// The field is like [`PathRole::Unlisted`], but its strings end within their event.
     Complete,
 
-    /// A complete text that the model has written.
+    /// The field is a complete text that the model has written.
     Text(Kind),
-    /// A piece of the text with this name. Paths that share a name continue one text.
+    /// The field is a piece of the text with this name. Paths that share a name continue one text.
     Delta(&'static str, Kind),
-    /// Either a piece of the answer or all of it so far; only the next events tell.
+    /// The field is either a piece of the answer or all of it so far; only the next events tell.
     Growing,
-    /// A tool call's complete arguments: JSON in a string, or a value whose numbers count too.
+    /// The field holds a tool call's complete arguments: JSON in a string, or a value whose numbers
+    /// count too.
     Json,
-    /// A piece of a tool call's arguments.
+    /// The field is a piece of a tool call's arguments.
     JsonDelta,
-    /// The request's own text and settings, sent back. Its numbers stay.
+    /// The field is the request's own text and settings, sent back. Its numbers stay.
     Echo,
 
-    /// The text again as logprobs or ids, one element a token. Emptied once anything is masked.
+    /// The field is the text again as logprobs or ids, one element a token. Emptied once anything
+    /// is masked.
     Tokens,
-    /// Inside [`PathRole::Tokens`], an object whose keys are tokens.
+    /// Inside [`PathRole::Tokens`], the field is an object whose keys are tokens.
     TokenKeys,
-    /// What the one token of this event might have been, by rank. Emptied like the others.
+    /// The field lists what the one token of this event might have been, by rank. Emptied like the
+    /// others.
     Alternatives,
-    /// Something that the prompt or the text could be rebuilt from. It is also emptied if the
-    /// prompt holds what the rules for replies mask.
+    /// The field is something that the prompt or the text could be rebuilt from. It is also emptied
+    /// if the prompt holds what the rules for replies mask.
     Shadow,
-    /// The text as speech, in base64. Emptied once anything is masked.
+    /// The field is the text as speech, in base64. Emptied once anything is masked.
     Audio,
 
-    /// A file or a vector. Its numbers stay, and so does a long run of base64.
+    /// The field is a file or a vector. Its numbers stay, and so does a long run of base64.
     Payload,
-    /// The server's own word or id. A rule that happened to match it would break the protocol,
-    /// so it is left alone if it is short and has no spaces.
+    /// The field is the server's own word or id. A rule that happened to match it would break the
+    /// protocol, so it is left alone if it is short and has no spaces.
     Label,
-    /// Usage, a timing or an index, or an object of those. A list inside it is not covered.
+    /// The field is usage, a timing or an index, or an object of those. A list inside it is not
+    /// covered.
     Count,
-    /// Strings that a client has attached to its request, among which a server may put its own.
+    /// The field holds strings that a client has attached to its request, among which a server may
+    /// put its own.
     Metadata,
 
-    /// Tells which choice, item or block the enclosing element belongs to.
+    /// The field tells which choice, item or block the enclosing element belongs to.
     Choice,
-    /// Tells the enclosing element from others of its choice.
+    /// The field tells the enclosing element from others of its choice.
     Index,
-    /// Unless empty, the choice has ended.
+    /// Unless the field is empty, the choice has ended.
     Finish,
-    /// The same, and the complete answer.
+    /// The field ends the choice likewise, and holds the complete answer.
     FinalText,
-    /// Unless empty, generation has failed.
+    /// Unless the field is empty, generation has failed.
     Error,
-    /// The type of the event.
+    /// The field is the type of the event.
     EventType,
 
-    /// An object whose members belong together. What lies below it keeps its role.
+    /// The field is an object whose members belong together. What lies below it keeps its role.
     Object(Object),
-    /// The type of the enclosing [`Object::Item`]. The first row whose pattern fits wins.
+    /// The field is the type of the enclosing [`Object::Item`]. The first row whose pattern fits
+    /// wins.
     ItemType(&'static [(&'static str, Item)]),
-    /// If true, the enclosing [`Object::Item`] is a control token, which no client shows.
+    /// If the field is true, the enclosing [`Object::Item`] is a control token, which no client
+    /// shows.
     Special,
-    /// A part of the enclosing call or tensor.
+    /// The field is a part of the enclosing call or tensor.
     Member(Member),
 
-    /// In a request, a label that names the model.
+    /// In a request, the field is a label that names the model.
     Model,
-    /// In a request, says what form the reply is to have.
+    /// In a request, the field says what form the reply is to have.
     Format,
-    /// In a request, a stop string.
+    /// In a request, the field is a stop string.
     Stop,
-    /// In a request, a flag.
+    /// In a request, the field is a flag.
     Switch(Switch),
     /// In a request, a number here is a token of the prompt.
     Ids,
-    /// In a request, the prompt as vectors.
+    /// In a request, the field is the prompt as vectors.
     Embeds,
 }
 
@@ -86,40 +94,43 @@ pub(crate) enum PathRole {
 pub(crate) enum Kind {
     Reasoning,
     Answer,
-    /// Said beside the answer or in its place, such as a refusal or the words of a speech.
+    /// The text is said beside the answer or in its place, such as a refusal or the words of a
+    /// speech.
     #[serde(rename = "other")]
     Aside,
-    /// A segment or a word of a transcript. It repeats a part of the answer.
+    /// The text is a segment or a word of a transcript. It repeats a part of the answer.
     #[serde(rename = "other")]
     Segment,
     #[serde(rename = "other")]
     ToolName,
     #[serde(rename = "arguments")]
     ToolInput,
-    /// At a path that no table lists.
+    /// The text lies at a path that no table lists.
     #[serde(rename = "other")]
     Unlisted,
-    /// The request's own text or the server's, and not the model's.
+    /// This is the request's own text or the server's, and not the model's.
     #[serde(rename = "other")]
     Echo,
-    /// Spelled by logprobs or their alternatives.
+    /// The text is spelled by logprobs or their alternatives.
     #[serde(rename = "other")]
     Tokens,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Object {
-    /// One of several answers. Without a [`PathRole::Choice`], its position tells which.
+    /// The object is one of several answers. Without a [`PathRole::Choice`], its position tells
+    /// which.
     Choice,
-    /// A content block or an output item. Its [`PathRole::ItemType`] tells what it is.
+    /// The object is a content block or an output item. Its [`PathRole::ItemType`] tells what it
+    /// is.
     Item,
-    /// A complete tool call.
+    /// The object is a complete tool call.
     Call,
-    /// A piece of a tool call.
+    /// The object is a piece of a tool call.
     CallDelta,
     /// The enclosing call has this member if its input is free text.
     CustomCall,
-    /// A tensor of the KServe protocol.
+    /// The object is a tensor of the KServe protocol.
     Tensor,
 }
 
@@ -127,7 +138,7 @@ pub(crate) enum Object {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Item {
     Call(Form),
-    /// Its answer is text of this kind instead.
+    /// The item's answer is text of this kind instead.
     Text(Kind),
 }
 
@@ -135,45 +146,45 @@ pub(crate) enum Item {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Form {
     Function,
-    /// Its input is free text.
+    /// The call's input is free text.
     Custom,
-    /// A tool of the server's own, which the request does not declare by name.
+    /// The call is to a tool of the server's own, which the request does not declare by name.
     Builtin,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Member {
     CallId,
-    /// Stands for the call's id, and for its item's, where those are missing.
+    /// This member stands for the call's id, and for its item's, where those are missing.
     SpareCallId,
     ToolName,
-    /// The group of tools that the name belongs to.
+    /// This member names the group of tools that the name belongs to.
     Namespace,
-    /// The type of a built-in call, which stands for its name.
+    /// This member is the type of a built-in call, which stands for its name.
     CallType,
     Arguments,
     TensorName,
     Datatype,
     Shape,
     Data,
-    /// How many bytes the tensor takes after the JSON.
+    /// This member says how many bytes the tensor takes after the JSON.
     BinarySize,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Switch {
-    /// Asks for generation that outlives the connection.
+    /// This flag asks for generation that outlives the connection.
     Background,
     /// `false` asks for a reply in token ids alone.
     Detokenize,
-    /// Asks for a count of tokens at the end of a stream.
+    /// This flag asks for a count of tokens at the end of a stream.
     Usage,
     /// Any word but `tokens` asks for text, on a route that gives ids by default.
     OutputMode,
 }
 
 impl PathRole {
-    /// The role in a reply that is one document, whose texts are all complete.
+    /// Returns the role in a reply that is one document, whose texts are all complete.
     pub(super) fn in_document(self) -> Self {
         match self {
             Self::Unlisted => Self::Complete,
@@ -207,7 +218,7 @@ impl PathRole {
         }
     }
 
-    /// The role of a member or an element that has none of its own.
+    /// Returns the role of a member or an element that has none of its own.
     #[inline]
     pub(super) fn inherited(self, is_element: bool) -> Self {
         match self {
@@ -225,7 +236,7 @@ impl PathRole {
 }
 
 impl Kind {
-    /// The order in which a choice produces its texts. Moving on settles those left behind.
+    /// Returns the order in which a choice produces its texts. Moving on settles those left behind.
     /// Only what the model is known to have written has a place in it.
     #[inline]
     pub(crate) fn phase(self) -> Option<u8> {

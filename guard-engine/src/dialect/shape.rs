@@ -2,12 +2,14 @@
 
 use crate::wire::json::{JsonError, Token, Tokenizer};
 
-/// Keys, with the content of those values that are strings.
+/// Holds an event's keys, with the content of those values that are strings.
 pub(super) struct Shape<'a>(Vec<(&'a [u8], Option<&'a [u8]>)>);
 
 impl<'a> Shape<'a> {
     pub(super) fn of(json: &'a [u8]) -> Result<Self, JsonError> {
-        let (mut tokenizer, mut members, mut depth) = (Tokenizer::default(), Vec::new(), 0);
+        let mut tokenizer = Tokenizer::default();
+        let mut members = Vec::new();
+        let mut depth = 0;
         while let Some(token) = tokenizer.next(json, true)? {
             match (token, members.last_mut()) {
                 (Token::Open(_), _) => depth += 1,
@@ -38,7 +40,7 @@ impl<'a> Shape<'a> {
         starts.iter().any(|start| self.kind().starts_with(start.as_bytes()))
     }
 
-    /// The `type` field, or nothing.
+    /// Returns the `type` field, or nothing.
     pub(super) fn kind(&self) -> &'a [u8] {
         self.string("type").unwrap_or_default()
     }

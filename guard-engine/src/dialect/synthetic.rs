@@ -5,13 +5,13 @@ use serde_json::Value;
 use super::{Dialect, Event};
 use crate::wire::frames::Framing;
 
-/// Events, after their framing unless they are one document.
+/// A rendered reply is its events and their framing. A reply that is one document has no framing.
 pub(crate) type Rendered = (Option<Framing>, Vec<Event>);
 
 /// How a request wants to be answered.
 #[derive(Clone)]
 pub(crate) struct SyntheticReply {
-    /// Without a slash at its end.
+    /// The route has no slash at its end.
     pub(super) route: String,
     pub(super) model: String,
     /// `None` leaves it to the dialect.
@@ -38,7 +38,7 @@ impl SyntheticReply {
         (dialect.say)(self, text)
     }
 
-    /// For a dialect that streams server-sent events only when it is asked to.
+    /// Returns the framing for a dialect that streams server-sent events only when it is asked to.
     pub(super) fn sse(&self) -> Option<Framing> {
         (self.is_streamed == Some(true)).then_some(Framing::Sse)
     }

@@ -7,7 +7,8 @@ pub(super) type Row = (&'static str, PathRole);
 
 pub(crate) struct Table {
     nodes: Vec<Node>,
-    /// False where nothing is generated, as in a request: numbers stay, and strings stand alone.
+    /// This is false where nothing is generated, as in a request: numbers stay, and strings stand
+    /// alone.
     pub(super) distrusts_unlisted: bool,
 }
 
@@ -15,7 +16,7 @@ pub(crate) struct Table {
 struct Node {
     role: Option<PathRole>,
     object: Option<Object>,
-    /// Members by key; an array's elements are under [`ELEMENTS`].
+    /// Members are listed by key; an array's elements are under [`ELEMENTS`].
     children: Vec<(String, NodeId)>,
 }
 
@@ -74,7 +75,7 @@ impl Table {
         self.member(node, ELEMENTS.as_bytes())
     }
 
-    /// The node of an element, if this one is a list of calls or items and nothing else.
+    /// Returns the node of an element, if this one is a list of calls or items and nothing else.
     #[inline]
     pub(super) fn lone_element(&self, node: NodeId) -> Option<NodeId> {
         let [(name, element)] = &self.nodes[node.0].children[..] else { return None };
@@ -93,7 +94,7 @@ impl Table {
     }
 }
 
-/// Every path that a pattern stands for.
+/// Returns every path that a pattern stands for.
 pub(super) fn expand(pattern: &str) -> Vec<String> {
     let Some((before, rest)) = pattern.split_once('{') else { return vec![pattern.to_owned()] };
     let (choices, after) = rest.split_once('}').unwrap_or((rest, ""));

@@ -71,7 +71,8 @@ pub(super) const BLOCKS: &[(&str, Item)] = &[
 fn ending(progress: &Progress, message: Option<&str>, reason: &str) -> Vec<Event> {
     let mut events = Vec::new();
     if !progress.has_begun {
-        let (first, usage) = (progress.first(), json!({"input_tokens": 0, "output_tokens": 0}));
+        let first = progress.first();
+        let usage = json!({"input_tokens": 0, "output_tokens": 0});
         let id = first["message"]["id"].as_str().unwrap_or("msg_streamguard");
         let model = first["message"]["model"].as_str().unwrap_or_default();
         let start = json!({"id": id, "type": "message", "role": "assistant", "model": model, "content": [], "usage": usage});

@@ -68,7 +68,8 @@ pub(super) static DIALECT: Dialect = Dialect {
 
 /// A call that was cut short stays open, so that no client runs it.
 fn ending(progress: &Progress, message: Option<&str>, mut end: Value) -> Vec<Event> {
-    let (id, mut events) = (progress.first()["id"].clone(), Vec::new());
+    let id = progress.first()["id"].clone();
+    let mut events = Vec::new();
     if !progress.has_begun {
         let delta = json!({"message": {"role": "assistant"}});
         events.push(json!({"type": "message-start", "id": id, "delta": delta}));

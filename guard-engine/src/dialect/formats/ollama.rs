@@ -56,9 +56,9 @@ pub(super) static DIALECT: Dialect = Dialect {
 };
 
 fn line(progress: &Progress, text: &str, members: Value) -> Event {
-    let (first, mut line) =
-        (progress.first(), progress.envelope(&["model", "created_at"], members));
-    // Both, if there is no first event to tell chat from generate.
+    let first = progress.first();
+    let mut line = progress.envelope(&["model", "created_at"], members);
+    // The ending has both members if there is no first event to tell chat from generate.
     if first.get("message").is_none() {
         line["response"] = text.into();
     }

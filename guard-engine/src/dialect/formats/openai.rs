@@ -14,7 +14,7 @@ pub(super) static DIALECT: Dialect = Dialect {
         ("choices[]", Object(Object::Choice)),
         ("choices[].index", Choice),
         ("choices[].finish_reason", Finish),
-        // The answer. Some servers send it as a list of parts, or only begin so.
+        // These rows hold the answer. Some servers send it as a list of parts, or only begin so.
         ("choices[].{text,delta.content}", Delta("content", Kind::Answer)),
         ("choices[].delta.{content[].,}refusal", Delta("refusal", Kind::Aside)),
         ("choices[].delta.audio.transcript", Delta("transcript", Kind::Aside)),
@@ -27,7 +27,7 @@ pub(super) static DIALECT: Dialect = Dialect {
             "choices[].message.{reasoning,reasoning_content,content[].thinking}",
             Text(Kind::Reasoning),
         ),
-        // Tool calls.
+        // These rows hold tool calls.
         ("choices[].delta.{tool_calls[],function_call}", Object(Object::CallDelta)),
         ("choices[].message.{tool_calls[],function_call}", Object(Object::Call)),
         ("choices[].{delta,message}.tool_calls[].custom", Object(Object::CustomCall)),
@@ -50,7 +50,7 @@ pub(super) static DIALECT: Dialect = Dialect {
         ("choices[].{delta,message}.content[].type", ItemType(super::anthropic::BLOCKS)),
         ("choices[].{delta,message}.content[].name", Member(Member::ToolName)),
         ("choices[].{delta,message}.content[].input", Json),
-        // The text in other forms.
+        // These rows hold the text in other forms.
         ("choices[].{delta,message}.audio.data", Audio),
         ("choices[].{logprobs,token_ids,response_token_ids,sampling_mask}", Tokens),
         ("choices[].logprobs.top_logprobs[]", TokenKeys),
@@ -62,7 +62,7 @@ pub(super) static DIALECT: Dialect = Dialect {
         ("choices[].meta_info.input_{token_logprobs,top_logprobs,token_ids_logprobs}", Shadow),
         ("{choices[].disaggregated_params,sglext.input_ids,sglext.routed_experts}", Shadow),
         ("__verbose", Shadow),
-        // What is safe.
+        // These rows list what is safe.
         ("{prompt_text,choices[].stop_reason,choices[].matched_stop}", Echo),
         ("{images,data[].embedding,data[].b64_json,data[].data,data[].probs}", Payload),
         ("{id,request_id,object,model,system_fingerprint,service_tier,obfuscation}", Label),
@@ -178,7 +178,8 @@ fn usage(tokens: u64) -> Value {
 }
 
 fn say(reply: &SyntheticReply, text: &str) -> Option<Rendered> {
-    let (message, framing) = (json!({"role": "assistant", "content": text}), reply.sse());
+    let message = json!({"role": "assistant", "content": text});
+    let framing = reply.sse();
     let (prefix, object, key, content, nothing) = match framing {
         _ if reply.route.ends_with("/v1/completions") => {
             ("cmpl", "text_completion", "text", text.into(), "".into())
@@ -198,7 +199,9 @@ fn say(reply: &SyntheticReply, text: &str) -> Option<Rendered> {
     }
     let mut events =
         vec![event(choices(content, None), false), event(choices(nothing, Some("stop")), false)];
-    events.extend(reply.wants_usage.then(|| event(json!([]), true)));
+    if reply.wants_usage {
+        events.push(event(json!([]), true));
+    }
     events.push(Event::new("[DONE]"));
     Some((framing, events))
 }

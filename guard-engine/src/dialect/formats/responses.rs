@@ -57,7 +57,7 @@ pub(super) const TYPED: Dialect = Dialect {
             Text(Kind::Aside),
         ),
         ("{item,response.output[],output[]}.summary[].text", Text(Kind::Reasoning)),
-        // Tool calls.
+        // These rows hold tool calls.
         ("{response.,}output[].id", Member(Member::CallId)),
         ("{item,response.output[],output[]}.call_id", Member(Member::SpareCallId)),
         ("{item.,response.output[].,output[].,}name", Member(Member::ToolName)),
@@ -65,7 +65,7 @@ pub(super) const TYPED: Dialect = Dialect {
         ("{item.,response.output[].,output[].,}arguments", Json),
         ("{item,response.output[],output[]}.action", Json),
         ("{item,response.output[],output[]}.input", Text(Kind::ToolInput)),
-        // The text in other forms.
+        // These rows hold the text in other forms.
         (
             "{part.,item.content[].,response.output[].content[].,output[].content[].,}logprobs",
             Tokens,
@@ -73,7 +73,7 @@ pub(super) const TYPED: Dialect = Dialect {
         ("{part.,item.content[].,response.output[].content[].,}audio", Audio),
         ("{response.,}{input_messages,output_messages}", Shadow),
         ("response.{kv_transfer_params,ec_transfer_params}", Shadow),
-        // What is safe.
+        // These rows list what is safe.
         ("{item,response.output[],output[]}.{encrypted_content,result}", Payload),
         ("{b64_json,partial_image_b64}", Payload),
         ("{event_id,response_id,call_id,segment_id,speaker,obfuscation}", Label),
@@ -155,7 +155,8 @@ fn incomplete(progress: &Progress, message: Option<&str>) -> Vec<Event> {
     numbered(progress, events).into_iter().map(Event::typed).collect()
 }
 
-/// It repeats the number of the last event, so that the server's own numbers still follow on.
+/// A heartbeat repeats the number of the last event, so that the server's own numbers still follow
+/// on.
 fn heartbeat(progress: &Progress) -> Option<Event> {
     let response = progress.first().get_mut("response").filter(|_| progress.has_begun)?.take();
     let number = next_sequence_number(progress).saturating_sub(1);
@@ -223,7 +224,8 @@ pub(super) fn ending(
         events.push(json!({"type": "response.created", "response": response}));
     }
     if let Some(text) = message {
-        let (id, index) = ("msg_streamguard", progress.items);
+        let id = "msg_streamguard";
+        let index = progress.items;
         let part = |text| json!({"type": "output_text", "text": text, "annotations": []});
         let item = |status, content| json!({"id": id, "type": "message", "role": "assistant", "status": status, "content": content});
         let of_item = |kind, item| json!({"type": kind, "output_index": index, "item": item});

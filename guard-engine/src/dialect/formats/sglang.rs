@@ -7,7 +7,7 @@ use crate::dialect::role::Object;
 use crate::dialect::role::PathRole::*;
 use crate::dialect::{BASE, Dialect, Event};
 
-/// The counts and timings of `meta_info`, which SGLang's chat replies can have too.
+/// Lists the counts and timings of `meta_info`, which SGLang's chat replies can have too.
 macro_rules! counts {
     () => {
         "{prompt_tokens,completion_tokens,reasoning_tokens,cached_tokens,cached_tokens_details,\

@@ -12,7 +12,7 @@ use crate::wire::json::JsonError;
 
 /// What a tensor says of its data.
 struct Declared {
-    /// The role that its name has as a key at the top of a document.
+    /// The tensor's name would have this role as a key at the top of a document.
     role: Option<PathRole>,
     datatype: Vec<u8>,
     is_reply: bool,
@@ -65,7 +65,7 @@ impl Tensor {
         Ok(())
     }
 
-    /// The field for data that is all numbers, unless those are safe.
+    /// Returns the field for data that is all numbers, unless those are safe.
     fn numbers(
         &self,
         body: &[u8],
@@ -101,7 +101,8 @@ impl Tensor {
         texts: Vec<(Range<usize>, Encoding)>,
         fields: &mut Vec<Field>,
     ) {
-        let (list, mut scratch) = (hash(&body[self.name.clone()]) | 1, Vec::new());
+        let list = hash(&body[self.name.clone()]) | 1;
+        let mut scratch = Vec::new();
         for (span, encoding) in texts {
             let token_echo = |tokens, source| {
                 let meaning = FieldKind::TokenEcho { tokens, source };
@@ -146,25 +147,29 @@ fn role_of(table: &Table, name: &[u8]) -> Option<PathRole> {
 }
 
 fn elements(body: &[u8], binary: Range<usize>) -> Result<Vec<Range<usize>>, JsonError> {
-    let (mut all, mut at) = (Vec::new(), binary.start);
+    let mut all = Vec::new();
+    let mut at = binary.start;
     while at < binary.end {
         let length = body[at..binary.end].first_chunk().ok_or(JsonError::TensorSizes)?;
         let end = (at + 4).saturating_add(u32::from_le_bytes(*length) as usize);
         if end > binary.end {
             return Err(JsonError::TensorSizes);
         }
-        all.extend((end > at + 4).then_some(at + 4..end));
+        if end > at + 4 {
+            all.push(at + 4..end);
+        }
         at = end;
     }
     Ok(all)
 }
 
-/// What stands inside each innermost list, if all of those spell text in bytes.
+/// Returns what stands inside each innermost list, if all of those spell text in bytes.
 fn byte_lists(body: &[u8], data: Range<usize>, datatype: &[u8]) -> Option<Vec<Range<usize>>> {
     if !matches!(datatype, b"BYTES" | b"UINT8") || body[data.clone()].contains(&b'"') {
         return None;
     }
-    let (mut lists, mut start) = (Vec::new(), None);
+    let mut lists = Vec::new();
+    let mut start = None;
     for at in memchr::memchr2_iter(b'[', b']', &body[data.clone()]).map(|at| data.start + at) {
         if body[at] == b'[' {
             start = Some(at + 1);

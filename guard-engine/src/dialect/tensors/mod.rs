@@ -27,11 +27,11 @@ struct Tensor {
     shape: Option<Range<usize>>,
     data: Option<Range<usize>>,
     binary_size: Option<Range<usize>>,
-    /// Where its binary data lies.
+    /// The tensor's binary data lies in this range.
     binary: Range<usize>,
-    /// The strings of its binary data. Each follows its length.
+    /// These are the strings of its binary data. Each follows its length.
     elements: Vec<Range<usize>>,
-    /// The texts of its data that have a number for each byte.
+    /// These are the texts of its data that have a number for each byte.
     byte_lists: Vec<Range<usize>>,
 }
 
@@ -57,7 +57,8 @@ impl Tensors {
     /// Adds the edits that keep shapes and sizes true, and gives the new length of the binary
     /// data.
     pub(crate) fn resize(&self, body: &[u8], edits: &mut Edits) -> usize {
-        let (mut more, mut total) = (Vec::new(), 0);
+        let mut more = Vec::new();
+        let mut total = 0;
         for tensor in &self.0 {
             for element in &tensor.elements {
                 let length = edits.length_of(element.clone()) as u32;
@@ -74,12 +75,14 @@ impl Tensors {
             let shape = if is_emptied { Some("[0]".into()) } else { tensor.new_shape(body, edits) };
             more.extend(tensor.shape.clone().zip(shape.map(String::into_bytes)));
         }
-        more.into_iter().for_each(|(span, with)| edits.push(span, with));
+        for (span, with) in more {
+            edits.push(span, with);
+        }
         edits.settle();
         total
     }
 
-    /// The texts that are no strings of the JSON, after the edits, a line each.
+    /// Returns the texts that are no strings of the JSON, after the edits, a line each.
     pub(crate) fn packed_text(&self, body: &[u8], edits: &Edits) -> String {
         let mut lines = Vec::new();
         for tensor in &self.0 {
@@ -87,7 +90,8 @@ impl Tensors {
             for (span, encoding) in
                 elements.chain(tensor.byte_lists.iter().map(|span| (span, Encoding::Bytes)))
             {
-                let (mut edited, mut decoded) = (Vec::new(), Vec::new());
+                let mut edited = Vec::new();
+                let mut decoded = Vec::new();
                 edits.apply(body, span.clone(), &mut edited);
                 lines.push(
                     String::from_utf8_lossy(encoding.decode(&edited, &mut decoded)).into_owned(),
@@ -123,7 +127,7 @@ impl Tensors {
 }
 
 impl Tensor {
-    /// If its data in the JSON has lost or gained elements.
+    /// Returns the tensor's new shape, if its data in the JSON has lost or gained elements.
     fn new_shape(&self, body: &[u8], edits: &Edits) -> Option<String> {
         let data = self.data.clone()?;
         let mut edited = Vec::new();
@@ -146,7 +150,8 @@ impl Tensor {
 }
 
 fn list(fields: &[Field]) -> Vec<Tensor> {
-    let (mut all, mut tensor) = (Vec::new(), Tensor::default());
+    let mut all = Vec::new();
+    let mut tensor = Tensor::default();
     for field in fields {
         let span = field.span.clone();
         match field.meaning {

@@ -55,7 +55,8 @@ impl Walker {
         if !frame.is_array || frame.has_listed_elements {
             return;
         }
-        let (mut all_tokens, mut gathered) = (frame.children, Source::Fractions);
+        let mut all_tokens = frame.children;
+        let mut gathered = Source::Fractions;
         let mut has_only_numbers = self.fields.len() > frame.first_field;
         for field in &mut self.fields[frame.first_field..] {
             let is_unlisted = field.meaning.is_unlisted_token_echo();
@@ -113,5 +114,5 @@ impl Walker {
     }
 }
 
-/// With its quotes, and as `token_id:1234567`.
+/// The longest packed id is `token_id:1234567`, with its quotes.
 const MAX_PACKED_ID: usize = 18;

@@ -28,36 +28,36 @@ pub(crate) struct Walker {
     pub(crate) has_finish_member: bool,
     /// A 0 or a 1 that stands alone is a flag, and needs a field only to be reported.
     pub(super) lists_flags: bool,
-    /// Where the value has ended.
+    /// The value has ended at this offset.
     pub(super) end: usize,
     tokenizer: Tokenizer,
     frames: Vec<Frame>,
-    /// Where the value after the last key lies.
+    /// This is where the value after the last key lies.
     member: Option<Position>,
     token_echo: Option<OpenTokenEcho>,
     scratch: Vec<u8>,
-    /// Only for a request. Each token takes many times its size in memory.
-    most_tokens: Option<usize>,
+    /// Only a request has this limit. Each token takes many times its size in memory.
+    max_tokens: Option<usize>,
     tokens: usize,
 }
 
 /// An open object or array.
 struct Frame {
     place: Position,
-    /// Where it starts, unless those bytes have left.
+    /// The container starts at this offset, unless those bytes have left.
     start: Option<usize>,
     is_array: bool,
     children: usize,
     first_field: usize,
-    /// For the root and for elements: what tells this one from its siblings.
+    /// The root and each element have an identity, which tells them from their siblings.
     identity: Option<Identity>,
     object: Option<Object>,
     item: Option<Item>,
-    /// How many of its keys are numbers that no table lists.
+    /// This many of the object's keys are numbers that no table lists.
     id_keys: usize,
-    /// Counted from 1, the last of its elements that is an unlisted number.
+    /// This is the position, from 1, of the array's last element that is an unlisted number.
     last_number: usize,
-    /// How many of its unlisted numbers could be ids.
+    /// This many of the container's unlisted numbers could be ids.
     integers: usize,
     has_listed_elements: bool,
 }
@@ -73,16 +73,16 @@ struct OpenTokenEcho {
     field: usize,
     depth: usize,
     counts: bool,
-    /// The kind of the text inside it.
+    /// The text inside the echo is of this kind.
     kind: Kind,
-    /// The depth of the outermost open array, whose elements are successive tokens.
+    /// This is the depth of the outermost open array, whose elements are successive tokens.
     sequence: Option<usize>,
 }
 
 impl Walker {
     /// A request's texts have no channels.
-    pub(crate) fn for_request(most_tokens: usize) -> Self {
-        Self { most_tokens: Some(most_tokens), ..Self::default() }
+    pub(crate) fn for_request(max_tokens: usize) -> Self {
+        Self { max_tokens: Some(max_tokens), ..Self::default() }
     }
 
     /// Starts on a new value at `position`. The fields found so far stay.
@@ -102,11 +102,11 @@ impl Walker {
         json: &[u8],
         is_whole: bool,
     ) -> Result<(), JsonError> {
-        let most = self.most_tokens.unwrap_or(usize::MAX);
+        let limit = self.max_tokens.unwrap_or(usize::MAX);
         while let Some(token) = self.tokenizer.next(json, is_whole)? {
             self.tokens += usize::from(!matches!(token, Token::Close(_)));
-            if self.tokens > most {
-                return Err(JsonError::TooMany(most));
+            if self.tokens > limit {
+                return Err(JsonError::TooMany(limit));
             }
             match token {
                 Token::Key(key) => self.key(table, json, key),
@@ -130,7 +130,7 @@ impl Walker {
     }
 
     /// Forgets the fields so far, and returns how many bytes the caller must drop from the front
-    /// of its JSON. Not while it [must stay whole](Self::must_stay_whole).
+    /// of its JSON. Do not call it while the value [must stay whole](Self::must_stay_whole).
     pub(crate) fn rebase(&mut self) -> usize {
         self.fields.clear();
         for frame in &mut self.frames {
@@ -142,7 +142,8 @@ impl Walker {
 
     fn key(&mut self, table: &Table, json: &[u8], key: Text) {
         let Some(frame) = self.frames.last_mut() else { return };
-        let (parent, position) = (frame.place, frame.children as u64);
+        let parent = frame.place;
+        let position = frame.children as u64;
         frame.children += 1;
         let encoding = Encoding::of(&key);
         let name = encoding.decode(&json[key.span.clone()], &mut self.scratch);
@@ -175,7 +176,7 @@ impl Walker {
             let is_id = !matches!(place.role, PathRole::Echo | PathRole::Payload)
                 && decimal_ids(name).is_some();
             frame.id_keys += usize::from(is_distrusted && is_id);
-            // Such as `ids_b64`. A rule may match it, but it is no part of a reply's text.
+            // `ids_b64` is an example. A rule may match it, but it is no part of a reply's text.
             let is_name = name.contains(&b'_')
                 && name.iter().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
             if is_id || is_name || !is_distrusted || place.is_safe() {
@@ -192,7 +193,7 @@ impl Walker {
         }
     }
 
-    /// Where the next value lies and, for an element, what tells it from its siblings.
+    /// Returns where the next value lies and, for an element, what tells it from its siblings.
     #[inline]
     fn place(&mut self, table: &Table) -> (Position, Option<u64>) {
         if let Some(place) = self.member.take() {
@@ -226,7 +227,8 @@ impl Walker {
         self.signal(place, at..at + 1);
         let depth = self.frames.len() + 1;
         if let Some(source) = place.token_echo_source().filter(|_| self.token_echo.is_none()) {
-            let (field, counts) = (self.fields.len(), place.role == PathRole::Tokens);
+            let field = self.fields.len();
+            let counts = place.role == PathRole::Tokens;
             let kind = place.kind_in_token_echo();
             self.token_echo = Some(OpenTokenEcho { field, depth, counts, kind, sequence: None });
             self.push_token_echo(at..at, 0, source, place.path);
@@ -245,7 +247,7 @@ impl Walker {
             _ => {}
         }
         // All of an argument belongs to its call.
-        let position = position.filter(|_| place.argument.is_none() && self.most_tokens.is_none());
+        let position = position.filter(|_| place.argument.is_none() && self.max_tokens.is_none());
         // The replies to a batch are each a choice.
         let is_choice =
             object == Some(Object::Choice) || matches!(&self.frames[..], [root] if root.is_array);
@@ -295,7 +297,7 @@ impl Walker {
     }
 }
 
-/// Whether a key reads like part of a protocol, and not like text.
+/// Tells whether a key reads like part of a protocol, and not like text.
 fn is_field_name(key: &[u8]) -> bool {
     key.len() <= 40 && key.iter().all(|byte| matches!(byte, b'a'..=b'z' | b'_'))
 }

@@ -8,14 +8,14 @@ use crate::dialect::table::{NodeId, Table};
 pub(super) struct Position {
     pub(super) node: Option<NodeId>,
     pub(super) role: PathRole,
-    /// Whether the role is the place's own and not inherited.
+    /// This is set if the table lists the role for this place, which then does not inherit it.
     pub(super) is_listed: bool,
-    /// The hash of its keys. All elements of an array share it.
+    /// This is the hash of the value's keys. All elements of an array share it.
     pub(super) path: u64,
     pub(super) is_in_list: bool,
-    /// Its numbers are bytes of text.
+    /// The value's numbers are bytes of text.
     pub(super) is_bytes: bool,
-    /// The hash of the tool argument that it lies in.
+    /// This is the hash of the tool argument that the value lies in.
     pub(super) argument: Option<u64>,
 }
 
@@ -46,7 +46,7 @@ impl Position {
         Self { is_in_list: !is_choice, ..self.child(table, node, 1, true) }
     }
 
-    /// Whether its numbers are known to be no token ids.
+    /// Tells whether the value's numbers are known not to be token ids.
     pub(super) fn is_safe(self) -> bool {
         matches!(self.role, PathRole::Echo | PathRole::Payload | PathRole::Count | PathRole::Label)
     }
@@ -60,7 +60,7 @@ impl Position {
         }
     }
 
-    /// What the strings are in a token echo that starts here.
+    /// Returns what the strings are in a token echo that starts here.
     pub(super) fn kind_in_token_echo(self) -> Kind {
         if self.role == PathRole::Shadow { Kind::Echo } else { Kind::Tokens }
     }

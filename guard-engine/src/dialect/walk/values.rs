@@ -15,7 +15,8 @@ use crate::wire::json::Text;
 impl Walker {
     pub(super) fn string(&mut self, table: &Table, json: &[u8], text: Text) {
         let (place, position) = self.place(table);
-        let (span, encoding) = (text.span.clone(), Encoding::of(&text));
+        let span = text.span.clone();
+        let encoding = Encoding::of(&text);
         let content = &json[span.clone()];
         if content.is_empty() && place.role != PathRole::Growing {
             return;
@@ -268,7 +269,7 @@ impl Walker {
     }
 }
 
-/// Whether a short word in this role is the protocol's, and no text.
+/// Tells whether a short word in this role is the protocol's, and no text.
 #[inline]
 fn is_label_role(role: PathRole) -> bool {
     match role {
