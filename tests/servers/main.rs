@@ -187,7 +187,9 @@ fn settled_counter(plan: &Plan) -> Result<f64> {
     let mut count = read()?;
     loop {
         std::thread::sleep(Duration::from_secs(3));
-        if std::mem::replace(&mut count, read()?) == count {
+        let previous = count;
+        count = read()?;
+        if count == previous {
             return Ok(count);
         }
         ensure!(start.elapsed() < Duration::from_secs(300), "the server goes on generating");

@@ -202,7 +202,9 @@ fn damaged_programs_are_refused_or_run_and_never_panic() {
         match random.u8(..4) {
             0 => mutated[at] = mutated[at].chars().filter(|_| random.u8(..12) > 0).collect(),
             1 => mutated[at] += &format!(" {} {}", ["and", "or"][random.usize(..2)], other.trim()),
-            2 => drop(mutated.remove(at)),
+            2 => {
+                mutated.remove(at);
+            }
             _ => mutated.insert(at, other.to_owned()),
         }
         if let Ok(policy) = parse(mutated.join("\n").as_bytes(), "defaults = false") {

@@ -32,7 +32,9 @@ fn a_bad_request_is_refused_and_never_reaches_the_server() {
     ] {
         for step in [1, usize::MAX] {
             let mut link = Link::new(&policy);
-            request.as_bytes().chunks(step).fold(&mut link, Link::client_sends);
+            for piece in request.as_bytes().chunks(step) {
+                link.client_sends(piece);
+            }
             assert_eq!(link.reply().status(), status, "{request:.100?}");
             assert!(link.at_server.is_empty() && !link.commands.contains(&Command::Connect));
         }

@@ -125,7 +125,9 @@ fn a_relaxed_policy_applies_between_replies_and_never_within_one() {
             let host = host(&source);
             let mut link = Link::to(&host);
             link.client_sends(websocket::REQUEST).server_sends(websocket::accept(""));
-            before.iter().fold(&mut link, |link, event| link.server_sends(frame(TEXT, event)));
+            for event in before.iter() {
+                link.server_sends(frame(TEXT, event));
+            }
             host.reload(policy(CHECK_OFF));
             link.wake().server_sends(frame(TEXT, delta(&format!(" {CANARY}. "))));
             let received = texts(&link.at_client).concat();

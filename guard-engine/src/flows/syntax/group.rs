@@ -204,11 +204,10 @@ impl Scope<'_> {
             }
             ("send", _) => match name.strip_prefix("Start").filter(|name| name.ends_with("Action"))
             {
-                Some(action) => self.action(action).map(|()| Operation::Act {
-                    name: action.into(),
-                    fields,
-                    awaits: false,
-                }),
+                Some(action) => {
+                    self.action(action)?;
+                    Ok(Operation::Act { name: action.into(), fields, awaits: false })
+                }
                 None => Ok(Operation::Send(form(fields))),
             },
             ("match" | "when", "StartFlow" | "StopFlow" | "FinishFlow") => Err(format!(

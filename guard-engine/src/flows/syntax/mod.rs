@@ -271,7 +271,8 @@ impl<'a> Scope<'a> {
             // A default is evaluated before there is an instance.
             let known = std::mem::take(&mut self.variables);
             let default = if tokens.eat("=") { Some(self.operand(tokens)?) } else { None };
-            if !std::mem::replace(&mut self.variables, known).is_empty() {
+            let read_by_default = std::mem::replace(&mut self.variables, known);
+            if !read_by_default.is_empty() {
                 return Err("a default cannot read a variable".into());
             }
             defaults.resize(self.variables.len(), default);
