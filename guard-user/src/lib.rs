@@ -12,6 +12,7 @@ mod kernel;
 mod logging;
 mod metrics;
 mod plain;
+mod pool;
 mod relay;
 mod verdict;
 

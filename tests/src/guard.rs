@@ -159,6 +159,14 @@ impl Guard {
         entries.flatten().filter(is_tcp).count()
     }
 
+    /// Reads a size such as `VmHWM`, the most memory that it has had, from `/proc`.
+    pub fn mebibytes(&self, name: &str) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.0.id()));
+        let status = status.unwrap();
+        let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+        value.unwrap().trim().trim_end_matches(" kB").parse::<usize>().unwrap() >> 10
+    }
+
     pub fn descriptors(&self) -> usize {
         std::fs::read_dir(format!("/proc/{}/fd", self.process.0.id())).unwrap().count()
     }

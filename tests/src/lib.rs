@@ -20,6 +20,7 @@ pub mod sidecar;
 pub mod simulation;
 pub mod upstream;
 pub mod websocket;
+pub mod workers;
 
 use std::io::Write;
 use std::path::PathBuf;

@@ -1,32 +1,38 @@
 //! Drives a session with no sockets and a simulated clock, so that every cut is exact.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use guard_engine::{Command, Hold, Host, Origin, Policy, Redactor, ServerEnd, Session};
-use guard_verdict::lock;
+use parking_lot::Mutex;
 use serde_json::Value;
 
 use crate::chat;
 use crate::http::{self, Message};
+use crate::workers::Workers;
 
 /// Kept, since compiling it takes longer than most tests do.
 pub fn policy(source: &str) -> Arc<Policy> {
     static KNOWN: Mutex<BTreeMap<String, Arc<Policy>>> = Mutex::new(BTreeMap::new());
-    if let Some(known) = lock(&KNOWN).get(source) {
+    if let Some(known) = KNOWN.lock().get(source) {
         return known.clone();
     }
     let no_files = |_: &str| Err(std::io::ErrorKind::NotFound.into());
     let policy =
         Arc::new(Policy::parse(source, no_files).unwrap_or_else(|error| panic!("{error}")));
-    lock(&KNOWN).insert(source.to_owned(), policy.clone());
+    KNOWN.lock().insert(source.to_owned(), policy.clone());
     policy
 }
 
 pub fn host(source: &str) -> Arc<Host> {
-    Arc::new(Host::new(policy(source)))
+    host_of(&policy(source))
+}
+
+/// Like the daemon's, it hands slow work over. The simulation's host does all work at once.
+pub fn host_of(policy: &Arc<Policy>) -> Arc<Host> {
+    Arc::new(Host::new(policy.clone()).with_executor(Arc::new(Workers)))
 }
 
 /// `text` masked whole.
@@ -71,7 +77,7 @@ pub struct Link {
 
 impl Link {
     pub fn new(policy: &Arc<Policy>) -> Self {
-        Self::to(&Arc::new(Host::new(policy.clone())))
+        Self::to(&host_of(policy))
     }
 
     pub fn to(host: &Arc<Host>) -> Self {
@@ -191,9 +197,17 @@ impl Link {
     }
 
     fn flush(&mut self) -> &mut Self {
+        while Workers::run() {
+            self.session.handle_wake(self.now);
+        }
         let mut buffer = Vec::new();
-        self.session.poll_server(&mut buffer);
-        self.at_server.extend_from_slice(&buffer);
+        loop {
+            self.session.poll_server(&mut buffer);
+            self.at_server.extend_from_slice(&buffer);
+            if buffer.is_empty() {
+                break;
+            }
+        }
         loop {
             self.session.poll_client(&mut buffer, self.now);
             self.at_client.extend_from_slice(&buffer);

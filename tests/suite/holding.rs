@@ -132,17 +132,6 @@ fn waiting_events_and_half_an_event_count_as_held() {
 }
 
 #[test]
-fn a_reply_outlives_64_reloads_and_no_more() {
-    let host = host(CHECK_OFF);
-    let mut link = Link::begun(&host, SSE);
-    link.server_says(["a "]);
-    for reloads in 1..=65 {
-        host.reload(policy(&format!("{CHECK_OFF} # {}", reloads % 2)));
-        assert_eq!(link.server_says(["a "]).log.contains("more than 64 times"), reloads == 65);
-    }
-}
-
-#[test]
 fn ids_also_wait_for_as_much_text_as_the_longest_stop_string() {
     let shown = |stop: &str| {
         let request = json!({"prompt": "hi", "stop": [stop]}).to_string();

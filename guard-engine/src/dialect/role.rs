@@ -198,7 +198,12 @@ impl PathRole {
     }
 
     /// Where dialects disagree on a path of a document, the role that reads more wins.
-    pub(super) fn yields(self) -> bool {
+    pub(super) fn outranks(self, earlier: Self) -> bool {
+        // A label may be a number too, so it suits both: one dialect's date is another's count.
+        (earlier.yields() && !self.yields()) || (earlier, self) == (Self::Count, Self::Label)
+    }
+
+    fn yields(self) -> bool {
         matches!(
             self,
             Self::Complete | Self::Echo | Self::Label | Self::Count | Self::Text(Kind::Aside)

@@ -27,7 +27,7 @@ impl Table {
     pub(super) const ROOT: NodeId = NodeId(0);
 
     /// `root` is the role of all that no row covers. Of two rows for one path the first wins,
-    /// unless its role yields.
+    /// unless the second outranks it.
     pub(super) fn new(
         root: PathRole,
         rows: impl Iterator<Item = (impl AsRef<str>, PathRole)>,
@@ -42,7 +42,7 @@ impl Table {
                 let node = &mut table.nodes[id.0];
                 match role {
                     PathRole::Object(object) => node.object = node.object.or(Some(object)),
-                    _ if node.role.is_none_or(|first| first.yields() && !role.yields()) => {
+                    _ if node.role.is_none_or(|first| role.outranks(first)) => {
                         node.role = Some(role)
                     }
                     _ => {}

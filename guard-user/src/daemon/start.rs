@@ -22,6 +22,7 @@ use crate::audit::Audit;
 use crate::control;
 use crate::kernel::{self, Pins};
 use crate::metrics::Metrics;
+use crate::pool::Pool;
 use crate::relay::{self, Certificates, Relay, Shared};
 use crate::verdict::Verdicts;
 
@@ -104,7 +105,9 @@ impl Plan {
                 &metrics,
             )?);
         }
-        let mut host = Host::new(policy.clone()).with_calendar(|_| SystemTime::now());
+        let mut host = Host::new(policy.clone())
+            .with_calendar(|_| SystemTime::now())
+            .with_executor(Arc::new(Pool::start(self.relay.threads())?));
         if let Some(verdicts) = &verdicts {
             host = host.with_check(VerdictSettings::CHECK, verdicts.clone());
         }

@@ -63,14 +63,13 @@ impl Load {
                 last_byte: 0,
             });
         }
-        let (ready, buffer) = (Vec::with_capacity(64), vec![0; 64 * 1024]);
         Ok(Self {
             streams,
             events,
             gap: Duration::from_secs(1) / tokens_a_second as u32,
             epoll,
-            ready,
-            buffer,
+            ready: Vec::with_capacity(64),
+            buffer: vec![0; 64 * 1024],
             paused_at: Instant::now(),
             next_stream: 0,
         })
@@ -80,8 +79,9 @@ impl Load {
     pub(super) fn run(&mut self, duration: Duration) -> Result<Vec<Arrival>> {
         let (start, count) = (Instant::now(), self.streams.len());
         // A held token does not wait while the model stands still.
-        let in_flight = self.streams.iter_mut().flat_map(|stream| &mut stream.in_flight);
-        in_flight.for_each(|sent| *sent += start - self.paused_at);
+        for sent in self.streams.iter_mut().flat_map(|stream| &mut stream.in_flight) {
+            *sent += start - self.paused_at;
+        }
 
         let gap = self.gap;
         let mut delays = Vec::new();
@@ -154,9 +154,7 @@ pub(super) fn connect(listener: &TcpListener, front: SocketAddr) -> Result<(TcpS
     client.write_all(&request(&question()))?;
     let mut server = accept(listener)?;
     server.set_nodelay(true)?;
-    server.write_all(
-        b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n",
-    )?;
+    server.write_all(STREAM_HEAD)?;
     Ok((client, server))
 }
 
@@ -210,12 +208,15 @@ fn tokens(mut text: &str) -> impl Iterator<Item = &str> {
 }
 
 pub(super) fn event(token: &str) -> Vec<u8> {
-    let chunk = json!({
+    chunk(&json!({
         "id": "chatcmpl-7f3a9c1e5b2d4f60a8c7e9d1b3f5a702", "object": "chat.completion.chunk",
         "created": 1_798_173_713, "model": "meta-llama/Llama-3.1-8B-Instruct",
         "choices": [{"index": 0, "delta": {"content": token}, "logprobs": null, "finish_reason": null}],
-    });
-    let event = format!("data: {chunk}\n\n");
+    }))
+}
+
+pub(super) fn chunk(data: &Value) -> Vec<u8> {
+    let event = format!("data: {data}\n\n");
     format!("{:x}\r\n{event}\r\n", event.len()).into_bytes()
 }
 
@@ -223,5 +224,7 @@ pub(super) fn event(token: &str) -> Vec<u8> {
 pub(super) static KEY: LazyLock<String> =
     LazyLock::new(|| format!("sk-{:032x}{:032x}", fastrand::u128(..), fastrand::u128(..)));
 pub(super) const ANSWER: &str = include_str!("answer.md");
+pub(super) const STREAM_HEAD: &[u8] =
+    b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n";
 pub(super) const END: &[u8] = b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n";
 pub(super) const PATIENCE: Duration = Duration::from_secs(30);

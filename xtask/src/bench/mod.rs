@@ -5,6 +5,7 @@ mod bystander;
 mod contender;
 mod contracts;
 mod load;
+mod neighbour;
 mod paced;
 mod peers;
 mod reset;
@@ -62,6 +63,7 @@ enum Table {
     Connections,
     Reset,
     Bystander,
+    Neighbour,
     Contracts,
     Engine,
     Instructions,
@@ -133,6 +135,16 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             Table::Reset => reset::run(&guards(reset::POLICY), turns, cores)?,
             Table::Bystander if is_root => bystander::run(&guard, turns, cores)?,
             Table::Bystander => {}
+            Table::Neighbour => {
+                let nginx = tools::system("nginx", "nginx-light")?;
+                let paths = |policy: &str| {
+                    let mut paths = vec![("nginx", Kind::Nginx(nginx.clone()))];
+                    let is_shown = |name: &str| name.contains("proxy") && !name.contains("batch");
+                    paths.extend(guards(policy).into_iter().filter(|(name, _)| is_shown(name)));
+                    paths
+                };
+                neighbour::run(paths, turns, cores)?;
+            }
             Table::Contracts => contracts::run(&guard)?,
             Table::Engine => Command::new(engine()?).run()?,
             Table::Scale => Command::new(engine()?).arg("scale").run()?,

@@ -24,7 +24,7 @@ impl Setting<'_> {
             "daemon off; master_process off; pid nginx.pid;
              events {{ worker_connections 32768; }}
              http {{
-                 access_log off; client_max_body_size 2m; client_body_buffer_size 2m; {temporary}
+                 access_log off; client_max_body_size 40m; client_body_buffer_size 40m; {temporary}
                  server {{
                      listen {listen};
                      location / {{ proxy_pass http://{server}; proxy_http_version 1.1; proxy_buffering off; }}

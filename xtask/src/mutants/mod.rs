@@ -152,7 +152,7 @@ fn regex_escaped(text: &str) -> String {
 const OUTCOMES: [&str; 4] = ["caught", "timeout", "missed", "unviable"];
 const FILES: &str = "guard-engine/src/{gate,detect}/**";
 const SABOTAGE: &str = "replace (Inspector::is_settled|Checks::has_passed_prompt) -> bool with true\
-                        |replace (Texts::barrier|Matcher::earliest) .* with None";
+                        |replace Matcher::earliest .* with None|replace Stage::barrier -> u64 with 1";
 const BUILD: [&str; 9] = [
     "--no-default-features",
     "--lib",
