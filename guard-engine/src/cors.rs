@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::wire::http::{self, Headers};
 
-/// Header lines, by port and origin.
+/// It maps a port and an origin to header lines.
 type Known = HashMap<(u16, Vec<u8>), Vec<u8>>;
 
 #[derive(Default)]
@@ -21,7 +21,9 @@ impl CorsCache {
         let allowed = reply.first(ALLOW_ORIGIN);
         let mut lines = Vec::new();
         for name in [ALLOW_ORIGIN, "Access-Control-Allow-Credentials", EXPOSE_HEADERS] {
-            reply.values(name).for_each(|value| http::write_header(name, value, &mut lines));
+            for value in reply.values(name) {
+                http::write_header(name, value, &mut lines);
+            }
         }
         let mut known = self.0.lock();
         let Some(allowed) = allowed.filter(|_| origin.len() + lines.len() <= MAX_ENTRY) else {

@@ -247,7 +247,7 @@ pub(crate) enum Retry {
     Never,
     /// The guard is short of something for now.
     Soon,
-    /// As the client would without a guard.
+    /// The client decides by the status, as it would without a guard.
     ByStatus,
 }
 

@@ -13,7 +13,7 @@ pub struct Rehearsal {
     session: serde_json::Value,
     messages: Vec<Message>,
     intents: Vec<Option<String>>,
-    /// Of the latest turn.
+    /// This is the state after the latest turn.
     dialogue: Option<Dialogue>,
     is_unsafe: bool,
 }
@@ -22,7 +22,7 @@ pub struct Rehearsal {
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
 #[non_exhaustive]
 pub struct Reaction {
-    /// In order.
+    /// What the flows have said, in order.
     pub said: Vec<String>,
     /// Whether a rail has aborted, or a flow has refused.
     pub refuses: bool,
@@ -41,8 +41,8 @@ impl Rehearsal {
         session: serde_json::Map<String, serde_json::Value>,
     ) -> Option<Self> {
         // A cache of its own, since another rehearsal may give the same text another intent.
-        let (flows, session) =
-            (policy.base.flows.as_ref()?.flows.uncached().into(), session.into());
+        let flows = policy.base.flows.as_ref()?.flows.uncached().into();
+        let session = session.into();
         Some(Self {
             flows,
             profile: policy.base.clone(),
@@ -63,13 +63,15 @@ impl Rehearsal {
     /// `intent` and `is_unsafe` stand for the sidecar's answers.
     pub fn user(&mut self, text: &str, intent: Option<&str>, is_unsafe: bool) -> Reaction {
         self.recall(text, intent);
-        (self.dialogue, self.is_unsafe) = (None, is_unsafe);
+        self.dialogue = None;
+        self.is_unsafe = is_unsafe;
         self.react([])
     }
 
     /// The model answers the latest turn, a word at a time.
     pub fn reply(&mut self, text: &str) -> Reaction {
-        let (text, mut end) = (&*self.mask(text), 0);
+        let text = &*self.mask(text);
+        let mut end = 0;
         let growth = text.split_inclusive(' ').map(|word| {
             end += word.len();
             Input::growth(&text[..end], end - word.len())
@@ -99,7 +101,8 @@ impl Rehearsal {
     fn react(&mut self, inputs: impl IntoIterator<Item = Input>) -> Reaction {
         match self.decide(inputs) {
             Ok(Decision { said, refuses, flow, escalations }) => {
-                let escalations = escalations.into_iter().map(|own| own.reason).collect();
+                let escalations =
+                    escalations.into_iter().map(|escalation| escalation.reason).collect();
                 Reaction { said, refuses, flow, escalations, error: None }
             }
             Err(error) => {

@@ -15,8 +15,10 @@ use serde_json::{Value, json};
 use crate::{ANSWER, compare};
 
 pub(crate) fn time() {
-    let (documents, default) = (documents(), host(0));
-    let (events, ruled) = (events(), host(400));
+    let documents = documents();
+    let default = host(0);
+    let events = events();
+    let ruled = host(400);
     let parse = |text: &String| drop(black_box(serde_json::from_str::<Value>(text)));
     compare(
         ("An event", &mut || relay(&default, &events, EVENTS)),
@@ -39,7 +41,8 @@ pub(crate) fn time() {
 
 /// Instructions do not drift as times do, so a small slowdown shows.
 pub(crate) fn count(valgrind: &str) -> Result<()> {
-    let (plain, checked) = (instructions(valgrind, "plain")?, instructions(valgrind, "checked")?);
+    let plain = instructions(valgrind, "plain")?;
+    let checked = instructions(valgrind, "checked")?;
     println!("\nInstructions an event: {plain}");
     println!("Under `window`, with a check: {checked}, {:.2}×", checked as f64 / plain as f64);
     Ok(())
@@ -66,9 +69,11 @@ pub(crate) fn counted(case: &str) {
 
 #[inline(never)]
 fn relay(host: &Arc<Host>, events: &[Vec<u8>], count: usize) -> usize {
-    let (now, origin) = (Instant::now(), Origin { client: [192, 0, 2, 7].into(), port: 8000 });
+    let now = Instant::now();
+    let origin = Origin { client: [192, 0, 2, 7].into(), port: 8000 };
     let mut session = Session::new(host.clone(), origin, Waker::noop().clone(), now);
-    let (mut buffer, mut delivered) = (Vec::new(), 0);
+    let mut buffer = Vec::new();
+    let mut delivered = 0;
     session.handle_client(&http::chat_request(), now);
     session.poll_server(&mut buffer);
     session.handle_server(http::SSE_HEAD.as_ref(), now);
@@ -99,7 +104,7 @@ fn events() -> Vec<Vec<u8>> {
     documents().iter().map(|document| http::chunk(http::event(document))).collect()
 }
 
-/// Of about 200 bytes each.
+/// Each has about 200 bytes.
 fn documents() -> Vec<String> {
     let document = |token: String| {
         let choice = json!({"index": 0, "delta": {"content": token}, "finish_reason": null});

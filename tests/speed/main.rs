@@ -32,23 +32,23 @@ fn main() -> Result<()> {
 type Side<'a> = (&'a str, &'a mut dyn FnMut() -> usize);
 
 /// Prints the row of two that take turns.
-fn compare(own: Side<'_>, peer: Side<'_>) {
+fn compare(ours: Side<'_>, peer: Side<'_>) {
     let time = |work: &mut dyn FnMut() -> usize| {
         let start = Instant::now();
         let units = work();
         start.elapsed().as_secs_f64() * 1e9 / units as f64
     };
-    let turns: Vec<_> = (0..21).map(|_| (time(own.1), time(peer.1))).collect();
+    let turns: Vec<_> = (0..21).map(|_| (time(ours.1), time(peer.1))).collect();
     let quartiles = |figure: fn(&(f64, f64)) -> f64| {
         let mut figures: Vec<_> = turns.iter().map(figure).collect();
         figures.sort_by(f64::total_cmp);
         [1, 2, 3].map(|quarter| figures[figures.len() * quarter / 4])
     };
     let ([_, first, _], [_, second, _]) = (quartiles(|turn| turn.0), quartiles(|turn| turn.1));
-    let [low, ratio, high] = quartiles(|(own, peer)| own / peer);
+    let [low, ratio, high] = quartiles(|(ours, peer)| ours / peer);
     println!(
         "| {} | {first:.1} ns | {} | {second:.1} ns | {ratio:.2} ({low:.2}–{high:.2}) |",
-        own.0, peer.0
+        ours.0, peer.0
     );
 }
 

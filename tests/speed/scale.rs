@@ -35,7 +35,7 @@ const CASES: [Case; 18] = [
     ("A prompt of a million ids", "", |times| {
         asking(json!({"prompt": vec![123; times * MILLION]}))
     }),
-    ("10,000 messages, with units", "tools.validate = true", |times| {
+    ("10,000 messages, under `[tools]`", "tools.validate = true", |times| {
         asking(
             json!({"messages": vec![json!({"role": "user", "content": "Go on."}); times * 10_000]}),
         )
@@ -57,7 +57,8 @@ const CASES: [Case; 18] = [
         "The same beside a system prompt of 10,000 words",
         "[[rule]]\ndetect = 'system_prompt'",
         |times| {
-            let words: String = (0..times * 10_000).map(|own| format!("table{own} ")).collect();
+            let words: String =
+                (0..times * 10_000).map(|number| format!("table{number} ")).collect();
             Exchange {
                 request: json!({"messages": [{"role": "system", "content": words}]}),
                 ..prose(times)
@@ -111,13 +112,18 @@ pub(crate) fn run(number: usize, times: usize) -> Result<()> {
                   unit_bytes = '1GB', memory_bytes = '9GB'";
     let host = Host::new(memory::policy(&format!("limits = {{ {limits} }}\n{policy}")));
     let host = host.with_check("a", Arc::new(Lenient));
-    let (now, origin) = (Instant::now(), Origin { client: [192, 0, 2, 7].into(), port: 8000 });
+    let now = Instant::now();
+    let origin = Origin { client: [192, 0, 2, 7].into(), port: 8000 };
     let mut session = Session::new(Arc::new(host), origin, Waker::noop().clone(), now);
     let Exchange { request: kept, events } = exchange(times);
-    let (request, mut buffer) = (http::post("/v1/chat/completions", kept.to_string()), Vec::new());
+    let request = http::post("/v1/chat/completions", kept.to_string());
+    let mut buffer = Vec::new();
     fs::write("/proc/self/clear_refs", "5")?;
-    let (before, start) = (peak()?, Instant::now());
-    request.chunks(16 * 1024).for_each(|piece| session.handle_client(piece, now));
+    let before = peak()?;
+    let start = Instant::now();
+    for piece in request.chunks(16 * 1024) {
+        session.handle_client(piece, now);
+    }
     session.poll_server(&mut buffer);
     session.handle_server(http::SSE_HEAD.as_bytes(), now);
     let mut spent = start.elapsed();
@@ -138,7 +144,7 @@ fn asking(request: Value) -> Exchange {
 }
 
 fn prose(times: usize) -> Exchange {
-    let events: Vec<_> = chat::pieces(ANSWER, 4).iter().map(|own| chat::token(own)).collect();
+    let events: Vec<_> = chat::pieces(ANSWER, 4).iter().map(|piece| chat::token(piece)).collect();
     let events = Box::new(events.into_iter().cycle().take(times * 100_000));
     Exchange { request: json!({"messages": []}), events }
 }
@@ -150,9 +156,10 @@ fn repeating(first: &str, token: &str, times: usize) -> Exchange {
 
 fn tools(times: usize) -> Exchange {
     let parameters = json!({"type": "object", "properties": {"city": {"type": "string"}}});
-    let tool = |own| json!({"function": {"name": format!("f{own}"), "parameters": parameters}});
-    let call = |own: usize| {
-        let function = json!({"name": format!("f{own}"), "arguments": r#"{"city": "Oslo"}"#});
+    let tool =
+        |number| json!({"function": {"name": format!("f{number}"), "parameters": parameters}});
+    let call = |number: usize| {
+        let function = json!({"name": format!("f{number}"), "arguments": r#"{"city": "Oslo"}"#});
         let call = json!({"index": own, "id": own.to_string(), "function": function});
         chat::chunk(json!({"index": 0, "delta": {"tool_calls": [call]}}))
     };
@@ -160,10 +167,10 @@ fn tools(times: usize) -> Exchange {
     Exchange { request, events: Box::new((0..times * 128).map(call)) }
 }
 
-/// In KiB.
+/// Gives the peak of resident memory, in KiB.
 fn peak() -> Result<f64> {
     let status = fs::read_to_string("/proc/self/status")?;
     let figure =
-        status.lines().find_map(|own| own.strip_prefix("VmHWM:")?.split_whitespace().next());
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
     Ok(figure.context("no VmHWM")?.parse()?)
 }

@@ -59,7 +59,7 @@ pub(crate) fn time() -> Result<()> {
     Ok(())
 }
 
-/// Without their validators and word boundaries, and with any two capitals for an IBAN's country.
+/// They lack their validators and word boundaries, and take any two capitals for an IBAN's country.
 fn default_patterns() -> Result<Vec<String>> {
     let mut patterns = Vec::new();
     for source in [

@@ -13,7 +13,7 @@ use crate::chat;
 use crate::http::{self, Message};
 use crate::workers::Workers;
 
-/// Kept, since compiling it takes longer than most tests do.
+/// A policy is kept, since compiling it takes longer than most tests do.
 pub fn policy(source: &str) -> Arc<Policy> {
     static KNOWN: Mutex<BTreeMap<String, Arc<Policy>>> = Mutex::new(BTreeMap::new());
     if let Some(known) = KNOWN.lock().get(source) {
@@ -52,7 +52,8 @@ pub fn findings(policy: &Policy, text: &str) -> Vec<String> {
 }
 
 fn redact(policy: &Policy, text: &str, step: usize) -> (Redactor, Vec<u8>) {
-    let (mut redactor, mut masked) = (policy.redactor(), Vec::new());
+    let mut redactor = policy.redactor();
+    let mut masked = Vec::new();
     for piece in text.as_bytes().chunks(step) {
         redactor.push(piece, &mut masked).unwrap();
     }
@@ -81,7 +82,8 @@ impl Link {
     }
 
     pub fn to(host: &Arc<Host>) -> Self {
-        let (now, origin) = (Instant::now(), Origin { client: [192, 0, 2, 7].into(), port: 8000 });
+        let now = Instant::now();
+        let origin = Origin { client: [192, 0, 2, 7].into(), port: 8000 };
         let session = Session::new(host.clone(), origin, Waker::noop().clone(), now);
         Self {
             session,

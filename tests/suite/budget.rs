@@ -59,7 +59,10 @@ fn the_tree_of_a_request_counts_against_the_limit() {
     let idle = guard.mebibytes("VmHWM");
     for item in ["0", "[]", r#""a""#, r#"{"a":0}"#] {
         let ask = |count| {
-            let body = format!(r#"{{"messages":[],"tools":[],"extra":[{}]}}"#, vec![item; count].join(","));
+            let body = format!(
+                r#"{{"messages":[],"tools":[],"extra":[{}]}}"#,
+                vec![item; count].join(",")
+            );
             Peer::ask(guard.address(), &http::post(CHAT, body)).text()
         };
         assert!(ask(600_000).contains("limits.memory_bytes"), "{item}");
@@ -71,7 +74,9 @@ fn the_tree_of_a_request_counts_against_the_limit() {
 #[test]
 fn a_tool_call_of_100_000_tokens_fits_the_defaults() {
     let piece = |function| {
-        chat::chunk(json!({"index": 0, "delta": {"tool_calls": [{"index": 0, "function": function}]}}))
+        chat::chunk(
+            json!({"index": 0, "delta": {"tool_calls": [{"index": 0, "function": function}]}}),
+        )
     };
     let body = [
         piece(json!({"name": "write", "arguments": r#"{"text": ""#})),
@@ -92,7 +97,12 @@ fn a_tool_call_of_100_000_tokens_fits_the_defaults() {
 struct Counting(AtomicUsize);
 
 impl Check for Counting {
-    fn open(&self, policy: &Arc<Policy>, turns: &[Turn], waker: &Waker) -> Option<Box<dyn Inquiry>> {
+    fn open(
+        &self,
+        policy: &Arc<Policy>,
+        turns: &[Turn],
+        waker: &Waker,
+    ) -> Option<Box<dyn Inquiry>> {
         self.0.fetch_add(turns.len(), Ordering::Relaxed);
         Lenient.open(policy, turns, waker)
     }

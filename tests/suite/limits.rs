@@ -59,7 +59,7 @@ fn a_request_past_a_limit_is_told_which() {
         (
             http::post_with(
                 CHAT,
-                &(0..9).map(|own| format!("Api-Key: {own}\r\n")).collect::<String>(),
+                &(0..9).map(|number| format!("Api-Key: {number}\r\n")).collect::<String>(),
                 "",
             ),
             "8 API keys",
@@ -103,8 +103,9 @@ fn a_reply_past_a_limit_is_told_which() {
 fn a_schema_that_could_explode_is_judged_or_refused_in_time() {
     let link = |to: usize| json!({"$ref": format!("#/$defs/{to}")});
     let chain = |keyword: &str, last: bool| {
-        let links =
-            (0..40).map(|own| (own.to_string(), json!({keyword: [link(own + 1), link(own + 1)]})));
+        let links = (0..40).map(|number| {
+            (number.to_string(), json!({keyword: [link(number + 1), link(number + 1)]}))
+        });
         let links: serde_json::Map<_, _> = links.chain([("40".into(), last.into())]).collect();
         json!({"$ref": "#/$defs/0", "$defs": links})
     };
@@ -129,23 +130,23 @@ fn a_schema_that_could_explode_is_judged_or_refused_in_time() {
 #[test]
 fn a_schemas_patterns_are_judged_or_refused_in_time() {
     let all = |count, pattern: &dyn Fn(usize) -> String| {
-        let patterns = Vec::from_iter((0..count).map(|own| json!({"pattern": pattern(own)})));
+        let patterns = Vec::from_iter((0..count).map(|number| json!({"pattern": pattern(number)})));
         json!({"items": {"allOf": patterns}})
     };
-    let explosive = |own| format!(r"^(a*)*\1-{own}");
+    let explosive = |number| format!(r"^(a*)*\1-{number}");
     for (schema, outcome) in [
-        (all(900, &|own| format!("^[a-z]+(-{own})?$")), "[DONE]"),
+        (all(900, &|number| format!("^[a-z]+(-{number})?$")), "[DONE]"),
         (all(1, &|_| r"^(?!\.)\p{L}{1,64}$".into()), "[DONE]"),
         (all(1, &|_| r"^(a+)(?<!b)\1?a?$".into()), "[DONE]"),
         (json!({"anyOf": vec![true; 40_000]}), "2000 references"),
-        (all(1001, &|own| format!("a|{own}")), "1000 patterns"),
-        (all(900, &|own| format!(r"\p{{L}}{{100}}|a|{own}")), "32 MiB"),
+        (all(1001, &|number| format!("a|{number}")), "1000 patterns"),
+        (all(900, &|number| format!(r"\p{{L}}{{100}}|a|{number}")), "32 MiB"),
         (all(1, &|_| r"(?<=a)\p{L}{100}|".repeat(5000)), "1000 patterns"),
         (json!({"contains": {"anyOf": all(300, &explosive)["items"]["allOf"]}}), "content_filter"),
         (json!({"contains": {"anyOf": all(2, &explosive)["items"]["allOf"]}}), "content_filter"),
     ] {
         let request = json!({"messages": [], "tools": [tool("f", schema)]});
-        let arguments = Value::from_iter((30..60).map(|own| "a".repeat(own))).to_string();
+        let arguments = Value::from_iter((30..60).map(|number| "a".repeat(number))).to_string();
         let reply = http::sse([call(0, "f", &arguments), chat::finish(0), chat::DONE.into()]);
         let told = refusal(&http::post(CHAT, request.to_string()), reply);
         assert!(told.contains(outcome), "{outcome}: {told}");
@@ -158,10 +159,11 @@ fn a_million_token_prompt_128_tools_and_a_long_reply_pass() {
         "release.contract = 'buffer'\ntools.validate = true\n[[rule]]\ndetect = 'card'\non = 'request'",
     );
     let schema = json!({"type": "object", "properties": {"a": {"type": "integer"}}});
-    let tools: Vec<_> = (0..128).map(|own| tool(&format!("f{own}"), schema.clone())).collect();
+    let tools: Vec<_> =
+        (0..128).map(|number| tool(&format!("f{number}"), schema.clone())).collect();
     let messages = [json!({"role": "user", "content": " word".repeat(1_000_000)})];
     let request = json!({"messages": messages, "tools": tools}).to_string();
-    let calls = (0..128).map(|own| call(own, &format!("f{own}"), r#"{"a":1}"#));
+    let calls = (0..128).map(|number| call(number, &format!("f{number}"), r#"{"a":1}"#));
     let body = chat::token(" word").repeat(100_000)
         + &calls.collect::<String>()
         + &chat::stream::<&str>([]).concat();
@@ -174,7 +176,7 @@ fn a_million_token_prompt_128_tools_and_a_long_reply_pass() {
 fn the_longest_chain_of_references_cannot_overflow_the_stack() {
     for (length, outcome) in [(1990, "[DONE]"), (100_000, "2000 references")] {
         let link = |to: usize| json!({"$ref": format!("#/$defs/{to}"), "minItems": 0});
-        let links = (0..length).map(|own| (own.to_string(), link(own + 1)));
+        let links = (0..length).map(|number| (number.to_string(), link(number + 1)));
         let last = (length.to_string(), json!({"items": link(0)}));
         let links: serde_json::Map<_, _> = links.chain([last]).collect();
         let schema = json!({"$ref": "#/$defs/0", "$defs": links});

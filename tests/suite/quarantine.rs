@@ -17,14 +17,14 @@ fn a_key_is_shut_out_for_a_time_unless_it_is_shared() {
     let shared = "shared_keys = '6ab9f1eb8f7d3388f4f9d586f66e99fd54080df2c446f0e58668b09c08a16dd0'";
     let behind_a_balancer = format!("{shared}\nload_balancers = '192.0.2.0/24'");
     // What the offender's key and another one at its address then get.
-    for (terms, statuses) in [
+    for (settings, statuses) in [
         ("", [403, 200]),
         ("by = 'address'", [403, 403]),
         (shared, [403, 403]),
         (&behind_a_balancer, [200, 200]),
     ] {
         let host = Arc::new(Host::new(policy(&format!(
-            "{ABORT_CANARY}[quarantine]\noffences = 2\nwithin_ms = 60000\nfor_ms = 300000\n{terms}"
+            "{ABORT_CANARY}[quarantine]\noffences = 2\nwithin_ms = 60000\nfor_ms = 300000\n{settings}"
         ))));
         let ask = |seconds, key, text| {
             let mut link = Link::to(&host);
@@ -39,7 +39,7 @@ fn a_key_is_shut_out_for_a_time_unless_it_is_shared() {
             [422, 422, 200]
         );
         assert_eq!(ask(102, "k1", CANARY), 422);
-        assert_eq!([ask(103, "k1", "fine"), ask(103, "k2", "fine")], statuses, "{terms}");
+        assert_eq!([ask(103, "k1", "fine"), ask(103, "k2", "fine")], statuses, "{settings}");
         assert_eq!(ask(403, "k1", "fine"), 200);
     }
 }

@@ -8,7 +8,7 @@ use guard_tests::{CHECK_OFF, http};
 /// This policy holds the card's first digits back, and then lets them go.
 const NEAR_MISS: &str = "defaults = false\n[[rule]]\nliterals = '4111 1111 2'\n";
 const ABORT_CARDS: &str = "[[rule]]\ndetect = 'card'\naction = 'abort'";
-const UNITS: &str = "release.contract = 'window'\ntools.validate = true\n";
+const HOLDING: &str = "release.contract = 'window'\ntools.validate = true\n";
 
 #[test]
 fn vllm() {
@@ -43,7 +43,7 @@ fn replay(server: &str) {
         assert!(leaks(&received(CHECK_OFF, usize::MAX)) > 0, "{name}");
         let masked = received("", usize::MAX);
         assert_eq!(exchange.outcome.fault(&masked, &vocabulary), None, "{name}");
-        assert!(received(UNITS, 97).body == masked.body, "{name}");
+        assert!(received(HOLDING, 97).body == masked.body, "{name}");
         // One byte at a time is every cut at once.
         for step in [1, 2, 3, 7, 64, 1000] {
             assert!(received("", step).body == masked.body, "{name} in pieces of {step}");

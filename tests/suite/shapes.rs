@@ -64,7 +64,7 @@ fn a_broken_object_is_refused_only_where_it_could_hide_a_call() {
 }
 
 #[test]
-fn a_large_document_leaves_in_parts_unless_it_has_a_mirror() {
+fn a_large_document_leaves_in_parts_unless_it_has_a_token_echo() {
     let host = host(&format!("{CHECK_OFF}\n{MASK_CANARY}"));
     let filler = format!("\"{}\",", " ".repeat(1 << 16)).repeat(65);
     let started = |choices: &str| {
@@ -150,7 +150,7 @@ fn data_may_have_several_lines_but_a_string_may_not() {
 }
 
 #[test]
-fn a_mirror_is_emptied_in_its_own_shape_and_only_after_a_mask() {
+fn a_token_echo_is_emptied_in_its_own_shape_and_only_after_a_mask() {
     let choice = |text: &str, logprobs, ids| json!({"index": 0, "delta": {"content": text}, "logprobs": logprobs, "token_ids": ids});
     for (logprobs, ids, empty) in [
         (json!({"content": []}), json!([7]), choice("[REDACTED] ", json!(null), json!([]))),

@@ -46,8 +46,8 @@ fn binary_tensors_are_masked_at_every_cut_and_keep_their_sizes_true() {
         let texts = strings("text_output", &[&"a".repeat(32), text, ""]);
         let safe =
             [numbers("embedding", "FP32", &[5, 6]), numbers("sequence_length", "INT32", &[3])];
-        let mirrors = [numbers("output_ids", "INT32", ids), numbers("new", "FP32", ids)];
-        binary("outputs", &[&[texts], &mirrors[..], &safe].concat())
+        let token_echoes = [numbers("output_ids", "INT32", ids), numbers("new", "FP32", ids)];
+        binary("outputs", &[&[texts], &token_echoes[..], &safe].concat())
     };
     let secret = reply(&format!("Say {CANARY}."), &[7, 8]);
     let clean = reply("Say so.", &[7, 8]);

@@ -174,8 +174,13 @@ fn a_stream_of_llama_cpp_ends_whole_with_a_filtered_last_event() {
 
 #[test]
 fn a_path_that_is_a_count_in_one_dialect_and_a_label_in_another_is_listed_as_both() {
-    for (value, unlisted) in [(json!(7), 0), (json!("2026-01-02T03:04:05Z"), 0), (json!("a b"), 1)] {
+    for (value, unlisted) in [(json!(7), 0), (json!("2026-01-02T03:04:05Z"), 0), (json!("a b"), 1)]
+    {
         let reply = json!({"created_at": value, "response": "Hi", "done": true}).to_string();
-        assert_eq!(guard_engine::unlisted_fields(reply.as_bytes(), None).len(), unlisted, "{value}");
+        assert_eq!(
+            guard_engine::unlisted_fields(reply.as_bytes(), None).len(),
+            unlisted,
+            "{value}"
+        );
     }
 }

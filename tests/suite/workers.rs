@@ -112,7 +112,8 @@ fn a_long_prompt_is_scanned_as_it_arrives_and_masked_wherever_it_is_cut() {
 fn what_a_worker_has_at_a_reload_is_judged_by_the_new_policy() {
     let text = format!("{}{CANARY}", prose(100_000));
     let document = json!({"choices": [{"message": {"content": text}}]}).to_string();
-    let replies = [http::reply(200, "application/json", document), http::sse(chat::stream([&text]))];
+    let replies =
+        [http::reply(200, "application/json", document), http::sse(chat::stream([&text]))];
     let unrelated = "[[rule]]\nliterals = 'other'\n";
     for (rule, leaks) in [(ABORT_CANARY, false), (MASK_CANARY, false), (unrelated, true)] {
         let reload_while_busy = |reloaded: &str, send: &dyn Fn(&mut Link)| {

@@ -12,15 +12,15 @@ use crate::shell::{Run, cargo, find, target};
 /// The source of `core`, which the BPF target is built from.
 pub(crate) fn rust_source() -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
-    let own = sysroot()?.join(LIBRARY);
-    if own.exists() {
-        return Ok(own);
+    let shipped = sysroot()?.join(LIBRARY);
+    if shipped.exists() {
+        return Ok(shipped);
     }
     let version = rust_version()?;
     if find("micromamba").is_none() {
         eprintln!("xtask: installing rust-src with rustup");
         Command::new("rustup").args(["component", "add", "rust-src"]).run()?;
-        return Ok(own);
+        return Ok(shipped);
     }
     let spec = format!("rust-src={version}");
     Ok(conda(&format!("rust-src-{version}"), &["--no-deps", &spec])?.join(LIBRARY))
@@ -143,7 +143,8 @@ pub(crate) fn venv(name: &str, requirements: &str) -> Result<PathBuf> {
 
 /// Installs a file's requirements into an environment, unless it has just those already.
 pub(crate) fn pip(environment: &Path, options: &[&str], requirements: &str) -> Result<()> {
-    let (wanted, stamp) = (fs::read(requirements)?, environment.join("requirements.txt"));
+    let wanted = fs::read(requirements)?;
+    let stamp = environment.join("requirements.txt");
     if fs::read(&stamp).ok().as_ref() != Some(&wanted) {
         eprintln!("xtask: installing the Python packages of {requirements}");
         Command::new(environment.join("bin/python"))

@@ -85,7 +85,8 @@ impl Decoder {
             emit(text);
             return text.len();
         }
-        let (mut run, mut at) = (0, 0);
+        let mut run = 0;
+        let mut at = 0;
         while let Some(&byte) = text.get(at) {
             let unit = match byte {
                 b'\\' if self.in_string => escape::read_escape(&text[at..]),
@@ -128,7 +129,7 @@ impl Decoder {
     }
 }
 
-/// JSON's structure and white space.
+/// Whether it is JSON's structure or white space.
 pub(super) fn is_punctuation(byte: u8) -> bool {
     matches!(byte, b'{' | b'}' | b'[' | b']' | b':' | b',' | b' ' | b'\t' | b'\r' | b'\n')
 }
@@ -140,13 +141,16 @@ mod tests {
     fn after(syntax: Syntax, text: &[u8]) -> Decoder {
         let mut decoder = Decoder::default();
         decoder.reset(syntax);
-        text.chunks(1).for_each(|byte| decoder.push(byte, &mut |_| {}));
+        for byte in text.chunks(1) {
+            decoder.push(byte, &mut |_| {});
+        }
         decoder
     }
 
     #[test]
     fn half_a_character_waits_until_the_text_ends() {
-        let (mut decoder, mut read) = (Decoder::default(), Vec::new());
+        let mut decoder = Decoder::default();
+        let mut read = Vec::new();
         decoder.push(b"a\xe2\x82", &mut |text| read.extend_from_slice(text));
         assert_eq!((&read[..], decoder.undecided()), (&b"a"[..], 1));
         decoder.flush(&mut |text| read.extend_from_slice(text));

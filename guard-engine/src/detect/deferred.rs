@@ -16,7 +16,8 @@ impl Deferred {
         self.0.retain(|old| {
             let overlaps = old.rule == new.rule && old.start < new.end && new.start < old.end;
             if overlaps {
-                (new.start, new.end) = (new.start.min(old.start), new.end.max(old.end));
+                new.start = new.start.min(old.start);
+                new.end = new.end.max(old.end);
                 new.known_at = new.known_at.min(old.known_at);
             }
             !overlaps
@@ -66,7 +67,7 @@ impl Deferred {
     }
 }
 
-/// Never more than half of a value.
+/// It never gives more than half of a value.
 fn last_four(text: &[u8]) -> Last4 {
     let mut last = text.iter().rev().copied().filter(u8::is_ascii_alphanumeric);
     let [d, c, b, a] = [last.next()?, last.next()?, last.next()?, last.next()?];

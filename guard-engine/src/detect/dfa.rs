@@ -155,7 +155,8 @@ impl Dfa {
                 .all(|&s| last[s as usize] && self.ended(s).iter().all(|p| certain.contains(p)));
             let certain = self.store(certain.into_iter());
             let state = &mut self.states[state as usize];
-            (state.certain, state.spent) = (certain, spent);
+            state.certain = certain;
+            state.spent = spent;
         }
     }
 

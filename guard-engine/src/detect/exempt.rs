@@ -23,20 +23,22 @@ impl Exempt {
         Self { wanted, ..Self::default() }
     }
 
-    /// For a text that lies within one argument.
+    /// Exempts all of a text, which lies within one argument.
     pub(crate) fn throughout(rules: impl Iterator<Item = usize>) -> Self {
         Self { regions: rules.map(|rule| (0..usize::MAX, rule)).collect(), ..Self::default() }
     }
 
     pub(super) fn push(&mut self, json: &[u8]) {
         if !self.wanted.is_empty() {
-            json.iter().for_each(|&byte| self.step(byte));
+            for &byte in json {
+                self.step(byte);
+            }
         }
     }
 
     pub(super) fn covers(&self, rule: usize, found: &Range<usize>) -> bool {
         let covers = |region: &Range<usize>| region.start <= found.start && found.end <= region.end;
-        self.regions.iter().any(|(region, own)| *own == rule && covers(region))
+        self.regions.iter().any(|(region, exempted)| *exempted == rule && covers(region))
     }
 
     fn step(&mut self, byte: u8) {
@@ -60,9 +62,9 @@ impl Exempt {
             }
             (_, b',' | b'}' | b']') => {
                 if self.depth == 1 {
-                    self.regions
-                        .iter_mut()
-                        .for_each(|(region, _)| region.end = region.end.min(self.read));
+                    for (region, _) in &mut self.regions {
+                        region.end = region.end.min(self.read);
+                    }
                     self.in_value = false;
                     self.key.clear();
                 }

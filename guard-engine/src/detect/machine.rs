@@ -11,7 +11,7 @@ use super::validate::Validator;
 #[derive(Clone)]
 pub(super) struct Machine {
     pub(super) automaton: Automaton,
-    /// By the automaton's pattern number.
+    /// The automaton's pattern numbers index this.
     pub(super) targets: Vec<Target>,
     pub(super) traits: Traits,
     /// Its matches are links, and these are the ones that pass.

@@ -15,7 +15,7 @@ pub(crate) struct Masker {
 enum JsonPosition {
     #[default]
     Outside,
-    /// In a number or another unquoted word.
+    /// The text is in a number or another unquoted word.
     InWord,
     InString,
     AfterBackslash,

@@ -21,7 +21,7 @@ pub(super) struct Matcher {
     merge_at: usize,
     /// Where the next character is. What follows has been seen to be at most context.
     read: usize,
-    /// Of the last character.
+    /// Whether the last character was part of a word.
     word: Word,
     pub(super) window: Window,
     pub(super) matches: Vec<Match>,
@@ -148,7 +148,9 @@ impl Matcher {
 
     pub(super) fn reset(&mut self) {
         self.attempts.clear();
-        (self.merge_at, self.read, self.word) = (0, 0, Word::None);
+        self.merge_at = 0;
+        self.read = 0;
+        self.word = Word::None;
         self.window.reset();
     }
 
@@ -156,7 +158,8 @@ impl Matcher {
         let at = self.read;
         let character = Character::first(self.window.raw(at..self.window.end()));
         let in_word = self.word.joins(character.word) && !self.window.follows_escape(at);
-        (self.word, self.read) = (character.word, at + usize::from(character.length));
+        self.word = character.word;
+        self.read = at + usize::from(character.length);
         let starters = program.starters(in_word, character.lead());
         for &machine in starters {
             self.begin(program, machine, at);
@@ -275,9 +278,12 @@ impl Matcher {
         if state == DEAD {
             return false;
         }
-        (attempt.state, attempt.end) = (state, end);
-        (attempt.last_length, attempt.word) = (character.length, character.word);
-        (attempt.marks, attempt.needs) = (0, Needs::Anything);
+        attempt.state = state;
+        attempt.end = end;
+        attempt.last_length = character.length;
+        attempt.word = character.word;
+        attempt.marks = 0;
+        attempt.needs = Needs::Anything;
         let (certain, is_spent) = machine.certain(state);
         for &pattern in certain {
             self.matched(machine, attempt, pattern, end);
@@ -385,7 +391,8 @@ impl Matcher {
                     || later.note == Some(TOO_LONG)
                     || later.start == earlier.start);
             if is_covered && later.end > earlier.end {
-                (earlier.end, earlier.last_length) = (later.end, later.last_length);
+                earlier.end = later.end;
+                earlier.last_length = later.last_length;
             }
             is_covered
         });

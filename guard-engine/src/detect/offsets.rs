@@ -33,7 +33,8 @@ impl OffsetMap {
     pub(super) fn replace(&mut self, input: usize, output: usize) {
         let input = self.read..self.read + input;
         let output = self.written..self.written + output;
-        (self.read, self.written) = (input.end, output.end);
+        self.read = input.end;
+        self.written = output.end;
         self.changes.push_back(Change { input, output });
     }
 
@@ -63,7 +64,8 @@ impl OffsetMap {
 
     pub(super) fn reset(&mut self) {
         self.changes.clear();
-        (self.read, self.written) = (0, 0);
+        self.read = 0;
+        self.written = 0;
     }
 
     #[inline]

@@ -26,7 +26,7 @@ pub struct Finding<'a> {
     pub rule: &'a str,
     /// The rule's action.
     pub action: Action,
-    /// In bytes from the start of the text.
+    /// The offsets count bytes from the start of the text.
     pub range: Range<usize>,
 }
 

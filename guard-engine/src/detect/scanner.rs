@@ -15,7 +15,7 @@ pub(crate) struct Scanner {
     matcher: Matcher,
     deferred: Deferred,
     exempt: Option<Box<Exempt>>,
-    /// In order; no two touch.
+    /// They are in order, and no two touch.
     spans: VecDeque<Span>,
     length: usize,
     settled: usize,
@@ -283,7 +283,8 @@ mod tests {
 
     #[test]
     fn a_long_text_leaves_only_its_end_behind() {
-        let (policy, mut scanner) = (policy("{ literals = 'secret' }"), Scanner::default());
+        let policy = policy("{ literals = 'secret' }");
+        let mut scanner = Scanner::default();
         for _ in 0..2000 {
             scanner.push(&policy.base.replies, b"a secret, ", &mut |_, _| {});
             scanner.forget_before(scanner.settled());
@@ -294,7 +295,8 @@ mod tests {
 
     #[test]
     fn no_match_outlives_a_reset() {
-        let (policy, mut scanner) = (policy("{ regex = 'a+', except = 'aa' }"), Scanner::default());
+        let policy = policy("{ regex = 'a+', except = 'aa' }");
+        let mut scanner = Scanner::default();
         scanner.push(&policy.base.replies, b"aaa", &mut |_, _| {});
         scanner.reset(Syntax::Plain);
         scanner.push(&policy.base.replies, b"bbbb", &mut |_, _| {});

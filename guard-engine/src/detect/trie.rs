@@ -67,7 +67,8 @@ impl Trie {
                     move |child| (child, bytes << 8 | u64::from(self.labels[child as usize]));
                 self.states[state as usize].children.clone().map(longer)
             };
-            (level, width) = (level.iter().flat_map(children).collect(), width + 1);
+            level = level.iter().flat_map(children).collect();
+            width = width + 1;
         }
         (width, level.into_iter().map(|(_, bytes)| bytes).collect())
     }

@@ -40,7 +40,8 @@ impl Window {
 
     /// The text at `range` and a little before it, as a reader sees them.
     pub(super) fn candidate(&mut self, range: Range<usize>) -> Candidate<'_> {
-        let (start, end) = (range.start - self.start, range.end - self.start);
+        let start = range.start - self.start;
+        let end = range.end - self.start;
         self.plain.clear();
         character::plain(&self.bytes[start.saturating_sub(LOOK_BEHIND)..start], &mut self.plain);
         // Emphasis parts a value from what precedes it, as in `1.**4111`.

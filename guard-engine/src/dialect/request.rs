@@ -82,8 +82,8 @@ static SECTIONS: LazyLock<Vec<(Section, String)>> = LazyLock::new(|| {
     all
 });
 
-/// Tells whether a model may write text on this route. Others are masked, but have no units or
-/// checks.
+/// Tells whether a model may write text on this route. Others are masked, but nothing
+/// else judges them.
 pub(crate) fn may_have_text(route: &str) -> bool {
     let last = route.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
     !ALL.iter().any(|dialect| dialect.request.textless_routes.contains(&last))

@@ -165,7 +165,8 @@ impl Channels {
         if length > 0 {
             self.latest = Some(number);
             choice.text += length;
-            (choice.fed_by, choice.has_ended) = (event, false);
+            choice.fed_by = event;
+            choice.has_ended = false;
         }
     }
 
@@ -257,7 +258,7 @@ impl Channel {
 #[derive(Default)]
 struct Numbers {
     all: FxHashMap<u64, usize>,
-    /// Nearly always the next one asked for, and it saves a cache miss.
+    /// The last one is nearly always the next one asked for, which saves a cache miss.
     last: Option<(u64, usize)>,
 }
 
@@ -286,11 +287,11 @@ fn push_sparingly<T>(list: &mut Vec<T>, item: T) {
     list.push(item);
 }
 
-/// Room for 128 choices with 20 alternatives each, as text and as bytes.
+/// This leaves room for 128 choices with 20 alternatives each, as text and as bytes.
 const MAX_CHANNELS: usize = 16_384;
 /// A channel takes about this much with its buffers.
 const CHANNEL_BYTES: usize = 1024;
 /// How many events may pass before an unlisted text counts as ended.
 const MAX_UNLISTED_PAUSE: u64 = 32;
-/// Four times the usual length of a token.
+/// This is four times the usual length of a token.
 const TOKEN_BYTES: usize = 16;

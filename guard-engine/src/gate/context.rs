@@ -17,15 +17,15 @@ pub(crate) struct ReplyContext {
     pub(crate) waker: Waker,
     pub(crate) policy: Arc<Policy>,
     pub(crate) profile: Arc<Profile>,
-    /// Empty unless the profile had a use for it when the request came.
+    /// It is empty unless the profile had a use for it when the request came.
     pub(crate) conversation: Arc<Conversation>,
     pub(crate) sent_prompt: Arc<SentPrompt>,
     pub(crate) flow_state: Option<Arc<FlowState>>,
-    /// False for a WebSocket that waits for its next prompt.
+    /// This is false for a WebSocket that waits for its next prompt.
     pub(crate) has_new_prompt: bool,
     /// The prompt is checked and indexed only when the reply begins, since more of it may follow.
     pub(crate) defers_prompt: bool,
-    /// False on routes such as that of embeddings.
+    /// This is false on routes such as that of embeddings.
     pub(crate) may_have_text: bool,
     /// Some of the reply has left already, so it cannot be judged as one document.
     pub(crate) joins_late: bool,

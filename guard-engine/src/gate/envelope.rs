@@ -31,7 +31,9 @@ impl Envelope {
             self.text_start = delta.span.start;
             // What stands behind the text moves with each event, so no span of it may be kept.
             let choices = fields.iter_mut().filter(|field| field.meaning == FieldKind::Choice);
-            choices.for_each(|choice| choice.span = 0..0);
+            for choice in choices {
+                choice.span = 0..0;
+            }
         }
     }
 
@@ -51,7 +53,8 @@ impl Envelope {
     fn text_of(&self, event: &[u8]) -> Option<(Range<usize>, Encoding)> {
         let (before, after) = self.around.split_at_checked(self.text_start)?;
         let text = event.strip_prefix(before)?.strip_suffix(after)?;
-        let (mut bytes, mut encoding) = (text.iter(), Encoding::Quoted);
+        let mut bytes = text.iter();
+        let mut encoding = Encoding::Quoted;
         while let Some(byte) = bytes.next() {
             match byte {
                 b'"' | ..b' ' => return None,
@@ -85,8 +88,9 @@ mod tests {
     fn only_an_event_with_another_text_fits() {
         let delta = Field::raw(6..7, FieldKind::Delta(Syntax::Plain, Kind::Answer));
         let delta = Field { encoding: Encoding::Quoted, ..delta };
-        let others = [FieldKind::Choice, FieldKind::EventType].map(|own| Field::raw(0..0, own));
-        let (mut envelope, mut fields) = (Envelope::default(), Vec::from(others));
+        let others = [FieldKind::Choice, FieldKind::EventType].map(|kind| Field::raw(0..0, kind));
+        let mut envelope = Envelope::default();
+        let mut fields = Vec::from(others);
         fields.push(delta);
         envelope.keep(br#"{"a":"x"}"#, &mut fields);
         assert!(envelope.fits(br#"{"a":"y\"z"}"#, &mut fields));

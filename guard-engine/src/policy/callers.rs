@@ -61,7 +61,7 @@ impl QuarantineConfig {
         if keys.is_empty() { Vec::from_iter(address) } else { keys }
     }
 
-    /// Never what stands for many callers.
+    /// What stands for many callers is never banned.
     pub(crate) fn may_ban(&self, offender: &Offender) -> bool {
         match offender {
             Offender::Key(key) => {

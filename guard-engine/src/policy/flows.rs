@@ -47,7 +47,8 @@ impl FlowConfig {
         verdict: Option<&VerdictTable>,
         read: ReadFile<'_>,
     ) -> Result<Option<Self>, SpannedError> {
-        let (span, names) = (table.files.span(), &table.files.get_ref().0);
+        let span = table.files.span();
+        let names = &table.files.get_ref().0;
         if names.is_empty() {
             return Ok(None);
         }

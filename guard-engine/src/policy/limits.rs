@@ -14,7 +14,7 @@ pub(crate) struct Limits {
     pub(crate) event: usize,
     /// The most text that one match, window, sentence, tool call or JSON reply may hold back.
     pub(crate) held_text: usize,
-    /// For all sessions together.
+    /// This limit is for all sessions together.
     pub(crate) memory: usize,
     /// The request's body goes to the server as it comes, and is not read.
     pub(crate) is_upload: bool,

@@ -118,7 +118,7 @@ impl Policy {
     /// What is valid in it or its flows, and was most likely not meant.
     pub fn warnings(&self) -> BTreeSet<String> {
         let all = self.profiles().filter_map(|profile| profile.flows.as_ref());
-        let in_flows = all.flat_map(|own| own.flows.warnings(own.verifier.is_some()));
+        let in_flows = all.flat_map(|config| config.flows.warnings(config.verifier.is_some()));
         in_flows.chain(self.warnings.iter().cloned()).collect()
     }
 
@@ -129,11 +129,11 @@ impl Policy {
 
     /// `path` is decoded.
     pub(crate) fn limits_for(&self, path: &str) -> Limits {
-        let Some(own) = self.routes.find(&scope::resolved(path)) else { return self.limits };
+        let Some(of_route) = self.routes.find(&scope::resolved(path)) else { return self.limits };
         // The server may resolve it otherwise, so the tighter of the two apply.
-        let (request, reply) =
-            (own.request.min(self.limits.request), own.reply.min(self.limits.reply));
-        if path.contains("..") { Limits { request, reply, ..self.limits } } else { own }
+        let request = of_route.request.min(self.limits.request);
+        let reply = of_route.reply.min(self.limits.reply);
+        if path.contains("..") { Limits { request, reply, ..self.limits } } else { of_route }
     }
 
     pub(crate) fn profile(
@@ -142,15 +142,17 @@ impl Policy {
         route: &str,
         model: Option<&str>,
     ) -> Arc<Profile> {
-        let scope =
-            self.scopes.iter().find(|(own, _)| own.fits(caller, route, model.unwrap_or_default()));
+        let scope = self
+            .scopes
+            .iter()
+            .find(|(scope, _)| scope.fits(caller, route, model.unwrap_or_default()));
         scope.map_or(&self.base, |(_, profile)| profile).clone()
     }
 
     /// The headers that may carry a session's token, in any scope.
     pub(crate) fn token_headers(&self) -> impl Iterator<Item = &str> {
         self.profiles()
-            .filter_map(|own| Some(own.flows.as_ref()?.verifier.as_ref()?.header.as_str()))
+            .filter_map(|profile| Some(profile.flows.as_ref()?.verifier.as_ref()?.header.as_str()))
     }
 
     /// Whether any scope reads more of a request than its switches.
@@ -222,8 +224,9 @@ impl Policy {
             warnings: BTreeSet::new(),
         };
         policy.warnings = warnings::find(&policy, &file);
-        let is_changed =
-            |message: &String| policy.profiles().any(|own| own.would_change(message.as_bytes()));
+        let is_changed = |message: &String| {
+            policy.profiles().any(|profile| profile.would_change(message.as_bytes()))
+        };
         match file.abort.message.filter(|message| is_changed(message.get_ref())) {
             Some(message) => Err(SpannedError::new(
                 message.span(),
@@ -268,7 +271,7 @@ impl SpannedError {
     }
 }
 
-/// Counted from 0.
+/// Lines are counted from 0.
 fn line_of(offset: usize, source: &str) -> usize {
     source.bytes().take(offset).filter(|&byte| byte == b'\n').count()
 }

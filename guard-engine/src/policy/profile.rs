@@ -11,12 +11,12 @@ use super::{Contract, FlowConfig, ReadFile, SpannedError, VerdictSettings};
 use crate::detect::{Action, Detector, Redactor, Syntax};
 
 pub(crate) struct Profile {
-    /// Of its scope.
+    /// This is the name of its scope.
     pub(crate) name: Option<String>,
     pub(crate) requests: Arc<Detector>,
     pub(crate) replies: Arc<Detector>,
     pub(crate) contract: Contract,
-    /// In tokens.
+    /// The window is counted in tokens.
     pub(crate) window: usize,
     pub(crate) enforces_json: bool,
     pub(crate) tools: Option<Tools>,
@@ -71,7 +71,7 @@ impl Profile {
             (Some(table), ..) | (None, None, Some(table)) => FlowConfig::new(table, verdict, read)?,
             (None, base, _) => base.and_then(|base| base.flows.clone()),
         };
-        let needs = flows.as_ref().map(|own| &own.flows.needs);
+        let needs = flows.as_ref().map(|config| &config.flows.needs);
         let any_call = ToolsTable { validate: Some(false), ..ToolsTable::default() };
         let any_call = needs.filter(|needs| needs.calls).map(|_| &any_call);
         let tools = scope.tools.as_ref().or(file.tools.as_ref()).or(any_call);
@@ -80,17 +80,18 @@ impl Profile {
         {
             checks.extend(verdict.and_then(VerdictTable::check));
         }
-        let (own, general) = (&scope.release, &file.release);
+        let scoped = &scope.release;
+        let general = &file.release;
         Ok(Self {
             name: scope.name.clone(),
             contract: needs
                 .filter(|needs| needs.buffering)
                 .map(|_| Contract::Buffer)
-                .or(own.contract)
+                .or(scoped.contract)
                 .or(general.contract)
                 .unwrap_or_default(),
-            window: own.window.or(general.window).map_or(8, |window| window.0 as usize),
-            enforces_json: own.enforce_json.or(general.enforce_json).unwrap_or(false),
+            window: scoped.window.or(general.window).map_or(8, |window| window.0 as usize),
+            enforces_json: scoped.enforce_json.or(general.enforce_json).unwrap_or(false),
             tools: tools.map(|table| Tools::new(table, &replies, read)).transpose()?,
             prompt_leak: rules::prompt_leak(&sources)?,
             checks: checks.iter().map(CheckConfig::new).collect::<Result<_, _>>()?,

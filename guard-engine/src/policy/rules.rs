@@ -45,7 +45,8 @@ pub(super) fn compile(
     side: Side,
     read: ReadFile<'_>,
 ) -> Result<Arc<Detector>, SpannedError> {
-    let (mut rules, mut spans) = (Vec::new(), Vec::new());
+    let mut rules = Vec::new();
+    let mut spans = Vec::new();
     // A rule that names a default detector takes its place.
     let mut replaced = Vec::new();
     let is_rule = |name: &str| {
@@ -62,7 +63,7 @@ pub(super) fn compile(
         check(table, spanned.span())?;
         let on = table.on.as_ref().map(|on| items(on, "on")).transpose()?;
         let applies = |usual: Side| on.map_or(side == usual, |on| on.contains(&side));
-        let mut own = if applies(Side::Response) { patterns(table, read)? } else { Vec::new() };
+        let mut listed = if applies(Side::Response) { patterns(table, read)? } else { Vec::new() };
         for builtin in table
             .detect
             .as_ref()
@@ -71,15 +72,15 @@ pub(super) fn compile(
             if applies(if builtin.reads_requests { Side::Request } else { Side::Response }) {
                 replaced.push(builtin);
                 match table.name {
-                    Some(_) => own.push(Pattern::Builtin(builtin)),
+                    Some(_) => listed.push(Pattern::Builtin(builtin)),
                     None => {
                         rules.push((rule(table, &builtin.name)?, vec![Pattern::Builtin(builtin)]))
                     }
                 }
             }
         }
-        if !own.is_empty() {
-            rules.push((rule(table, &name(table, index))?, own));
+        if !listed.is_empty() {
+            rules.push((rule(table, &name(table, index))?, listed));
         }
         spans.resize(rules.len(), spanned.span());
     }
@@ -205,7 +206,7 @@ fn patterns(table: &RuleTable, read: ReadFile<'_>) -> Result<Vec<Pattern>, Spann
         let text = read_text(path, read)?;
         let lines = text.split(['\r', '\n']).map(|line| line.trim_start_matches('\u{feff}').trim());
         let literals: Vec<_> = lines.filter(|line| !line.is_empty()).map(str::to_owned).collect();
-        if literals.iter().any(|own| own.contains(|c: char| c.is_control() && c != '\t')) {
+        if literals.iter().any(|literal| literal.contains(|c: char| c.is_control() && c != '\t')) {
             let message = format!("{} has control characters; save it as UTF-8", path.get_ref());
             return Err(SpannedError::new(path.span(), message));
         }

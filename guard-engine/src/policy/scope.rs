@@ -59,15 +59,15 @@ impl Selector {
         has(&self.ports, |&port| port == caller.port)
             && has(&self.networks, |network| network.contains(&caller.address))
             && has(&self.keys, |key| caller.keys.contains(key))
-            && has(&self.routes, |own| {
-                matches_wildcards(own.as_bytes(), resolved(route).as_bytes())
+            && has(&self.routes, |pattern| {
+                matches_wildcards(pattern.as_bytes(), resolved(route).as_bytes())
             })
-            && has(&self.models, |own| {
+            && has(&self.models, |pattern| {
                 // Ollama ignores the case of a name, and takes it with or without this tag.
                 let model = model.to_lowercase();
-                let [own, model] =
-                    [own, &model].map(|name| name.trim_end_matches(":latest").as_bytes());
-                matches_wildcards(own, model)
+                let [pattern, model] =
+                    [pattern, &model].map(|name| name.trim_end_matches(":latest").as_bytes());
+                matches_wildcards(pattern, model)
             })
     }
 

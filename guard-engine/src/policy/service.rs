@@ -29,11 +29,11 @@ pub struct Service {
 #[derive(Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Protected {
-    /// As the server sees it, and not as a container publishes it.
+    /// This is the port as the server sees it, and not as a container publishes it.
     pub port: u16,
     /// The network namespaces that it is in.
     pub place: Place,
-    /// If the server ends TLS itself.
+    /// These are present if the server ends TLS itself.
     pub tls: Option<TlsFiles>,
 }
 
@@ -42,13 +42,13 @@ pub struct Protected {
 pub enum Place {
     /// The daemon's own.
     Host,
-    /// That of every process of this name.
+    /// The namespace of every process of this name.
     Process(String),
     /// The one at this path.
     Namespace(String),
 }
 
-/// Each in PEM.
+/// The certificates and keys of a port, each in PEM.
 #[derive(Clone, PartialEq)]
 #[non_exhaustive]
 pub struct TlsFiles {
@@ -84,7 +84,7 @@ pub struct Syslog {
     pub port: u16,
     /// Whether it speaks TLS.
     pub is_tls: bool,
-    /// In PEM, if the system's roots will not do.
+    /// A CA in PEM, for when the system's roots will not do.
     pub ca: Option<String>,
 }
 
@@ -143,14 +143,14 @@ impl Service {
     pub(super) fn new(file: &PolicyFile, read: ReadFile<'_>) -> Result<Self, SpannedError> {
         let mut protected: Vec<Protected> = Vec::new();
         for table in &file.protect {
-            let own = Protected::new(table, read)?;
-            if protected.iter().any(|other| other.port == own.port && other.tls != own.tls) {
+            let entry = Protected::new(table, read)?;
+            if protected.iter().any(|other| other.port == entry.port && other.tls != entry.tls) {
                 return Err(SpannedError::new(
                     table.span(),
                     "tables for one port must agree on tls",
                 ));
             }
-            protected.push(own);
+            protected.push(entry);
         }
         let metrics = match &file.metrics.listen {
             None => Some(([127, 0, 0, 1], 9464).into()),
@@ -162,7 +162,8 @@ impl Service {
                 )
             })?),
         };
-        let (audit, enforces) = (&file.audit, file.mode == Mode::Enforce);
+        let audit = &file.audit;
+        let enforces = file.mode == Mode::Enforce;
         let audit = AuditSettings {
             rotate_bytes: audit.rotate_bytes.map_or(128 << 20, |size| size.0),
             keep: audit.keep.map_or(16, |count| count.0 as usize),
@@ -190,8 +191,8 @@ impl Protected {
     }
 
     fn new(table: &Spanned<ProtectTable>, read: ReadFile<'_>) -> Result<Self, SpannedError> {
-        let (fail, table) =
-            (|message| Err(SpannedError::new(table.span(), message)), table.get_ref());
+        let fail = |message| Err(SpannedError::new(table.span(), message));
+        let table = table.get_ref();
         let place = match (table.process.as_deref().map(str::trim), &table.netns) {
             (None, None) => Place::Host,
             (Some(name), None) if name.is_empty() || name.contains(['/', ' ']) => {
@@ -225,7 +226,7 @@ impl Protected {
 impl Syslog {
     fn new(url: &Spanned<String>, ca: Option<String>) -> Result<Self, SpannedError> {
         let parse = |parsed: url::Url| {
-            let is_tls = ["tcp", "tls"].iter().position(|own| *own == parsed.scheme())? == 1;
+            let is_tls = ["tcp", "tls"].iter().position(|scheme| *scheme == parsed.scheme())? == 1;
             let host = parsed.host_str()?.trim_matches(['[', ']']).to_owned();
             Some(Self {
                 host,

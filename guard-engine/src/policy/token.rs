@@ -13,7 +13,7 @@ use super::{ReadFile, SpannedError, read_text};
 
 pub(crate) struct Verifier {
     pub(crate) header: String,
-    /// Each with its `kid`.
+    /// Each key comes with its `kid`.
     keys: Vec<(Option<String>, DecodingKey)>,
     validation: Validation,
 }
@@ -34,7 +34,8 @@ impl Verifier {
         table: &Spanned<SessionTable>,
         read: ReadFile<'_>,
     ) -> Result<Self, SpannedError> {
-        let (span, table) = (table.span(), table.get_ref());
+        let span = table.span();
+        let table = table.get_ref();
         let (path, keys) = match (&table.key_file, &table.jwks_file) {
             (Some(path), None) => (
                 path,
@@ -73,13 +74,13 @@ impl Verifier {
         let token = header.trim_ascii().rsplit(u8::is_ascii_whitespace).next().unwrap_or_default();
         let wanted = jsonwebtoken::decode_header(token).map_err(|_| "format")?.kid;
         let keys =
-            self.keys.iter().filter(|(own, _)| own.is_none() || wanted.is_none() || *own == wanted);
+            self.keys.iter().filter(|(id, _)| id.is_none() || wanted.is_none() || *id == wanted);
         let mut decoded = Err("kid");
         for (_, key) in keys {
-            let own = jsonwebtoken::decode::<Value>(token, key, &self.validation).map_err(flaw);
+            let attempt = jsonwebtoken::decode::<Value>(token, key, &self.validation).map_err(flaw);
             // The key that has signed it knows best what is wrong.
-            if own.is_ok() || matches!(decoded, Err("kid" | "signature")) {
-                decoded = own;
+            if attempt.is_ok() || matches!(decoded, Err("kid" | "signature")) {
+                decoded = attempt;
             }
             if decoded.is_ok() {
                 break;
@@ -131,12 +132,12 @@ fn single_key(text: &str, algorithm: Algorithm) -> Result<DecodingKey, String> {
 /// A set may also hold keys of other kinds, and for encryption.
 fn key_set(text: &str, algorithm: Algorithm) -> Result<Vec<(Option<String>, DecodingKey)>, String> {
     let mut set: Value = serde_json::from_str(text).map_err(|error| error.to_string())?;
-    let key = |own: &mut Value| {
-        let own: Jwk = serde_json::from_value(own.take()).ok()?;
+    let key = |json: &mut Value| {
+        let jwk: Jwk = serde_json::from_value(json.take()).ok()?;
         let key =
-            DecodingKey::from_jwk(&own).ok().filter(|key| key.family() == algorithm.family())?;
-        (own.common.public_key_use != Some(PublicKeyUse::Encryption))
-            .then_some((own.common.key_id, key))
+            DecodingKey::from_jwk(&jwk).ok().filter(|key| key.family() == algorithm.family())?;
+        (jwk.common.public_key_use != Some(PublicKeyUse::Encryption))
+            .then_some((jwk.common.key_id, key))
     };
     let keys: Vec<_> = set
         .get_mut("keys")

@@ -13,7 +13,7 @@ use super::SpannedError;
 #[derive(Clone, Copy)]
 pub(super) struct Between<const LOW: u64, const HIGH: u64>(pub(super) u64);
 
-/// Up to a week.
+/// It may be up to a week.
 pub(super) type Milliseconds = Between<1, 604_800_000>;
 
 impl<'de, const LOW: u64, const HIGH: u64> Deserialize<'de> for Between<LOW, HIGH> {
@@ -27,7 +27,7 @@ impl<'de, const LOW: u64, const HIGH: u64> Deserialize<'de> for Between<LOW, HIG
     }
 }
 
-/// Above 0, and at most 1.
+/// A share is above 0, and at most 1.
 #[derive(Clone, Copy)]
 pub(super) struct Share(pub(super) f32);
 

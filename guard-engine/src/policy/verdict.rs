@@ -30,7 +30,7 @@ pub struct VerdictSettings {
     pub category_texts: Vec<(String, String)>,
     /// The fast tier's.
     pub topics: Vec<Topic>,
-    /// For flows. None of them aborts.
+    /// Only flows use these, so none of them aborts.
     pub intents: Vec<Topic>,
     general: f32,
     categories: BTreeMap<String, (f32, Response)>,
@@ -41,7 +41,7 @@ pub struct VerdictSettings {
 pub enum Scorer {
     /// In a sidecar on this host, at a path that is relative to the policy.
     Socket(String),
-    /// Anywhere.
+    /// The scorer is reached over the network.
     Remote(Box<Remote>),
 }
 
@@ -49,19 +49,19 @@ pub enum Scorer {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Remote {
-    /// With `http` or `https`.
+    /// Its scheme is `http` or `https`.
     pub url: String,
     /// What is spoken there.
     pub protocol: Protocol,
     /// The model's name, for an inference server.
     pub model: String,
-    /// In Jinja, for an inference server.
+    /// An inference server's prompts are built with this Jinja template.
     pub template: Option<String>,
     /// A prompt that the model must find unsafe, if the usual one will not do.
     pub unsafe_example: Option<String>,
-    /// In PEM.
+    /// The CA that the scorer's certificate must come from, in PEM.
     pub ca: Option<String>,
-    /// Sent as a bearer token.
+    /// It is sent as a bearer token.
     pub api_key: Option<String>,
     /// Streams that an inference server is given at once.
     pub capacity: usize,
@@ -75,7 +75,7 @@ pub enum Protocol {
     GpuVerdict,
     /// `/v1/completions` with log-probabilities.
     Openai,
-    /// Triton's gRPC.
+    /// The scorer speaks Triton's gRPC.
     Triton,
 }
 
@@ -83,9 +83,9 @@ pub enum Protocol {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Topic {
-    /// For the record.
+    /// Records call it by this name.
     pub name: String,
-    /// At least one.
+    /// There is at least one example.
     pub examples: Vec<String>,
     /// The cosine from which a text is on this topic.
     pub similarity: f32,
@@ -179,7 +179,8 @@ impl VerdictSettings {
         table: &Spanned<VerdictTable>,
         read: ReadFile<'_>,
     ) -> Result<Self, SpannedError> {
-        let (span, table) = (table.span(), table.get_ref());
+        let span = table.span();
+        let table = table.get_ref();
         let scorer = match (&table.socket, &table.url) {
             (Some(socket), None) => Scorer::Socket(socket.clone()),
             (None, Some(url)) => Scorer::Remote(Box::new(table.remote(url, read)?)),
@@ -191,7 +192,7 @@ impl VerdictSettings {
             ["S6", "S8", "S13"].map(|code| (code.to_owned(), (general, Response::Log))),
         );
         let mut category_texts = Vec::new();
-        for (code, own) in &table.categories {
+        for (code, entry) in &table.categories {
             if !is_code(code.get_ref()) {
                 return Err(SpannedError::new(
                     code.span(),
@@ -201,13 +202,13 @@ impl VerdictSettings {
             let known =
                 categories.entry(code.get_ref().clone()).or_insert((general, Response::Abort));
             *known =
-                (own.threshold.map_or(general, |share| share.0), own.action.unwrap_or(known.1));
-            let text = if known.1 == Response::Exclude { Some("") } else { own.text.as_deref() };
+                (entry.threshold.map_or(general, |share| share.0), entry.action.unwrap_or(known.1));
+            let text = if known.1 == Response::Exclude { Some("") } else { entry.text.as_deref() };
             category_texts
                 .extend(text.map(|text| (code.get_ref().clone(), text.trim().to_owned())));
         }
         let has_embeddings =
-            !matches!(&scorer, Scorer::Remote(own) if own.protocol != Protocol::GpuVerdict);
+            !matches!(&scorer, Scorer::Remote(remote) if remote.protocol != Protocol::GpuVerdict);
         let topic = |topic: &TopicTable, is_intent: bool| {
             let fail = |message| Err(SpannedError::new(topic.examples.span(), message));
             match topic.action {
@@ -223,9 +224,10 @@ impl VerdictSettings {
                 }),
             }
         };
-        let topics = table.topic.iter().filter(|own| own.action != Some(Response::Exclude));
-        let topics = topics.map(|own| topic(own, false)).collect::<Result<_, _>>()?;
-        let intents = table.intent.iter().map(|own| topic(own, true)).collect::<Result<_, _>>()?;
+        let topics = table.topic.iter().filter(|entry| entry.action != Some(Response::Exclude));
+        let topics = topics.map(|entry| topic(entry, false)).collect::<Result<_, _>>()?;
+        let intents =
+            table.intent.iter().map(|entry| topic(entry, true)).collect::<Result<_, _>>()?;
         Ok(Self { scorer, category_texts, topics, intents, general, categories })
     }
 }

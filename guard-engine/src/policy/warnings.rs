@@ -10,18 +10,20 @@ use crate::detect::builtin::{self, Builtin};
 pub(super) fn find(policy: &Policy, file: &PolicyFile) -> BTreeSet<String> {
     let mut warnings = BTreeSet::new();
     warnings.extend(in_rules(&Sources::new(file, &Default::default())));
-    warnings.extend(file.scope.iter().flat_map(|own| in_rules(&Sources::new(file, own.get_ref()))));
+    warnings
+        .extend(file.scope.iter().flat_map(|scope| in_rules(&Sources::new(file, scope.get_ref()))));
 
-    let mut releases = file.scope.iter().map(|own| &own.get_ref().release).chain([&file.release]);
-    if releases.any(|own| own.window.is_some())
+    let mut releases =
+        file.scope.iter().map(|scope| &scope.get_ref().release).chain([&file.release]);
+    if releases.any(|release| release.window.is_some())
         && policy.profiles().all(|profile| profile.contract != Contract::Window)
     {
         warnings.insert("window does nothing without contract = \"window\"".into());
     }
     let mut flows = policy.profiles().filter_map(|profile| profile.flows.as_ref());
-    if policy.verdict().is_some_and(|own| !own.topics.is_empty())
+    if policy.verdict().is_some_and(|verdict| !verdict.topics.is_empty())
         && !policy.checks().any(|name| name == VerdictSettings::CHECK)
-        && !flows.any(|own| own.flows.needs.checks)
+        && !flows.any(|config| config.flows.needs.checks)
     {
         warnings
             .insert("topics never apply, since nothing asks for a verdict; see its `on`".into());
@@ -32,7 +34,7 @@ pub(super) fn find(policy: &Policy, file: &PolicyFile) -> BTreeSet<String> {
 fn in_rules(sources: &Sources<'_>) -> Vec<String> {
     let tables = || sources.enabled().map(|(number, table)| (number, table.get_ref()));
     let has_backspace = |table: &RuleTable| {
-        table.regex.iter().flat_map(|list| &list.get_ref().0).any(|own| own.contains('\u{8}'))
+        table.regex.iter().flat_map(|list| &list.get_ref().0).any(|regex| regex.contains('\u{8}'))
     };
     let backspaces = tables().filter(|(_, table)| has_backspace(table)).map(|(number, table)| {
         let name = rules::name(table, number);
@@ -46,14 +48,14 @@ fn in_rules(sources: &Sources<'_>) -> Vec<String> {
                 && table.detect.as_ref().is_some_and(|list| rules::lists(list, builtin))
         })
     };
-    let only_monitored = builtin::ALL.iter().filter(|own| {
-        own.is_default
+    let only_monitored = builtin::ALL.iter().filter(|detector| {
+        detector.is_default
             && sources.defaults
-            && is_detected(own, Mode::Monitor)
-            && !is_detected(own, Mode::Enforce)
-            && !sources.disabled.iter().any(|list| rules::lists(list, own))
+            && is_detected(detector, Mode::Monitor)
+            && !is_detected(detector, Mode::Enforce)
+            && !sources.disabled.iter().any(|list| rules::lists(list, detector))
     });
-    let names = Vec::from_iter(only_monitored.map(|own| own.name.as_str()));
+    let names = Vec::from_iter(only_monitored.map(|detector| detector.name.as_str()));
     let unmasked = (!names.is_empty()).then(|| {
         format!(
             "a rule in monitor mode takes the place of the default that masks {}; to keep the mask, \

@@ -65,7 +65,8 @@ impl Framer {
             let completes_crlf = distance == 0 && self.after_cr && byte == b'\n';
             let ends_event = distance == 0 && self.line_is_empty && !completes_crlf;
             at += distance + 1;
-            (self.line_is_empty, self.after_cr) = (true, byte == b'\r');
+            self.line_is_empty = true;
+            self.after_cr = byte == b'\r';
             if ends_event && self.after_cr && bytes.get(at) == Some(&b'\n') {
                 self.after_cr = false;
                 return Some(at + 1);
@@ -76,7 +77,8 @@ impl Framer {
             }
         }
         if at < bytes.len() {
-            (self.line_is_empty, self.after_cr) = (false, false);
+            self.line_is_empty = false;
+            self.after_cr = false;
         }
         None
     }

@@ -66,8 +66,10 @@ impl Tokenizer {
     /// Starts on a new document at `position`.
     pub(crate) fn reset(&mut self, position: usize) {
         self.closers.clear();
-        (self.expect, self.position) = (Expect::Value, position);
-        (self.searched, self.has_escapes) = (0, false);
+        self.expect = Expect::Value;
+        self.position = position;
+        self.searched = 0;
+        self.has_escapes = false;
     }
 
     /// Forgets the tokens given so far, and returns how many bytes the caller must now drop.

@@ -24,8 +24,10 @@ struct End {
 }
 
 pub(super) fn relay(listen: SocketAddr, server: SocketAddr) -> Result<()> {
-    let (mut ring, listener) = (Ring::new()?, Socket::from(TcpListener::bind(listen)?));
-    let (mut connections, mut is_urgent) = (Slab::<[End; 2]>::new(), false);
+    let mut ring = Ring::new()?;
+    let listener = Socket::from(TcpListener::bind(listen)?);
+    let mut connections = Slab::<[End; 2]>::new();
+    let mut is_urgent = false;
     ring.accept(0, &listener)?;
     loop {
         ring.wait(std::mem::take(&mut is_urgent))?;

@@ -37,7 +37,8 @@ pub(super) fn run(guard: &Path, turns: u32, cores: Cores) -> Result<()> {
             }
         }
         let [bare, xdp, tc] = &rates;
-        let (xdp, tc) = (ratio(xdp, bare), ratio(tc, bare));
+        let xdp = ratio(xdp, bare);
+        let tc = ratio(tc, bare);
         println!("| {direction} | {:.1} Gbit/s | {xdp} | {tc} |", median(bare));
     }
     Ok(())
@@ -53,7 +54,8 @@ struct Host {
 impl Host {
     fn new(iperf: &Path, kind: &Kind, cores: Cores) -> Result<Self> {
         let ip = |arguments: &str| Command::new("ip").args(arguments.split(' ')).run();
-        let (inside, outside) = (Namespace::new()?, Namespace::new()?);
+        let inside = Namespace::new()?;
+        let outside = Namespace::new()?;
         pin(cores.contender)?;
         let mut server = Command::new(iperf);
         server.arg("--server").stdout(Stdio::null()).stderr(Stdio::null());

@@ -33,8 +33,8 @@ pub(super) struct Process(Child);
 
 impl Contender {
     pub(super) fn start(kind: &Kind, server: SocketAddr) -> Result<Self> {
-        let (folder, free) =
-            (tempfile::tempdir()?, TcpListener::bind("127.0.0.1:0")?.local_addr()?);
+        let folder = tempfile::tempdir()?;
+        let free = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
         let mut address = free;
         let setting = Setting { folder: folder.path(), listen: free, server };
         let mut command = match kind {
@@ -70,7 +70,8 @@ impl Contender {
             }
         };
         let path = folder.path().join("log");
-        let (output, log) = (File::create(&path)?, || fs::read_to_string(&path));
+        let output = File::create(&path)?;
+        let log = || fs::read_to_string(&path);
         let process = Process::start(command.stdout(output.try_clone()?).stderr(output))?;
         match kind {
             Kind::Guard { .. } => await_that(|| Ok(log()?.contains("ready: "))),
@@ -119,7 +120,7 @@ impl Drop for Process {
     }
 }
 
-/// Without a connection, which a relay would pass on.
+/// It opens no connection, which a relay would pass on.
 pub(super) fn await_port(address: SocketAddr) -> Result<()> {
     let port = format!(":{:04X}", address.port());
     await_that(|| {

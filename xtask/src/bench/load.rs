@@ -20,9 +20,9 @@ pub(super) type Arrival = Option<Duration>;
 
 pub(super) struct Load {
     streams: Vec<Stream>,
-    /// Ready to write, as HTTP chunks.
+    /// They are ready to write, as HTTP chunks.
     events: Vec<Vec<u8>>,
-    /// Between two tokens of any streams.
+    /// This is the time between two tokens of any streams.
     gap: Duration,
     epoll: OwnedFd,
     ready: Vec<epoll::Event>,
@@ -77,7 +77,8 @@ impl Load {
 
     /// Sends tokens, evenly spread. It spins, so that its own wake-ups add nothing.
     pub(super) fn run(&mut self, duration: Duration) -> Result<Vec<Arrival>> {
-        let (start, count) = (Instant::now(), self.streams.len());
+        let start = Instant::now();
+        let count = self.streams.len();
         // A held token does not wait while the model stands still.
         for sent in self.streams.iter_mut().flat_map(|stream| &mut stream.in_flight) {
             *sent += start - self.paused_at;
@@ -131,7 +132,8 @@ impl Load {
         for ready in &self.ready {
             let stream = &mut self.streams[ready.data.u64() as usize];
             let length = stream.client.read(&mut self.buffer)?;
-            let (bytes, now) = (&self.buffer[..length], Instant::now());
+            let bytes = &self.buffer[..length];
+            let now = Instant::now();
             ensure!(length > 0, "a stream ended early");
             let straddles = stream.last_byte == b'\n' && bytes[0] == b'\n';
             let count = |text: &str| memchr::memmem::find_iter(bytes, text).count();
@@ -162,7 +164,8 @@ pub(super) fn connect(listener: &TcpListener, front: SocketAddr) -> Result<(TcpS
 pub(super) fn accept(listener: &TcpListener) -> Result<TcpStream> {
     set_socket_timeout(listener, Timeout::Recv, Some(PATIENCE))?;
     let (server, _) = listener.accept().context("no request reached the server")?;
-    let (mut reader, mut length) = (BufReader::new(&server), 0);
+    let mut reader = BufReader::new(&server);
+    let mut length = 0;
     // LiteLLM also asks for the list of models.
     if !reader.fill_buf()?.starts_with(b"POST") {
         return accept(listener);
@@ -186,7 +189,8 @@ pub(super) fn request(body: &Value) -> Vec<u8> {
     let body = body.to_string();
     let head =
         "POST /v1/chat/completions HTTP/1.1\r\nHost: bench\r\nContent-Type: application/json";
-    let (key, length) = (&*KEY, body.len());
+    let key = &*KEY;
+    let length = body.len();
     format!("{head}\r\nAuthorization: Bearer {key}\r\nContent-Length: {length}\r\n\r\n{body}")
         .into_bytes()
 }
@@ -195,7 +199,7 @@ pub(super) fn events() -> Vec<Vec<u8>> {
     tokens(ANSWER).map(event).collect()
 }
 
-/// Roughly as a tokenizer cuts: a word with the space before it, a digit, or a mark.
+/// Cuts roughly as a tokenizer does: a word with the space before it, a digit, or a mark.
 fn tokens(mut text: &str) -> impl Iterator<Item = &str> {
     std::iter::from_fn(move || {
         let word = text.strip_prefix(' ').unwrap_or(text);

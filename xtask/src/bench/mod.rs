@@ -79,7 +79,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
-    let (guard, turns) = (shell::release()?, options.turns);
+    let guard = shell::release()?;
+    let turns = options.turns;
     let is_root = rustix::process::geteuid().is_root();
     if is_root {
         tools::system("ip", "iproute2")?;
@@ -88,22 +89,23 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
 
     let guards = |policy: &str| {
-        let own = |binary: &PathBuf, is_in_place, flags| Kind::Guard {
+        let guard_path = |binary: &PathBuf, is_in_place, flags| Kind::Guard {
             binary: binary.clone(),
             is_in_place,
             flags,
             policy: policy.to_owned(),
         };
         let mut paths = vec![
-            ("guard, proxy", own(&guard, false, "--driver io-uring")),
-            ("guard, proxy on tokio", own(&guard, false, "--driver tokio")),
-            ("guard, proxy with `--batch 500`", own(&guard, false, "--batch 500")),
+            ("guard, proxy", guard_path(&guard, false, "--driver io-uring")),
+            ("guard, proxy on tokio", guard_path(&guard, false, "--driver tokio")),
+            ("guard, proxy with `--batch 500`", guard_path(&guard, false, "--batch 500")),
         ];
         if is_root {
-            paths.push(("guard, in place", own(&guard, true, "--driver io-uring")));
-            paths.push(("guard, in place on tokio", own(&guard, true, "--driver tokio")));
+            paths.push(("guard, in place", guard_path(&guard, true, "--driver io-uring")));
+            paths.push(("guard, in place on tokio", guard_path(&guard, true, "--driver tokio")));
         }
-        let other = |binary| ("other binary, proxy", own(binary, false, "--driver io-uring"));
+        let other =
+            |binary| ("other binary, proxy", guard_path(binary, false, "--driver io-uring"));
         paths.extend(options.against.iter().map(other));
         paths
     };
@@ -178,8 +180,8 @@ fn median(figures: &[f64]) -> f64 {
 }
 
 /// Each turn against the peer's turn of the same round: the median, and the quartiles.
-fn ratio(own: &[f64], peer: &[f64]) -> String {
-    let [low, middle, high] = quartiles(own.iter().zip(peer).map(|(own, peer)| own / peer));
+fn ratio(ours: &[f64], peer: &[f64]) -> String {
+    let [low, middle, high] = quartiles(ours.iter().zip(peer).map(|(ours, peer)| ours / peer));
     let digits = if middle < 0.1 { 4 } else { 2 };
     format!("{middle:.digits$} ({low:.digits$}–{high:.digits$})")
 }

@@ -87,7 +87,10 @@ fn neighbours() -> Vec<Neighbour> {
         tool_calls(),
         answering("A 30 MB reply in one document", document.into()),
         answering("A 15 MB reply in one event", stream([load::event(&prose(15_000_000))])),
-        answering("100,000 tokens, unpaced", stream(load::events().into_iter().cycle().take(100_000))),
+        answering(
+            "100,000 tokens, unpaced",
+            stream(load::events().into_iter().cycle().take(100_000)),
+        ),
     ]
 }
 

@@ -15,7 +15,7 @@ struct Entry {
     stage: Stage,
     load: Load,
     idle_memory: u64,
-    /// All in microseconds.
+    /// These are all in microseconds.
     cpu: Vec<f64>,
     p50: Vec<f64>,
     p99: Vec<f64>,
@@ -42,14 +42,16 @@ pub(super) fn run(paths: &Paths, counts: &[usize], turns: u32, cores: Cores) -> 
             entries.iter_mut().try_for_each(Entry::take_turn)?;
         }
         let nginx = &entries[0];
-        for ((name, _), own) in paths.iter().zip(&entries) {
-            let cell =
-                |own: &[f64], nginx| format!("{:.1} µs | {}", median(own), ratio(own, nginx));
-            let cpu = match median(&own.cpu) {
-                0.0 => "| |".to_owned(),
-                _ => cell(&own.cpu, &nginx.cpu) + " | " + &ratio(&own.cpu, &entries[bare].cpu),
+        for ((name, _), entry) in paths.iter().zip(&entries) {
+            let cell = |figures: &[f64], nginx| {
+                format!("{:.1} µs | {}", median(figures), ratio(figures, nginx))
             };
-            let (p50, p99) = (cell(&own.p50, &nginx.p50), cell(&own.p99, &nginx.p99));
+            let cpu = match median(&entry.cpu) {
+                0.0 => "| |".to_owned(),
+                _ => cell(&entry.cpu, &nginx.cpu) + " | " + &ratio(&entry.cpu, &entries[bare].cpu),
+            };
+            let p50 = cell(&entry.p50, &nginx.p50);
+            let p99 = cell(&entry.p99, &nginx.p99);
             println!("| {streams} | {name} | {cpu} | {p50} | {p99} |");
         }
         entries.into_iter().try_for_each(|entry| entry.load.finish())?;
@@ -95,11 +97,11 @@ impl Entry {
         for (figures, percent) in [(&mut self.p50, 50), (&mut self.p99, 99)] {
             // A path that has fallen a whole round behind seems to hold every token.
             let delay = delays.get(delays.len() * percent / 100);
-            figures.push(delay.map_or(f64::INFINITY, |own| own.as_secs_f64() * 1e6));
+            figures.push(delay.map_or(f64::INFINITY, |delay| delay.as_secs_f64() * 1e6));
         }
         Ok(())
     }
 }
 
-/// Short, because a machine's speed drifts within seconds.
+/// A turn is short, because a machine's speed drifts within seconds.
 const TURN: Duration = Duration::from_millis(250);

@@ -24,8 +24,8 @@ pub(super) fn run(paths: &Paths, turns: u32, cores: Cores) -> Result<()> {
         Ok((hop, reset))
     })?;
     header(&["Path", "One hop", "To the reset", "× one hop"]);
-    for ((name, _), own) in paths.iter().zip(figures) {
-        let (hop, reset): (Vec<_>, Vec<_>) = own.into_iter().unzip();
+    for ((name, _), turns) in paths.iter().zip(figures) {
+        let (hop, reset): (Vec<_>, Vec<_>) = turns.into_iter().unzip();
         let ratio = ratio(&reset, &hop);
         println!("| {name} | {:.1} µs | {:.1} µs | {ratio} |", median(&hop), median(&reset));
     }
@@ -38,7 +38,8 @@ fn time(
     token: &str,
     mut receiver: &TcpStream,
 ) -> Result<(f64, Option<ErrorKind>)> {
-    let (event, mut buffer) = (load::event(token), [0; 4096]);
+    let event = load::event(token);
+    let mut buffer = [0; 4096];
     receiver.set_nonblocking(true)?;
     // The relay falls asleep, as it does between tokens.
     thread::sleep(Duration::from_micros(500));

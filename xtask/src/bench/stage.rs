@@ -76,18 +76,18 @@ impl Namespace {
         if !rustix::process::geteuid().is_root() {
             return Ok(Self(None));
         }
-        let home = File::open(OWN)?;
+        let home = File::open(CURRENT)?;
         unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace")?;
-        let new = Self(Some(File::open(OWN)?));
+        let new = Self(Some(File::open(CURRENT)?));
         setns(home, CloneFlags::CLONE_NEWNET)?;
         new.within(|| Command::new("ip").args(["link", "set", "lo", "up"]).run())?;
         Ok(new)
     }
 
     pub(super) fn within<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let Some(own) = &self.0 else { return work() };
-        let home = File::open(OWN)?;
-        setns(own, CloneFlags::CLONE_NEWNET)?;
+        let Some(namespace) = &self.0 else { return work() };
+        let home = File::open(CURRENT)?;
+        setns(namespace, CloneFlags::CLONE_NEWNET)?;
         let result = work();
         setns(home, CloneFlags::CLONE_NEWNET)?;
         result
@@ -114,4 +114,4 @@ pub(super) fn pin(core: usize) -> Result<()> {
     Ok(sched_setaffinity(None, &set)?)
 }
 
-const OWN: &str = "/proc/thread-self/ns/net";
+const CURRENT: &str = "/proc/thread-self/ns/net";

@@ -16,7 +16,8 @@ pub(super) fn events(paths: &Paths, turns: u32, cores: Cores) -> Result<()> {
     let figures = rounds(paths, turns, cores, |stage| {
         let count = if stage.contender.is_slow { 300 } else { 20_000 };
         let (client, mut server) = load::connect(&stage.server, stage.contender.address)?;
-        let (start, cpu) = (Instant::now(), stage.contender.cpu()?);
+        let start = Instant::now();
+        let cpu = stage.contender.cpu()?;
         let reader = thread::spawn(|| {
             let mut lines = BufReader::with_capacity(1 << 16, client).lines().map_while(Result::ok);
             let before = lines.by_ref().take_while(|line| line != "data: [DONE]").count();
@@ -31,9 +32,10 @@ pub(super) fn events(paths: &Paths, turns: u32, cores: Cores) -> Result<()> {
     })?;
     header(&["Path", "Events a second", "× nginx", "CPU an event"]);
     let (rates, cpus): (Vec<Vec<_>>, Vec<Vec<_>>) =
-        figures.into_iter().map(|own| own.into_iter().unzip()).unzip();
+        figures.into_iter().map(|turns| turns.into_iter().unzip()).unzip();
     for (((name, _), rate), cpu) in paths.iter().zip(&rates).zip(&cpus) {
-        let (ratio, cpu) = (ratio(rate, &rates[0]), median(cpu));
+        let ratio = ratio(rate, &rates[0]);
+        let cpu = median(cpu);
         println!("| {name} | {:.0} | {ratio} | {cpu:.2} µs |", median(rate));
     }
     Ok(())
@@ -43,7 +45,8 @@ pub(super) fn prompt(paths: &Paths, turns: u32, cores: Cores) -> Result<()> {
     let text = load::ANSWER.repeat((1 << 20) / load::ANSWER.len());
     let request = load::request(&json!({"messages": [{"role": "user", "content": text}]}));
     let figures = rounds(paths, turns, cores, |stage| {
-        let (mut client, start) = (TcpStream::connect(stage.contender.address)?, Instant::now());
+        let mut client = TcpStream::connect(stage.contender.address)?;
+        let start = Instant::now();
         let (server, took) = thread::scope(|scope| {
             scope.spawn(|| client.write_all(&request));
             load::accept(&stage.server).map(|server| (server, start.elapsed()))
@@ -70,7 +73,8 @@ pub(super) fn connections(paths: &Paths, turns: u32, cores: Cores) -> Result<()>
         clients.into_iter().try_for_each(expect_answer)
     };
     let figures = rounds(paths, turns, cores, |stage| {
-        let (start, mut count) = (Instant::now(), 0);
+        let start = Instant::now();
+        let mut count = 0;
         while start.elapsed() < Duration::from_millis(50) {
             batch(stage)?;
             count += AT_ONCE;
@@ -97,7 +101,7 @@ fn expect_answer(client: TcpStream) -> Result<()> {
 
 fn print(paths: &Paths, measure: &str, digits: usize, figures: &[Vec<f64>]) {
     header(&["Path", measure, "× nginx"]);
-    for ((name, _), own) in paths.iter().zip(figures) {
-        println!("| {name} | {:.digits$} | {} |", median(own), ratio(own, &figures[0]));
+    for ((name, _), turns) in paths.iter().zip(figures) {
+        println!("| {name} | {:.digits$} | {} |", median(turns), ratio(turns, &figures[0]));
     }
 }

@@ -169,7 +169,7 @@ const FAIL_FAST: [&str; 2] = ["-Zunstable-options", "--fail-fast"];
 /// These filters select the tests that need no daemon.
 const ENGINE_TESTS: &str = "bodies:: contracts:: detect:: detectors:: dialects:: doors:: flows:: \
     gate:: holding:: http:: links:: masking:: policy:: property:: requests:: rules:: scopes:: \
-    shapes:: simulation:: sockets:: tools:: units:: limits::what_a_connection \
+    shapes:: simulation:: sockets:: tools:: whole_texts:: reloads::new reloads::a_ workers:: exchange:: limits::what_a_connection \
     clients:: ids:: recordings:: tensors:: transcripts:: unlisted:: \
     --skip official --skip real_client --skip browser --skip fifty_megabytes \
     --skip its_client_can_name --skip hears_keep_alives";

@@ -22,7 +22,8 @@ fn merging_changes_nothing_that_is_masked() {
                   { regex = 'a+', whole_word = true }, { detect = ['card', 'ip'] }]";
     let policy = Policy::parse(source, |_| unreachable!()).unwrap();
     let pieces = ["a", "aa", "ａ", "b", "*", "_", "\u{200b}", " ", "4111 ", "1111 ", "1.", "::"];
-    let (program, mut rng) = (&policy.base.replies.program, fastrand::Rng::with_seed(3));
+    let program = &policy.base.replies.program;
+    let mut rng = fastrand::Rng::with_seed(3);
     let mut masked_bytes = 0;
     for round in 0..3000 {
         let pieces = &pieces[round % 2 * 7..][..8 - round % 2 * 3];
@@ -36,7 +37,7 @@ fn merging_changes_nothing_that_is_masked() {
                 }
             }
             matcher.settle(program);
-            let bytes = |own: Match| (own.start..own.end).map(move |at| (own.rule, at));
+            let bytes = |found: Match| (found.start..found.end).map(move |at| (found.rule, at));
             BTreeSet::from_iter(matcher.matches.into_iter().flat_map(bytes))
         });
         assert_eq!(merged, apart, "{text:?}");

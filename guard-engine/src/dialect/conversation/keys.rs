@@ -24,16 +24,20 @@ fn strings_under<'a>(key: &str, value: &'a Value, out: &mut Vec<&'a str>) {
         Value::Array(elements) => {
             // Files come in lists. Labels do not, and a list of them could spell a text.
             let key = if is_among(FILES) { key } else { "" };
-            elements.iter().for_each(|element| strings_under(key, element, out))
+            for element in elements {
+                strings_under(key, element, out);
+            }
         }
         Value::Object(members) => {
-            members.iter().for_each(|(key, member)| strings_under(key, member, out))
+            for (key, member) in members {
+                strings_under(key, member, out);
+            }
         }
         _ => {}
     }
 }
 
-/// Under every spelling and repeat of a key, since servers differ in which one they take.
+/// Looks under every spelling and repeat of a key, since servers differ in which one they take.
 pub(super) fn members<'a>(object: &'a Value, key: &'a str) -> impl Iterator<Item = &'a Value> {
     let members = object.as_object().into_iter().flatten();
     members.filter(move |(written, _)| is_key(written, key)).map(|(_, value)| value)

@@ -182,7 +182,7 @@ fn is_result(part: &Value) -> bool {
     part["type"] == "tool_result"
 }
 
-/// Such as the empty `suffix` that some clients always send, or the id of a stored prompt.
+/// Whether it has no text, like the empty `suffix` that some clients always send.
 fn is_blank(message: &Value) -> bool {
     match message {
         Value::String(text) => text.is_empty(),

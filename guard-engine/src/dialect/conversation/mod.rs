@@ -40,7 +40,7 @@ pub(crate) struct Conversation {
     pub(crate) json: Option<Arc<str>>,
     /// The hashes of the request's sentences, by which a server's echo of one is known.
     sent: FxHashSet<u64>,
-    /// About the memory that all this takes.
+    /// This estimates the memory that all of it takes.
     pub(crate) size: usize,
 }
 

@@ -181,7 +181,8 @@ fn locate_binary(
         let size = number(&body[span]).and_then(|size| usize::try_from(size).ok());
         let end = start.unwrap_or(body.len());
         let at = size.and_then(|size| end.checked_sub(size)).ok_or(JsonError::TensorSizes)?;
-        (tensor.binary, start) = (at..end, Some(at));
+        tensor.binary = at..end;
+        start = Some(at);
     }
     match start.map(|start| body.get(json_end..start)) {
         Some(gap) if !gap.is_some_and(|gap| gap.trim_ascii().is_empty()) => {

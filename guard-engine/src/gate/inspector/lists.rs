@@ -16,13 +16,14 @@ pub(super) struct Hidden {
     pub(super) continues: bool,
 }
 
-/// In the order of the fields.
+/// Its entries are in the order of the fields.
 pub(super) struct AllHidden(Vec<Hidden>);
 
 impl Hidden {
     /// For a field that lies at `range` of the text in which `span` was found.
     pub(super) fn new(field: usize, span: &Span, range: &std::ops::Range<usize>) -> Self {
-        let (start, end) = (span.start.max(range.start), span.end.min(range.end));
+        let start = span.start.max(range.start);
+        let end = span.end.min(range.end);
         let moved = span.moved_to(start - range.start..end - range.start);
         Self { field, span: moved, continues: span.start < range.start }
     }
@@ -46,7 +47,8 @@ impl Inspector {
         let list = |index: &usize| (fields[*index].list, fields[*index].choice);
         let mut members: Vec<usize> = (0..fields.len()).filter(is_listed).collect();
         members.sort_by_key(list);
-        let (mut hidden, mut transcripts) = (Vec::new(), None);
+        let mut hidden = Vec::new();
+        let mut transcripts = None;
         for members in members.chunk_by(|one, next| list(one) == list(next)) {
             if fields[members[0]].meaning == FieldKind::Whole(Syntax::Plain, Kind::Segment) {
                 let all = transcripts.get_or_insert_with(|| answers(fields));
@@ -71,7 +73,8 @@ impl Inspector {
         joint: &[u8],
         hidden: &mut Vec<Hidden>,
     ) {
-        let (mut joined, mut ranges) = (Vec::new(), Vec::new());
+        let mut joined = Vec::new();
+        let mut ranges = Vec::new();
         for field in members.iter().map(|&index| &fields[index]) {
             let start = joined.len();
             joined.extend_from_slice(
@@ -104,7 +107,8 @@ impl Inspector {
         self.channels.scan(&mut self.whole, Syntax::Plain, &text);
         let Some(&any) = self.whole.spans(0..text.len()).next() else { return };
 
-        let (mut expected, mut is_aligned) = (letters(&text), true);
+        let mut expected = letters(&text);
+        let mut is_aligned = true;
         for &index in members {
             let field = &fields[index];
             let segment = field.encoding.decode(&event[field.span.clone()], &mut self.decoded);

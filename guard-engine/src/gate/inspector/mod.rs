@@ -44,7 +44,7 @@ pub(super) struct Inspector {
     exemptions: ToolExemptions,
     /// Absent until a tool call has begun.
     begun_calls: Option<Box<BegunCalls>>,
-    /// Present if the release stage needs the masked texts.
+    /// It is present if the release stage needs the masked texts.
     reader: Option<Box<Reader>>,
     /// The answer is to be JSON, and must still be after masking.
     answers_json: bool,

@@ -31,7 +31,8 @@ impl Inspector {
         let list = list
             .map(|key| self.channels.channel(choice, key, Syntax::Plain, Kind::Unlisted))
             .transpose()?;
-        let (value, is_first) = (hash(text), !self.histories.contains_key(&field.channel));
+        let value = hash(text);
+        let is_first = !self.histories.contains_key(&field.channel);
         let first = History { constant: Some(value), has_prose: false };
         let history = self.histories.entry(field.channel).or_insert(first);
         history.constant = history.constant.filter(|&constant| constant == value);
@@ -41,7 +42,9 @@ impl Inspector {
         // Such as an id that every event repeats. A model's text does not begin that way.
         let is_label = !is_first && history.constant.is_some() && text.len() >= 4 && has_letter;
         if is_label || (text.ends_with(b"}") && text.contains(&b'"') && is_document(text)) {
-            list.into_iter().chain([channel]).for_each(|fed| self.channels.settle_channel(fed));
+            for fed in list.into_iter().chain([channel]) {
+                self.channels.settle_channel(fed);
+            }
             field.meaning = FieldKind::Whole(Syntax::Plain, Kind::Unlisted);
             return Ok(None);
         }

@@ -73,7 +73,9 @@ impl Inspector {
     ) -> EventPart {
         // A match of its own keeps its mask, even where it touches one of the field before.
         let continues = !self.whole.touches(0..1) && hidden.iter().any(|hidden| hidden.continues);
-        hidden.iter().for_each(|hidden| self.whole.hide(hidden.span));
+        for hidden in hidden {
+            self.whole.hide(hidden.span);
+        }
         let mut masker = if continues { Masker::continuing() } else { Masker::default() };
         self.masked.clear();
         masker.write(&self.channels.detector, &self.whole, 0, text, &mut self.masked);

@@ -52,7 +52,8 @@ mod tests {
         for example in
             ["A.  |b", "A.\") |b", "é。」|b", "A\n|b", "|A.b c", &format!("A. {long}|bcd")]
         {
-            let (mut sentences, text) = (Sentences::default(), example.replace('|', ""));
+            let mut sentences = Sentences::default();
+            let text = example.replace('|', "");
             let (first, rest) = text.split_at(text.ceil_char_boundary(1));
             sentences.push(first, 0);
             sentences.push(rest, first.len());

@@ -30,7 +30,8 @@ impl Stream {
     }
 
     fn read_sse(&mut self, event: &[u8], is_first: bool) -> Result<Option<Effect>, Interrupt> {
-        let (mut data, mut data_lines) = (0..0, 0);
+        let mut data = 0..0;
+        let mut data_lines = 0;
         for line in sse::lines(event, is_first) {
             match line {
                 Line::Data(value) => {
@@ -109,7 +110,8 @@ impl Stream {
             }
         }
 
-        let (compiled, first) = (self.compiled(), self.walker.fields.len());
+        let compiled = self.compiled();
+        let first = self.walker.fields.len();
         self.walker.begin(data.start);
         match self.walker.walk(&compiled.table, &event[..data.end], true) {
             // In a stream of plain text, a token may happen to start like JSON.
@@ -127,7 +129,9 @@ impl Stream {
         let effect = compiled.dialect.effect(event_type);
         if compiled.dialect.has_items() {
             let channels = compiled.dialect.is_typed.then(|| hash(event_type));
-            fields.iter_mut().for_each(|field| retype(event, field, effect, channels));
+            for field in fields.iter_mut() {
+                retype(event, field, effect, channels);
+            }
         }
         if effect == Effect::Echoes {
             // Such a call has been judged already, or is the client's own.

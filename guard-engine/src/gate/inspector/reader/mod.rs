@@ -279,7 +279,8 @@ impl Reader {
             let start = self.pieces.text.len();
             // All that is complete shares one text, so that it costs a check one question.
             if key.is_whole || is_repeat {
-                (key.item, key.is_whole) = (0, true);
+                key.item = 0;
+                key.is_whole = true;
                 self.pieces.text.push('\n');
             }
             let end = self.pieces.store(&text).end;

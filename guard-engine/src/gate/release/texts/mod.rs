@@ -102,7 +102,9 @@ impl Texts {
         text.content += more;
         self.size += more.len();
         text.tokens.push_back((event, text.content.len()));
-        (text.is_paused, text.ended_by, text.fed_by) = (false, None, event);
+        text.is_paused = false;
+        text.ended_by = None;
+        text.fed_by = event;
         if matches!(self.context.profile.contract, Contract::Sentence | Contract::Buffer) {
             text.sentences.push(more, offset);
         }
@@ -181,7 +183,8 @@ impl Texts {
                 self.validations
                     .push((event, judge::json_reply(&self.context, schema, &text.content)));
             }
-            (text.is_paused, text.ended_by) = (true, Some(event));
+            text.is_paused = true;
+            text.ended_by = Some(event);
             if !self.active.contains(&number) {
                 self.active.push(number);
             }
@@ -221,7 +224,8 @@ impl Texts {
         self.validations.clear();
         for text in &mut self.all {
             text.tokens.clear();
-            (text.json, text.ended_by) = (None, None);
+            text.json = None;
+            text.ended_by = None;
         }
     }
 
