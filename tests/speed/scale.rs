@@ -160,7 +160,7 @@ fn tools(times: usize) -> Exchange {
         |number| json!({"function": {"name": format!("f{number}"), "parameters": parameters}});
     let call = |number: usize| {
         let function = json!({"name": format!("f{number}"), "arguments": r#"{"city": "Oslo"}"#});
-        let call = json!({"index": own, "id": own.to_string(), "function": function});
+        let call = json!({"index": number, "id": number.to_string(), "function": function});
         chat::chunk(json!({"index": 0, "delta": {"tool_calls": [call]}}))
     };
     let request = json!({"messages": [], "tools": Vec::from_iter((0..times * 128).map(tool))});
