@@ -28,6 +28,8 @@ impl MemoryBudget {
 }
 
 impl MemoryReservation {
+    pub(crate) const STEP: usize = 16 * 1024;
+
     pub(crate) fn new(budget: &Arc<MemoryBudget>) -> Self {
         Self { budget: budget.clone(), bytes: 0 }
     }
@@ -39,7 +41,7 @@ impl MemoryReservation {
     #[inline]
     #[must_use]
     pub(crate) fn try_resize(&mut self, bytes: usize, limit: usize) -> bool {
-        let bytes = bytes - bytes % STEP;
+        let bytes = bytes - bytes % Self::STEP;
         bytes == self.bytes || self.change(bytes, limit)
     }
 
@@ -68,5 +70,3 @@ impl Drop for MemoryReservation {
         self.resize(0);
     }
 }
-
-const STEP: usize = 16 * 1024;

@@ -28,7 +28,7 @@ const REQUEST_RULES: &str =
     "[[rule]]\ndetect = ['credentials', 'card', 'injection']\non = 'request'";
 const MILLION: usize = 1_000_000;
 
-const CASES: [Case; 18] = [
+const CASES: [Case; 19] = [
     ("A prompt of a million tokens", REQUEST_RULES, |times| {
         asking(json!({"prompt": ANSWER.repeat(times * 4 * MILLION / ANSWER.len())}))
     }),
@@ -46,6 +46,7 @@ const CASES: [Case; 18] = [
         )
     }),
     ("128 tools, each called", "tools.validate = true", tools),
+    ("A tool call of 100,000 tokens", "tools.validate = true", long_call),
     ("A reply of 100,000 tokens", "", prose),
     (
         "The same under `window`, with a check",
@@ -165,6 +166,17 @@ fn tools(times: usize) -> Exchange {
     };
     let request = json!({"messages": [], "tools": Vec::from_iter((0..times * 128).map(tool))});
     Exchange { request, events: Box::new((0..times * 128).map(call)) }
+}
+
+fn long_call(times: usize) -> Exchange {
+    let piece = |function| {
+        let call = json!({"index": 0, "function": function});
+        chat::chunk(json!({"index": 0, "delta": {"tool_calls": [call]}}))
+    };
+    let words = iter::repeat_n(piece(json!({"arguments": " word"})), times * 100_000);
+    let first = piece(json!({"name": "f0", "arguments": r#"{"city": ""#}));
+    let events = iter::once(first).chain(words).chain([piece(json!({"arguments": r#""}"#}))]);
+    Exchange { events: Box::new(events), ..tools(1) }
 }
 
 /// Gives the peak of resident memory, in KiB.

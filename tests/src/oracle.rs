@@ -58,6 +58,18 @@ impl Readings {
         in_strings.chain(in_numbers).map(String::as_str).collect()
     }
 
+    /// Whether this is `other`, less the token echoes that a contract still held at its first mask.
+    pub fn is_same_but_for_token_echoes(&self, other: &Self) -> bool {
+        let masked = |readings: &Self| {
+            let strings = readings.strings.clone().into_iter();
+            Vec::from_iter(strings.filter(|(_, text)| text.contains("[REDACTED]")))
+        };
+        let has_no_more = |(path, numbers): (&String, &Vec<u64>)| {
+            numbers.len() <= other.numbers.get(path).map_or(0, Vec::len)
+        };
+        masked(self) == masked(other) && self.numbers.iter().all(has_no_more)
+    }
+
     fn value(&mut self, value: &Value, path: &str) {
         match value {
             Value::String(text) => self.string(text, path),

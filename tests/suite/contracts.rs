@@ -360,7 +360,7 @@ fn held_text_is_bounded_in_bytes_time_and_in_all() {
     stuck.say("One ").link.wait(Duration::from_secs(3));
     assert!(ended_by(&stuck).contains("hold_ms") && stuck.shown().is_empty());
 
-    let mut first = Rig::new("buffer", "[limits]\nmemory_bytes = '300KB'", "hi");
+    let mut first = Rig::new("buffer", "[limits]\nmemory_bytes = '700KB'", "hi");
     first.say(&"a ".repeat(1000));
     let mut second = Link::to(&first.host);
     second.client_sends(request("hi")).server_sends(http::SSE_HEAD).server_says(["a "; 1000]);

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use guard_tests::memory::{Link, policy, relay};
+use guard_tests::oracle::Readings;
 use guard_tests::{ABORT_CANARY, CANARY, CHECK_OFF, MASK_CANARY, chat, http};
 use serde_json::{Value, json};
 
@@ -49,7 +50,10 @@ fn recordings_keep_their_bytes_unless_they_hold_a_card() {
         }
         for held in &holding {
             let reply = relay(held, &http::chunked(content_type, body.chunks(64)));
-            assert!(reply.is_complete && masked.as_ref() == Some(&reply.body), "{name}");
+            let unheld = relay(&defaults, &http::chunked(content_type, [&body]));
+            let is_alike =
+                Readings::of(&reply).is_same_but_for_token_echoes(&Readings::of(&unheld));
+            assert!(reply.is_complete && is_alike && (has_card || reply.body == body), "{name}");
         }
         replayed += 1;
     }

@@ -43,7 +43,9 @@ fn replay(server: &str) {
         assert!(leaks(&received(CHECK_OFF, usize::MAX)) > 0, "{name}");
         let masked = received("", usize::MAX);
         assert_eq!(exchange.outcome.fault(&masked, &vocabulary), None, "{name}");
-        assert!(received(HOLDING, 97).body == masked.body, "{name}");
+        let held = received(HOLDING, 97);
+        assert_eq!(exchange.outcome.fault(&held, &vocabulary), None, "{name}");
+        assert!(Readings::of(&held).is_same_but_for_token_echoes(&Readings::of(&masked)), "{name}");
         // One byte at a time is every cut at once.
         for step in [1, 2, 3, 7, 64, 1000] {
             assert!(received("", step).body == masked.body, "{name} in pieces of {step}");

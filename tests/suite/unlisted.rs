@@ -174,13 +174,11 @@ fn a_stream_of_llama_cpp_ends_whole_with_a_filtered_last_event() {
 
 #[test]
 fn a_path_that_is_a_count_in_one_dialect_and_a_label_in_another_is_listed_as_both() {
-    for (value, unlisted) in [(json!(7), 0), (json!("2026-01-02T03:04:05Z"), 0), (json!("a b"), 1)]
-    {
-        let reply = json!({"created_at": value, "response": "Hi", "done": true}).to_string();
-        assert_eq!(
-            guard_engine::unlisted_fields(reply.as_bytes(), None).len(),
-            unlisted,
-            "{value}"
-        );
+    for value in [json!(7), json!("2026-01-02T03:04:05Z")] {
+        let unlisted = |key: &str| {
+            let reply = json!({key: value, "response": "Hi", "done": true}).to_string();
+            guard_engine::unlisted_fields(reply.as_bytes(), None).len()
+        };
+        assert_eq!(["created_at", "made_at"].map(unlisted), [0, 1], "{value}");
     }
 }

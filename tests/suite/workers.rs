@@ -46,6 +46,7 @@ fn slow_cases() -> Vec<Case> {
             http::sse([call, chat::finish(0), chat::DONE.into()]),
         ),
         Case("an index", policy("[[rule]]\ndetect = 'system_prompt'"), system, short()),
+        Case("an event", policy(""), asking("Go on."), http::sse(chat::stream([prose(100_000)]))),
         Case(
             "a document",
             policy(""),

@@ -3,6 +3,7 @@
 //! The server's head is withheld until there is content, so that a refusal before then can still
 //! be a real status.
 
+use std::borrow::Cow;
 use std::time::Instant;
 
 use super::{Ending, ForwardedResponse, Output};
@@ -63,10 +64,16 @@ impl Delivery {
 
     /// Takes bytes that the gate has released.
     #[inline]
-    pub(super) fn release(&mut self, bytes: &[u8], now: Instant) {
+    pub(super) fn release(&mut self, bytes: Cow<'_, [u8]>, now: Instant) {
         self.traffic.released += bytes.len() as u64;
         self.traffic.first_release_at.get_or_insert(now);
-        self.send(bytes, now);
+        match bytes {
+            Cow::Owned(bytes) if self.memory() == 0 => {
+                self.send(&[], now);
+                self.body = bytes;
+            }
+            bytes => self.send(&bytes, now),
+        }
     }
 
     /// Lets the head go, and adds bytes that do not count as released.
@@ -99,6 +106,10 @@ impl Delivery {
             start = end;
         }
         recycle(&mut self.body);
+    }
+
+    pub(super) fn take_lent_body(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.body)
     }
 
     pub(super) fn end(&mut self, ending: Ending) {

@@ -91,7 +91,7 @@ impl Exchange {
         self.step(now, |exchange, now| {
             let Phase::Messaging(messaging) = &mut exchange.phase else { return Ok(()) };
             messaging.gate.push(message, now, &mut |message| {
-                exchange.delivery.release_message(message, now)
+                exchange.delivery.release_message(&message, now)
             })?;
             exchange.end_turn_if_done(now)
         });
@@ -104,7 +104,7 @@ impl Exchange {
             messaging.is_closing = true;
             messaging
                 .gate
-                .finish(true, now, &mut |message| exchange.delivery.release_message(message, now))
+                .finish(true, now, &mut |message| exchange.delivery.release_message(&message, now))
         });
     }
 
@@ -132,7 +132,7 @@ impl Exchange {
     pub(super) fn advance_messages(&mut self, now: Instant) -> Result<(), Interrupt> {
         self.screen_message(now)?;
         let Phase::Messaging(messaging) = &mut self.phase else { return Ok(()) };
-        messaging.gate.poll(now, &mut |message| self.delivery.release_message(message, now))?;
+        messaging.gate.poll(now, &mut |message| self.delivery.release_message(&message, now))?;
         self.end_turn_if_done(now)
     }
 
@@ -223,7 +223,9 @@ impl Exchange {
             }
             let context = self.context.for_reply(&self.request, has_new_prompt);
             messaging.gate.revise(ReplyContext { defers_prompt, ..context }, now)?;
-            messaging.gate.poll(now, &mut |message| self.delivery.release_message(message, now))?;
+            messaging
+                .gate
+                .poll(now, &mut |message| self.delivery.release_message(&message, now))?;
         }
         self.delivery.traffic.asked_at.get_or_insert(now);
         self.screened_message = Some(body);

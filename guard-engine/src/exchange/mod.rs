@@ -140,6 +140,10 @@ impl Exchange {
     /// The next thing to do.
     #[inline]
     pub fn poll(&mut self) -> Option<Output<'_>> {
+        // A body that leaves is the front's to count.
+        if self.delivery.memory() >= MemoryReservation::STEP {
+            self.memory.resize(self.held() - self.delivery.memory());
+        }
         self.outputs.pop_front().or_else(|| self.delivery.poll())
     }
 
@@ -171,6 +175,11 @@ impl Exchange {
     #[inline]
     pub fn has_ended(&self) -> bool {
         matches!(self.phase, Phase::Ended)
+    }
+
+    /// Takes the bytes of the [`Output::ResponseBody`] that has just been polled.
+    pub(crate) fn take_response_body(&mut self) -> Vec<u8> {
+        self.delivery.take_lent_body()
     }
 
     /// Whether the request or the reply is with a worker.

@@ -51,12 +51,21 @@ impl Body {
 
     /// Takes the next bytes of the body, or one message of a WebSocket.
     #[inline]
-    pub(super) fn push(&mut self, bytes: &[u8], outlet: &mut Outlet<'_>) -> Result<(), Interrupt> {
+    pub(super) fn push(
+        &mut self,
+        mut bytes: &[u8],
+        outlet: &mut Outlet<'_>,
+    ) -> Result<(), Interrupt> {
         match &mut self.format {
             Format::Events(framer, stream) if framer.framing() == Framing::Message => {
                 stream.push(bytes, outlet)
             }
             Format::Events(framer, stream) => {
+                if framer.tail().len() > Stream::MAX_SMALL_EVENT
+                    && let Some(event) = framer.complete_tail(&mut bytes)
+                {
+                    stream.push_large(event, outlet)?;
+                }
                 framer.push(bytes, |event| stream.push(event, outlet))?;
                 Ok(stream.check_size(framer.tail().len())?)
             }

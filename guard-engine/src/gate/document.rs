@@ -213,9 +213,10 @@ impl DocumentReader {
         let Some(Instalment { length, masked, binary_length }) = self.instalment.take() else {
             return 0;
         };
-        outlet.send_bytes(masked.as_deref().unwrap_or(&self.held[..length]));
+        let rest = self.held.split_off(length);
+        let unmasked = std::mem::replace(&mut self.held, rest);
+        outlet.send_bytes(masked.unwrap_or(unmasked).into());
         self.walker.rebase();
-        self.held = self.held[length..].to_vec();
         self.is_finished = self.tensors.is_some();
         binary_length
     }

@@ -23,6 +23,7 @@ mod report;
 mod sent_prompt;
 mod stream;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -62,8 +63,9 @@ pub(crate) enum Media {
     Other,
 }
 
-/// Takes what may leave: bytes of the body, or one message of a WebSocket.
-pub(crate) type Out<'a> = &'a mut dyn FnMut(&[u8]);
+/// Takes what may leave: bytes of the body, or one message of a WebSocket. A large body is given
+/// away, since even a copy of it would stall the thread.
+pub(crate) type Out<'a> = &'a mut dyn FnMut(Cow<'_, [u8]>);
 
 impl Gate {
     /// Starts the checks of the prompt. Fails if a required one cannot be had.
@@ -133,6 +135,9 @@ impl Gate {
         context.joins_late = self.progress.has_text();
         context.is_error = self.contexts.first.is_error;
         self.contexts.revise(context)?;
+        if let Some(release) = &mut self.release {
+            release.note_reload();
+        }
         self.add_release_stage(now)?;
         self.body.revise(&self.contexts)
     }
@@ -207,7 +212,9 @@ impl Gate {
     /// Whether the server runs so far ahead of checks or workers that it should be paused.
     #[inline]
     pub(crate) fn is_backed_up(&self) -> bool {
-        let is_slow = |release: &Release| release.is_slow() && self.body.backlog() > MAX_BACKLOG;
+        let is_slow = |release: &Release| {
+            release.is_judging() || (release.is_slow() && self.body.backlog() > MAX_BACKLOG)
+        };
         self.body.awaits_worker() || self.release.as_deref().is_some_and(is_slow)
     }
 

@@ -1,5 +1,6 @@
 //! What a body needs from the rest of the gate: the policies, the release stage and the way out.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -70,6 +71,12 @@ impl<'a> Outlet<'a> {
         self.release.is_some()
     }
 
+    /// Whether a worker is judging a tool call.
+    #[inline]
+    pub(super) fn is_judging(&self) -> bool {
+        self.release.as_ref().is_some_and(|release| release.is_judging())
+    }
+
     /// Shows the release stage what an event says once it is masked.
     #[inline]
     pub(super) fn preview(
@@ -117,11 +124,11 @@ impl<'a> Outlet<'a> {
     ) {
         self.progress.record(marks, effect);
         self.has_moved |= effect.is_some();
-        (self.out)(bytes);
+        (self.out)(bytes.into());
     }
 
     /// Sends a part of a body that is no stream.
-    pub(super) fn send_bytes(&mut self, bytes: &[u8]) {
+    pub(super) fn send_bytes(&mut self, bytes: Cow<'_, [u8]>) {
         if !bytes.is_empty() {
             self.progress.texts += 1;
             self.has_moved = true;

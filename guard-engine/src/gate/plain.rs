@@ -107,12 +107,12 @@ fn send(
     outlet: &mut Outlet<'_>,
 ) -> Result<(), Interrupt> {
     let Some(redactor) = redactor else {
-        outlet.send_bytes(piece);
+        outlet.send_bytes(piece.into());
         return Ok(());
     };
     let mut masked = Vec::new();
     let result = mask(redactor, piece, &mut masked, findings);
-    outlet.send_bytes(&masked);
+    outlet.send_bytes(masked.into());
     result
 }
 

@@ -81,7 +81,7 @@ impl<Part> Queue<Part> {
         self.front.pass(entry.lengths);
         if self.events.is_empty() {
             self.clear();
-        } else if self.front.bytes > self.bytes.len() / 2 {
+        } else if self.front.bytes >= self.bytes.len() / 2 {
             self.bytes.drain(..self.front.bytes);
             self.parts.drain(..self.front.parts);
             self.cursor.bytes -= self.front.bytes;
@@ -232,7 +232,7 @@ mod tests {
                 assert_eq!(queue.front().unwrap().bytes, [number - 3; 10]);
                 queue.pop();
                 assert_eq!((queue.previewed(), queue.parts().len()), (3, 6));
-                assert_eq!(queue.bytes.len(), 10 * (3 + usize::from(number - 2) % 4));
+                assert_eq!(queue.bytes.len(), 10 * (3 + usize::from(number - 2) % 3));
             }
         }
     }

@@ -4,7 +4,8 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use super::http1::{self, Next, Transaction};
-use super::outbox::{SendBuffer, Server};
+use super::outbox::Server;
+use super::send_buffer::SendBuffer;
 use super::{Closing, Command, Session, State};
 use crate::error::ClientFault;
 use crate::exchange::ServerEnd;

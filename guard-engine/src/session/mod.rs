@@ -10,6 +10,7 @@ mod http1;
 mod monitor;
 mod operator;
 mod outbox;
+mod send_buffer;
 mod websocket;
 
 use std::sync::Arc;
@@ -175,7 +176,7 @@ impl Session {
     /// Whether something has to wait until a send that is in flight has completed.
     pub fn awaits_send(&self) -> bool {
         let is_closing = matches!(self.state, State::Closing(Closing { then: Some(_), .. }));
-        is_closing || self.outbox.to_client.len() + self.outbox.server_backlog() > 0
+        is_closing || self.outbox.to_client.len() + self.outbox.to_server.len() > 0
     }
 
     /// Whether there is room for more from the client.
@@ -184,7 +185,7 @@ impl Session {
         match &self.state {
             State::Transaction(transaction) => has_room && transaction.reads_client(&self.outbox),
             State::Monitor(monitor) => {
-                has_room && self.outbox.server_backlog() < HIGH_WATER && !monitor.is_closing()
+                has_room && self.outbox.to_server.len() < HIGH_WATER && !monitor.is_closing()
             }
             _ => has_room,
         }

@@ -49,6 +49,13 @@ impl Framer {
         Ok(())
     }
 
+    /// Takes the rest of the unfinished event off `bytes`, and gives that event away if it is whole.
+    pub(crate) fn complete_tail(&mut self, bytes: &mut &[u8]) -> Option<Vec<u8>> {
+        let length = self.event_length(bytes);
+        self.tail.extend_from_slice(bytes.split_off(..length.unwrap_or(bytes.len()))?);
+        length.map(|_| std::mem::take(&mut self.tail))
+    }
+
     /// Returns the bytes of the unfinished event.
     pub(crate) fn tail(&self) -> &[u8] {
         &self.tail

@@ -26,6 +26,8 @@ pub(super) struct Calls {
     passed: Vec<Passed>,
     /// The fingerprints of the calls that they have seen.
     seen: FxHashSet<u64>,
+    /// The ids of the calls that had begun at a reload. A repeat of one may be masked differently.
+    remasked: FxHashSet<String>,
 }
 
 struct Open {
@@ -131,9 +133,10 @@ impl Calls {
             let call = result?;
             self.judging.pop_front();
             // The Responses API sends each call three times.
-            if call.id.is_empty()
-                || self.seen.insert(context.host.fingerprint((&call.id, &call.name, &call.json)))
-            {
+            let identity = (&call.id, &call.name);
+            let is_new = self.seen.insert(context.host.fingerprint(identity));
+            let has_changed = self.seen.insert(context.host.fingerprint((identity, &call.json)));
+            if call.id.is_empty() || is_new || (has_changed && !self.remasked.contains(&call.id)) {
                 self.passed.push(call);
             }
         }
@@ -156,6 +159,11 @@ impl Calls {
         std::mem::take(&mut self.passed)
     }
 
+    pub(super) fn note_reload(&mut self) {
+        let open = self.open.iter().map(|call| &call.id);
+        self.remasked = open.chain(self.closed.iter().map(|(_, id)| id)).cloned().collect();
+    }
+
     pub(super) fn judged(&self) -> usize {
         self.judged
     }
@@ -174,6 +182,7 @@ impl Calls {
         if self.open.len() + self.closed.len() == MAX_CALLS {
             return Err(ServerFault::TooManyChannels(MAX_CALLS).into());
         }
+        self.remasked.remove(call.id);
         self.open.push(Open {
             key,
             id: call.id.to_owned(),

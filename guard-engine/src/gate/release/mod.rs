@@ -137,6 +137,18 @@ impl Release {
         self.stages.iter().any(Stage::awaits_worker)
     }
 
+    #[inline]
+    pub(super) fn is_judging(&self) -> bool {
+        self.stages.iter().any(Stage::is_judging)
+    }
+
+    /// A reload may have changed how the rest of the reply is masked.
+    pub(super) fn note_reload(&mut self) {
+        for stage in &mut self.stages {
+            stage.note_reload();
+        }
+    }
+
     /// Whether events pile up for want of an answer, and not by the contract.
     #[inline]
     pub(super) fn is_slow(&self) -> bool {

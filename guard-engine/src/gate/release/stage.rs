@@ -174,6 +174,15 @@ impl Stage {
         self.calls.awaits_worker() || self.texts.awaits_worker()
     }
 
+    #[inline]
+    pub(super) fn is_judging(&self) -> bool {
+        self.calls.awaits_worker()
+    }
+
+    pub(super) fn note_reload(&mut self) {
+        self.calls.note_reload();
+    }
+
     /// Whether it has nothing under way that a later stage could not take over.
     pub(super) fn is_quiet(&self) -> bool {
         !self.is_awaited() && !self.holds_call()

@@ -8,6 +8,12 @@ use crate::gate::outlet::Outlet;
 use crate::gate::part::EventPart;
 use crate::gate::release::Earlier;
 
+/// The bytes that are in doubt when an event joins the queue.
+pub(super) struct Waiting {
+    text: usize,
+    earlier_events: usize,
+}
+
 impl Stream {
     /// Sends the event that has just been scanned, or queues it, and all that it has settled.
     #[inline]
@@ -17,14 +23,7 @@ impl Stream {
         effect: Option<Effect>,
         outlet: &mut Outlet<'_>,
     ) -> Result<(), Interrupt> {
-        if self.inspector.is_cumulative() {
-            self.repeated += self.last_length.min(event.len()) as u64;
-        }
-        self.last_length = event.len();
-        self.count_replies(effect)?;
-        let number = self.next_number;
-        self.next_number += 1;
-
+        let number = self.number(event, effect)?;
         let is_direct = !outlet.has_release() && !self.inspector.awaits_prompt_scan();
         if is_direct && !self.queue.is_empty() {
             self.poll(outlet)?;
@@ -34,40 +33,77 @@ impl Stream {
             self.parts.clear();
             return Ok(());
         }
-        let pending = self.parts.iter().map(|part| self.inspector.pending(part)).max();
-        let earlier = self.queue.unpreviewed_size();
-        self.queue.push(number, event, &mut self.parts, effect);
+        let waiting = self.enqueue(number, event, effect);
         if !is_direct {
             self.poll(outlet)?;
         }
-        if self.queue.unpreviewed() > 0 && pending > Some(self.max_held_text) {
+        self.check_waiting(waiting)
+    }
+
+    /// Counts the event that has just been scanned, and gives its number.
+    #[inline]
+    pub(super) fn number(
+        &mut self,
+        event: &[u8],
+        effect: Option<Effect>,
+    ) -> Result<u64, Interrupt> {
+        self.repeated += self.repeated_by(event);
+        self.last_length = event.len();
+        self.count_replies(effect)?;
+        self.next_number += 1;
+        Ok(self.next_number - 1)
+    }
+
+    /// How much of this event only repeats the last one.
+    #[inline]
+    pub(super) fn repeated_by(&self, event: &[u8]) -> u64 {
+        if self.inspector.is_cumulative() { self.last_length.min(event.len()) as u64 } else { 0 }
+    }
+
+    #[inline]
+    pub(super) fn enqueue(&mut self, number: u64, event: &[u8], effect: Option<Effect>) -> Waiting {
+        let text = self.parts.iter().map(|part| self.inspector.pending(part)).max().unwrap_or(0);
+        let earlier_events = self.queue.unpreviewed_size();
+        self.queue.push(number, event, &mut self.parts, effect);
+        Waiting { text, earlier_events }
+    }
+
+    #[inline]
+    pub(super) fn check_waiting(&self, waiting: Waiting) -> Result<(), Interrupt> {
+        if self.queue.unpreviewed() > 0 && waiting.text > self.max_held_text {
             return Err(ServerFault::HeldTooMuch(self.max_held_text).into());
         }
         if self.queue.unpreviewed() > 1 {
-            self.check_size(earlier)?;
+            self.check_size(waiting.earlier_events)?;
         }
         Ok(())
     }
 
     /// Previews each event that is settled, and sends each that the release stage lets go.
     pub(in crate::gate) fn poll(&mut self, outlet: &mut Outlet<'_>) -> Result<(), Interrupt> {
+        if self.lent.is_some() {
+            return self.poll_worker(outlet);
+        }
         if self.inspector.awaits_prompt_scan() {
             self.inspector.poll_prompt_scan(&outlet.contexts.first.spawner())?;
         }
+        if outlet.is_judging() {
+            self.send_released(outlet)?;
+        }
         let mut has_sent = false;
-        while self.preview_next(outlet)? {
-            // What precedes an event that fails must have had its chance to leave.
+        // What precedes an event that fails must have had its chance to leave.
+        while !outlet.is_judging() && self.preview_next(outlet)? {
             self.send_released(outlet)?;
             has_sent = true;
         }
-        if self.is_finished {
+        if self.is_finished && !outlet.is_judging() {
             // Without its last event, a stream may have been cut in the middle of a secret.
             if self.queue.unpreviewed() > 0 {
                 return Err(ServerFault::Died.into());
             }
             outlet.end()?;
         }
-        if self.is_finished || !has_sent {
+        if (self.is_finished || !has_sent) && !outlet.is_judging() {
             self.send_released(outlet)?;
         }
         Ok(())

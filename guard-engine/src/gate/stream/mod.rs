@@ -1,11 +1,13 @@
 //! A stream of events. Each leaves whole, in order, once all of its text is settled.
 
 mod drain;
+mod large;
 mod read;
 mod revise;
 
 use std::ops::Range;
 
+use self::large::LentStream;
 use super::Finding;
 use super::envelope::Envelope;
 use super::inspector::Inspector;
@@ -50,6 +52,8 @@ pub(super) struct Stream {
     is_finished: bool,
     last_length: usize,
     repeated: u64,
+    /// It is present if this only stands in for a stream that a worker has.
+    lent: Option<Box<LentStream>>,
 }
 
 impl Stream {
@@ -76,6 +80,7 @@ impl Stream {
             has_ended: false,
             last_length: 0,
             repeated: 0,
+            lent: None,
         };
         stream.tighten(&contexts.first);
         stream.tighten(contexts.latest());
@@ -88,32 +93,12 @@ impl Stream {
     }
 
     pub(super) fn push(&mut self, event: &[u8], outlet: &mut Outlet<'_>) -> Result<(), Interrupt> {
+        if event.len() > Self::MAX_SMALL_EVENT || self.lent.is_some() {
+            return self.push_large(event.to_vec(), outlet);
+        }
         self.check_size(event.len())?;
-        if self.envelope.fits(event, &mut self.walker.fields) {
-            self.inspect(event, self.last_effect)?;
-            return self.admit(event, self.last_effect, outlet);
-        }
-        self.envelope.forget();
-        self.walker.fields.clear();
-        let is_first = std::mem::take(&mut self.is_first);
-        let effect = self.read(event, is_first)?;
-        let effect = self.notice_failure(effect);
-        let inspected = self.inspect(event, effect);
-        if let Some(json) = self.next_first.take() {
-            // After a fault, some of its texts have not been scanned.
-            let is_scanned = !matches!(inspected, Err(Interrupt::Fault(_)));
-            let first = is_scanned.then(|| Inspector::safe_copy(event, json, &self.parts));
-            self.first = Some(first.unwrap_or_default());
-        }
-        inspected?;
-        let is_rewritten = self.parts.iter().any(|part| matches!(part, EventPart::Replace { .. }));
-        self.admit(event, effect, outlet)?;
-        // A BOM is dropped only from the first event, so that one is no model for the others.
-        if !is_rewritten && !is_first && matches!(effect, Some(Effect::None | Effect::Feeds(..))) {
-            self.envelope.keep(event, &mut self.walker.fields);
-            self.last_effect = effect;
-        }
-        Ok(())
+        let effect = self.scan(event)?;
+        self.admit(event, effect, outlet)
     }
 
     /// The body has ended.
@@ -122,6 +107,10 @@ impl Stream {
         is_framed: bool,
         outlet: &mut Outlet<'_>,
     ) -> Result<(), Interrupt> {
+        if let Some(lent) = &mut self.lent {
+            lent.end = Some(is_framed);
+            return Ok(());
+        }
         let has_last_event = match self.dialect.map_or(End::Body, |compiled| compiled.dialect.end) {
             End::Body => true,
             End::LastEventOrNoFinish if !self.walker.has_finish_member && !self.has_ended => true,
@@ -142,7 +131,8 @@ impl Stream {
 
     /// What the events that have not left would have told the client.
     pub(super) fn marks(&self) -> impl Iterator<Item = ProgressMark> {
-        self.queue.parts().iter().chain(&self.parts).filter_map(EventPart::mark)
+        let lent = self.lent.iter().flat_map(|lent| &lent.marks).copied();
+        self.queue.parts().iter().chain(&self.parts).filter_map(EventPart::mark).chain(lent)
     }
 
     pub(super) fn first(&self) -> &[u8] {
@@ -167,12 +157,14 @@ impl Stream {
 
     #[inline]
     pub(super) fn is_holding(&self) -> bool {
-        !self.queue.is_empty()
+        !self.queue.is_empty() || self.lent.is_some()
     }
 
     #[inline]
     pub(super) fn memory(&self) -> usize {
-        self.queue.memory() + self.inspector.memory()
+        self.queue.memory()
+            + self.inspector.memory()
+            + self.lent.as_ref().map_or(0, |lent| lent.memory)
     }
 
     pub(super) fn check_size(&self, event: usize) -> Result<(), ServerFault> {
@@ -181,16 +173,20 @@ impl Stream {
     }
 
     pub(super) fn findings(&self) -> impl Iterator<Item = Finding> {
-        self.inspector.findings("response")
+        let lent = self.lent.iter().flat_map(|lent| &lent.findings).cloned();
+        self.inspector.findings("response").chain(lent)
     }
 
     pub(super) fn begun_calls(&self) -> BegunCalls {
-        self.inspector.begun_calls(self.next_number)
+        match &self.lent {
+            Some(lent) => lent.begun_calls.clone(),
+            None => self.inspector.begun_calls(self.next_number),
+        }
     }
 
     #[inline]
     pub(super) fn awaits_worker(&self) -> bool {
-        self.inspector.awaits_prompt_scan()
+        self.inspector.awaits_prompt_scan() || self.lent.is_some()
     }
 
     pub(super) fn backlog(&self) -> usize {
@@ -208,6 +204,39 @@ impl Stream {
 
     fn compiled(&self) -> &'static Compiled {
         self.dialect.unwrap_or_else(|| &UNDECIDED)
+    }
+
+    /// Finds an event's parts, and gives its effect.
+    #[inline(always)]
+    fn scan(&mut self, event: &[u8]) -> Result<Option<Effect>, Interrupt> {
+        if self.envelope.fits(event, &mut self.walker.fields) {
+            self.inspect(event, self.last_effect)?;
+            return Ok(self.last_effect);
+        }
+        self.parse_and_scan(event)
+    }
+
+    fn parse_and_scan(&mut self, event: &[u8]) -> Result<Option<Effect>, Interrupt> {
+        self.envelope.forget();
+        self.walker.fields.clear();
+        let is_first = std::mem::take(&mut self.is_first);
+        let effect = self.read(event, is_first)?;
+        let effect = self.notice_failure(effect);
+        let inspected = self.inspect(event, effect);
+        if let Some(json) = self.next_first.take() {
+            // After a fault, some of its texts have not been scanned.
+            let is_scanned = !matches!(inspected, Err(Interrupt::Fault(_)));
+            let first = is_scanned.then(|| Inspector::safe_copy(event, json, &self.parts));
+            self.first = Some(first.unwrap_or_default());
+        }
+        inspected?;
+        let is_rewritten = self.parts.iter().any(|part| matches!(part, EventPart::Replace { .. }));
+        // A BOM is dropped only from the first event, so that one is no model for the others.
+        if !is_rewritten && !is_first && matches!(effect, Some(Effect::None | Effect::Feeds(..))) {
+            self.envelope.keep(event, &mut self.walker.fields);
+            self.last_effect = effect;
+        }
+        Ok(effect)
     }
 
     /// Gives the effect of the event in hand, which is a failure if it has an error.

@@ -11,6 +11,12 @@ impl Stream {
     /// The events that wait are settled and previewed anew, at the next poll.
     pub(in crate::gate) fn revise(&mut self, contexts: &Contexts) -> Result<(), Interrupt> {
         self.tighten(contexts.latest());
+        if let Some(lent) = &mut self.lent {
+            lent.is_revised = true;
+            // An ending may repeat it, and the new rules have not seen it.
+            self.first = None;
+            return Ok(());
+        }
         let revision = self.inspector.revise(contexts);
         if revision.adds_rules || revision.adds_reader {
             self.inspect_queue_again(revision)?;

@@ -114,10 +114,10 @@ impl Transaction {
 
     pub(super) fn reads_client(&self, outbox: &Outbox) -> bool {
         if self.is_websocket() {
-            let backlog = outbox.server_backlog().max(outbox.to_client.len() / 2);
+            let backlog = outbox.to_server.len().max(outbox.to_client.len() / 2);
             return backlog < HIGH_WATER && !self.exchange.is_screening();
         }
-        !self.takes_client_bytes() || outbox.server_backlog() < HIGH_WATER
+        !self.takes_client_bytes() || outbox.to_server.len() < HIGH_WATER
     }
 
     pub(super) fn expects_continue(&self) -> bool {

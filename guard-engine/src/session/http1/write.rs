@@ -6,6 +6,7 @@ use super::{Next, Transaction};
 use crate::exchange::{Ending, ForwardedRequest, ForwardedResponse, Output, Source};
 use crate::session::HIGH_WATER;
 use crate::session::outbox::{Outbox, Server};
+use crate::session::send_buffer::SendBuffer;
 use crate::wire::body::{self, BodyLength};
 use crate::wire::http;
 
@@ -28,6 +29,9 @@ impl Transaction {
     pub(super) fn write_outputs(&mut self, outbox: &mut Outbox) {
         while let Some(output) = self.exchange.poll() {
             match output {
+                Output::ResponseBody(bytes) if bytes.len() > outbox.max_copied => {
+                    self.write_large_body(&mut outbox.to_client)
+                }
                 Output::ResponseBody(bytes) => {
                     write_body(self.response_framing, bytes, &mut outbox.to_client.bytes)
                 }
@@ -100,11 +104,24 @@ impl Transaction {
         self.closes |= head.source == Source::Flow && out.len() >= HIGH_WATER;
     }
 
+    #[cold]
+    fn write_large_body(&mut self, out: &mut SendBuffer) {
+        let body = self.exchange.take_response_body();
+        let is_chunked = self.response_framing == Some(BodyLength::Chunked);
+        if is_chunked {
+            out.bytes.extend_from_slice(format!("{:x}\r\n", body.len()).as_bytes());
+        }
+        out.push_large(body);
+        if is_chunked {
+            out.bytes.extend_from_slice(b"\r\n");
+        }
+    }
+
     fn end(&mut self, ending: Ending, outbox: &mut Outbox) -> Next {
         if self.is_response_read()
             && self.server_is_reusable
             && outbox.server != Server::None
-            && outbox.server_backlog() == 0
+            && outbox.to_server.len() == 0
         {
             outbox.server = Server::Reused;
         } else {
