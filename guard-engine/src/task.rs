@@ -45,8 +45,11 @@ struct Promise<T> {
 /// A value that jobs take with them while they work on it.
 pub(crate) struct Lent<T, E> {
     value: Option<Box<T>>,
-    task: Option<Task<(Box<T>, Result<(), E>)>>,
+    task: Option<Task<Returned<T, E>>>,
 }
+
+/// The value that was lent, and how the work on it went.
+type Returned<T, E> = (Box<T>, Result<(), E>);
 
 impl Spawner {
     /// `cost` estimates the work at its slowest. Cheap work is done before this returns.

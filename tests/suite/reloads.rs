@@ -153,10 +153,10 @@ fn reloads_under_an_open_stream_share_a_long_list() {
     server.send(http::SSE_HEAD);
 
     let mut sizes = Vec::new();
-    for round in 1..=12 {
+    for (round, phrase) in (1..=12).zip(&phrases) {
         service.set_policy(&source(round));
         service.ok("reload");
-        server.send(http::chunk(chat::token(&format!("round {round}! {}.\n", phrases[round]))));
+        server.send(http::chunk(chat::token(&format!("round {round}! {phrase}.\n"))));
         client.until(|reply| reply.content().matches("[REDACTED]").count() == 2 * round);
         sizes.push(guard.mebibytes("RssAnon"));
     }

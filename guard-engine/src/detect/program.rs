@@ -80,11 +80,14 @@ impl Program {
 struct Draft {
     machines: Vec<Machine>,
     /// Long lists stay apart from short ones, so that a new literal does not rebuild them.
-    literals: BTreeMap<(Traits, bool), Group<(Vec<u8>, u32)>>,
+    literals: BTreeMap<(Traits, bool), Group<Literal>>,
     /// Canaries come in numbered batches, so that no automaton grows too large.
     regexes: BTreeMap<(Traits, usize), Group<Hir>>,
     canaries: usize,
 }
+
+/// A literal, with the number of its target.
+type Literal = (Vec<u8>, u32);
 
 /// Patterns that will share a machine.
 struct Group<T> {

@@ -68,7 +68,7 @@ impl Trie {
                 self.states[state as usize].children.clone().map(longer)
             };
             level = level.iter().flat_map(children).collect();
-            width = width + 1;
+            width += 1;
         }
         (width, level.into_iter().map(|(_, bytes)| bytes).collect())
     }
