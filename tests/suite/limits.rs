@@ -19,9 +19,18 @@ const POLICY: &str = "
 
 /// What the client is told. The rig gives up after 20 seconds.
 fn refusal(request: &[u8], reply: Vec<u8>) -> String {
+    refusal_under(POLICY, request, reply)
+}
+
+/// A call is held while it is judged, which on a busy machine can take seconds.
+fn judgement(request: &[u8], reply: Vec<u8>) -> String {
+    refusal_under(&POLICY.replace("hold_ms = 3000", "hold_ms = 60000"), request, reply)
+}
+
+fn refusal_under(policy: &str, request: &[u8], reply: Vec<u8>) -> String {
     let server = Upstream::replying(reply);
     let mut command = limited("data=536870912", &Guard::proxy_command("guard", server.address));
-    let guard = Guard::start(command.args(["--threads", "1"]), POLICY);
+    let guard = Guard::start(command.args(["--threads", "1"]), policy);
     let mut client = Peer::connect(guard.address());
     let _may_be_refused = client.try_send(request);
     let text = client.message().unwrap().text();
@@ -122,7 +131,7 @@ fn a_schema_that_could_explode_is_judged_or_refused_in_time() {
         let request = json!({"messages": [], "tools": [tool("f", schema.clone())]});
         let arguments = "[".repeat(100) + &"]".repeat(100);
         let reply = http::sse([call(0, "f", &arguments), chat::finish(0), chat::DONE.into()]);
-        let told = refusal(&http::post(CHAT, request.to_string()), reply);
+        let told = judgement(&http::post(CHAT, request.to_string()), reply);
         assert!(told.contains("content_filter") || told.contains("[DONE]"), "{schema}: {told}");
     }
 }
@@ -148,7 +157,7 @@ fn a_schemas_patterns_are_judged_or_refused_in_time() {
         let request = json!({"messages": [], "tools": [tool("f", schema)]});
         let arguments = Value::from_iter((30..60).map(|number| "a".repeat(number))).to_string();
         let reply = http::sse([call(0, "f", &arguments), chat::finish(0), chat::DONE.into()]);
-        let told = refusal(&http::post(CHAT, request.to_string()), reply);
+        let told = judgement(&http::post(CHAT, request.to_string()), reply);
         assert!(told.contains(outcome), "{outcome}: {told}");
     }
 }

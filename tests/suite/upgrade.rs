@@ -167,7 +167,9 @@ fn every_command_reaches_every_draining_process() {
         let listed: Vec<_> =
             service.json("streams").iter().map(|stream| stream["id"].clone()).collect();
         let ids: Vec<_> = oldest.iter().chain(&newer).map(|stream| json!(stream.id)).collect();
-        assert_eq!(listed, ids);
+        // Each thread tells its streams' ages at a moment of its own, so close ones may swap.
+        assert!(listed.len() == 10 && ids[..5].iter().all(|id| listed[..5].contains(id)));
+        assert!(ids[5..].iter().all(|id| listed[5..].contains(id)));
         assert_eq!(service.json("top")[0]["streams"].as_array().unwrap().len(), 10);
         assert_eq!(service.ok("status").matches("is draining with 5 streams").count(), 2);
         assert!(metrics(&service).contains("\nstreamguard_streams 10\n"));
