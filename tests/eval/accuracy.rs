@@ -1,9 +1,12 @@
 //! Scores our findings and Presidio's in the same way.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use guard_engine::Policy;
 
-use super::{Row, Span, detecting, peer};
+use crate::data::{Row, Span};
+use crate::{Options, detecting, generated, peers, percent, table};
 
 /// Each pair has our name for a type, and the data's name for it.
 const TYPES: [(&str, &str); 6] = [
@@ -15,47 +18,38 @@ const TYPES: [(&str, &str); 6] = [
     ("phone", "PHONE_NUMBER"),
 ];
 
-pub(super) fn compare(title: &str, rows: &[Row], verbose: bool) -> Result<()> {
-    let policy = detecting(&TYPES.map(|(name, _)| name))?;
-    let ours: Vec<_> = rows.iter().map(|row| findings(&policy, row)).collect::<Result<_>>()?;
-    let theirs: Vec<Vec<Span>> = peer("presidio", rows)?;
+pub(crate) fn report(options: &Options) -> Result<()> {
+    compare(options, "Generated cases", &generated::rows())?;
+    compare(options, "pii.jsonl", &options.read("pii.jsonl")?)
+}
 
-    println!(
-        "\n| {title} | Values | Precision | Recall | Presidio's precision | Presidio's recall |"
-    );
-    println!("|---|---|---|---|---|---|");
+fn compare(options: &Options, title: &str, rows: &[Row]) -> Result<()> {
+    let policy = detecting(&TYPES.map(|(name, _)| name))?;
+    let texts = Vec::from_iter(rows.iter().map(|row| &row.text));
+    let ours: Vec<_> = texts.iter().map(|text| findings(&policy, text)).collect::<Result<_>>()?;
+    let theirs: Vec<Vec<Span>> = peers::ask("presidio", &texts)?;
+
+    table(&[title, "Values", "Precision", "Recall", "Presidio's precision", "Presidio's recall"]);
     for (name, kind) in TYPES {
         let values =
             rows.iter().flat_map(|row| &row.spans).filter(|span| span.kind == kind).count();
         if values > 0 {
-            let cells = [score(rows, &ours, kind, verbose), score(rows, &theirs, kind, false)];
+            let cells = [score(rows, &ours, kind, Some(options)), score(rows, &theirs, kind, None)];
             println!("| {name} | {values} | {} |", cells.join(" | "));
         }
     }
     let [ours, theirs] =
-        [rows_with_strays(rows, &ours, verbose), rows_with_strays(rows, &theirs, false)];
+        [rows_with_strays(rows, &ours, Some(options)), rows_with_strays(rows, &theirs, None)];
     println!("\nRows with a stray finding: {ours} of {}; Presidio {theirs}.", rows.len());
     Ok(())
 }
 
-/// Returns how many rows have any finding.
-pub(super) fn touched(policy: &Policy, rows: &[Row], verbose: bool) -> Result<usize> {
-    let mut count = 0;
-    for row in rows {
-        if let Some(first) = findings(policy, row)?.first() {
-            count += 1;
-            show(verbose, "touched", row, first);
-        }
-    }
-    Ok(count)
-}
-
-fn findings(policy: &Policy, row: &Row) -> Result<Vec<Span>> {
+pub(crate) fn findings(policy: &Policy, text: &str) -> Result<Vec<Span>> {
     let mut redactor = policy.redactor();
     let mut masked = Vec::new();
-    redactor.push(row.text.as_bytes(), &mut masked)?;
+    redactor.push(text.as_bytes(), &mut masked)?;
     redactor.finish(&mut masked)?;
-    let position = |offset| row.text[..offset].chars().count();
+    let position = |offset| text[..offset].chars().count();
     let spans = redactor.findings().into_iter().map(|finding| Span {
         kind: TYPES
             .iter()
@@ -68,49 +62,52 @@ fn findings(policy: &Policy, row: &Row) -> Result<Vec<Span>> {
     Ok(spans.collect())
 }
 
+/// Tells whether the findings hide every letter and digit of a value.
+pub(crate) fn is_hidden(text: &str, value: Range<usize>, findings: &[Span]) -> bool {
+    let mut characters = text.chars().enumerate().take(value.end).skip(value.start);
+    characters.all(|(at, character)| {
+        !character.is_alphanumeric()
+            || findings.iter().any(|found| (found.start..found.end).contains(&at))
+    })
+}
+
 /// A finding is right if it overlaps a value of its type. A value is recalled only if findings of
-/// its type hide every letter and digit of it.
-fn score(rows: &[Row], findings: &[Vec<Span>], kind: &str, verbose: bool) -> String {
+/// its type hide it.
+fn score(rows: &[Row], findings: &[Vec<Span>], kind: &str, options: Option<&Options>) -> String {
     let mut right = Vec::new();
     let mut recalled = Vec::new();
     for (row, findings) in rows.iter().zip(findings) {
         let values = row.spans.iter().filter(|span| span.kind == kind);
-        let findings = findings.iter().filter(|span| span.kind == kind);
-        right.extend(
-            findings.clone().map(|found| values.clone().any(|value| overlap(found, value))),
-        );
+        let findings = Vec::from_iter(findings.iter().filter(|span| span.kind == kind).cloned());
+        right
+            .extend(findings.iter().map(|found| values.clone().any(|value| overlap(found, value))));
         for value in values {
-            let mut characters = row.text.chars().enumerate().take(value.end).skip(value.start);
-            let is_hidden = characters.all(|(at, character)| {
-                !character.is_alphanumeric()
-                    || findings.clone().any(|found| (found.start..found.end).contains(&at))
-            });
-            show(verbose && !is_hidden, "missed", row, value);
+            let is_hidden = is_hidden(&row.text, value.start..value.end, &findings);
+            if let Some(options) = options.filter(|_| !is_hidden) {
+                show(options, "missed", &row.text, value);
+            }
             recalled.push(is_hidden);
         }
     }
     let share = |flags: Vec<bool>| match flags.len() {
         0 => "–".to_owned(),
-        all => format!(
-            "{:.1}%",
-            100.0 * flags.iter().filter(|flag| **flag).count() as f64 / all as f64
-        ),
+        all => percent(flags.iter().filter(|flag| **flag).count(), all),
     };
     format!("{} | {}", share(right), share(recalled))
 }
 
 /// A stray finding overlaps no value of the six types.
-fn rows_with_strays(rows: &[Row], findings: &[Vec<Span>], verbose: bool) -> usize {
+fn rows_with_strays(rows: &[Row], findings: &[Vec<Span>], options: Option<&Options>) -> usize {
     let mut count = 0;
     for (row, findings) in rows.iter().zip(findings) {
         let values =
             row.spans.iter().filter(|span| TYPES.iter().any(|(_, kind)| span.kind == *kind));
         let stray =
             findings.iter().find(|found| !values.clone().any(|value| overlap(found, value)));
-        if let Some(stray) = stray {
-            show(verbose, "stray", row, stray);
-            count += 1;
+        if let (Some(stray), Some(options)) = (stray, options) {
+            show(options, "stray", &row.text, stray);
         }
+        count += usize::from(stray.is_some());
     }
     count
 }
@@ -119,10 +116,11 @@ fn overlap(a: &Span, b: &Span) -> bool {
     a.start < b.end && b.start < a.end
 }
 
-fn show(verbose: bool, what: &str, row: &Row, span: &Span) {
-    let text = |start, end| row.text.chars().take(end).skip(start).collect::<String>();
-    if verbose {
-        let before = text(span.start.saturating_sub(24), span.start);
-        eprintln!("{what} {}: {:?} after {before:?}", span.kind, text(span.start, span.end));
-    }
+pub(crate) fn show(options: &Options, what: &str, text: &str, span: &Span) {
+    let part = |start, end| text.chars().take(end).skip(start).collect::<String>();
+    let before = part(span.start.saturating_sub(32), span.start);
+    options.show(
+        &format!("{what} {}", span.kind),
+        &format!("{before}«{}»", part(span.start, span.end)),
+    );
 }

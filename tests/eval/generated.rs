@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use guard_tests::{chat, fake};
 
-use super::{Row, Span};
+use crate::data::{Row, Span};
 
 pub(super) fn rows() -> Vec<Row> {
     let rng = &mut Rng::with_seed(1);
@@ -27,7 +27,7 @@ pub(super) fn rows() -> Vec<Row> {
             let (before, after) = FRAMES[rng.usize(..FRAMES.len())];
             let start = before.chars().count();
             let spans = vec![Span { kind: kind.to_owned(), start, end: start + value.len() }];
-            rows.push(Row { text: format!("{before}{value}{after}"), spans, ..Row::default() });
+            rows.push(Row { text: format!("{before}{value}{after}"), spans });
         }
     }
     rows

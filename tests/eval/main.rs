@@ -1,23 +1,30 @@
-//! What the detectors find, what they wrongly touch, and how long they make text wait.
+//! What the detectors find, what they wrongly touch, and what they cost.
 
 mod accuracy;
+mod damage;
+mod data;
 mod generated;
+mod gitleaks;
+mod identifiers;
+mod injection;
 mod latency;
+mod peers;
+mod secrets;
+mod speed;
 
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::{fs, io};
+use std::io;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use clap::Parser;
+use anyhow::Result;
+use clap::{Parser, ValueEnum};
 use guard_engine::Policy;
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
 
 #[derive(Parser)]
 #[command(name = "cargo xtask eval")]
 struct Options {
-    /// The folder with pii.jsonl, benign-answers.jsonl and benign-prompts.jsonl
+    /// Only these parts
+    parts: Vec<Part>,
+    /// The folder with the labelled sets that docs/detection.md lists
     #[arg(long, value_name = "DIR", default_value = "../shared/data")]
     data: PathBuf,
     /// Print each miss and each stray finding
@@ -25,59 +32,51 @@ struct Options {
     verbose: bool,
 }
 
-#[derive(Default, Deserialize)]
-struct Row {
-    text: String,
-    #[serde(default)]
-    spans: Vec<Span>,
-    #[serde(default)]
-    injection: bool,
-}
-
-/// A span's offsets are in code points.
-#[derive(Clone, Deserialize)]
-struct Span {
-    #[serde(rename = "type")]
-    kind: String,
-    start: usize,
-    end: usize,
+#[derive(Clone, Copy, ValueEnum)]
+enum Part {
+    Secrets,
+    Gitleaks,
+    Personal,
+    Identifiers,
+    Damage,
+    Injection,
+    Latency,
+    Speed,
 }
 
 fn main() -> Result<()> {
-    let Options { data, verbose } = &Options::parse();
-    let answers = read(&data.join("benign-answers.jsonl"))?;
-    let prompts = read(&data.join("benign-prompts.jsonl"))?;
-    accuracy::compare("pii.jsonl", &read(&data.join("pii.jsonl"))?, *verbose)?;
-    accuracy::compare("Generated cases", &generated::rows(), *verbose)?;
-
-    let (attacks, lookalikes) =
-        read("tests/eval/injection.jsonl".as_ref())?.into_iter().partition(|row| row.injection);
-    println!("\n| Rules | Texts | Touched |\n|---|---|---|");
-    for (rules, name, rows) in [
-        ("default", "ordinary answers", &answers),
-        ("email", "ordinary answers", &answers),
-        ("phone", "ordinary answers", &answers),
-        ("ip", "ordinary answers", &answers),
-        ("shell", "ordinary answers", &answers),
-        ("injection", "ordinary prompts", &prompts),
-        ("injection", "innocent texts with the same words", &lookalikes),
-        ("injection", "injections", &attacks),
-    ] {
-        let policy = if rules == "default" { policy("")? } else { detecting(&[rules])? };
-        let touched = accuracy::touched(&policy, rows, *verbose && name != "injections")?;
-        println!("| {rules} | {name} | {touched} of {} |", rows.len());
+    let options = &Options::parse();
+    let all = Part::value_variants();
+    let mut not_run = 0;
+    for part in if options.parts.is_empty() { all } else { &options.parts } {
+        let outcome = match part {
+            Part::Secrets => secrets::report(options),
+            Part::Gitleaks => gitleaks::report(options),
+            Part::Personal => accuracy::report(options),
+            Part::Identifiers => identifiers::report(options),
+            Part::Damage => damage::report(options),
+            Part::Injection => injection::report(options),
+            Part::Latency => latency::report(options),
+            Part::Speed => speed::report(options),
+        };
+        match outcome {
+            Err(error) if error.is::<data::Missing>() => {
+                eprintln!("\n!!! NOT RUN: {error}\n");
+                not_run += 1;
+            }
+            outcome => outcome?,
+        }
     }
-    latency::report(&answers)
+    anyhow::ensure!(not_run == 0, "{not_run} of the parts lacked their data");
+    Ok(())
 }
 
-fn read(path: &Path) -> Result<Vec<Row>> {
-    let text = fs::read_to_string(path).with_context(|| {
-        format!("cannot read {}; docs/detection.md lists the data", path.display())
-    })?;
-    let rows = serde_json::Deserializer::from_str(&text).into_iter().collect::<Result<Vec<_>, _>>();
-    let rows = rows.with_context(|| path.display().to_string())?;
-    ensure!(!rows.is_empty(), "{} has no rows", path.display());
-    Ok(rows)
+impl Options {
+    fn show(&self, what: &str, text: &str) {
+        if self.verbose {
+            eprintln!("{what}: {:?}", String::from_iter(text.chars().take(200)));
+        }
+    }
 }
 
 fn policy(source: &str) -> Result<Policy> {
@@ -88,15 +87,11 @@ fn detecting(names: &[&str]) -> Result<Policy> {
     policy(&format!("defaults = false\n[[rule]]\ndetect = {names:?}\non = 'response'"))
 }
 
-/// Runs a task of `peers.py`, which gives one entry for each row.
-fn peer<T: DeserializeOwned>(task: &str, rows: &[Row]) -> Result<Vec<T>> {
-    let python = std::env::var_os("STREAMGUARD_EVAL_PYTHON").context("use `cargo xtask eval`")?;
-    let input = tempfile::NamedTempFile::new()?;
-    let texts: Vec<_> = rows.iter().map(|row| &row.text).collect();
-    fs::write(&input, serde_json::to_vec(&texts)?)?;
-    let mut command = Command::new(python);
-    command.args(["tests/eval/peers.py", task]).arg(input.path()).stderr(Stdio::inherit());
-    let output = command.output()?;
-    ensure!(output.status.success(), "peers.py {task} failed: {}", output.status);
-    Ok(serde_json::from_slice(&output.stdout)?)
+/// Prints the head of a Markdown table.
+fn table(headings: &[&str]) {
+    println!("\n| {} |\n{}|", headings.join(" | "), "|---".repeat(headings.len()));
+}
+
+fn percent(part: usize, all: usize) -> String {
+    format!("{:.1}%", 100.0 * part as f64 / all as f64)
 }

@@ -1,6 +1,8 @@
 //! Credentials are made up when a test runs, so that none stands in the source.
 
 pub const ALNUM: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789";
+pub const BASE64: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+pub const HEX: &str = "0123456789abcdef";
 
 pub fn random(rng: &mut fastrand::Rng, alphabet: &str, length: usize) -> String {
     let alphabet: Vec<char> = alphabet.chars().collect();

@@ -14,6 +14,7 @@ pub mod netns;
 pub mod oracle;
 pub mod python;
 pub mod recording;
+pub mod samples;
 pub mod script;
 pub mod service;
 pub mod sidecar;

@@ -42,19 +42,31 @@ pub fn mask(policy: &Policy, text: &str) -> String {
 
 /// `text` masked `step` bytes at a time.
 pub fn mask_in_pieces(policy: &Policy, text: &str, step: usize) -> String {
-    String::from_utf8(redact(policy, text, step).1).unwrap()
+    String::from_utf8(redact(policy, text.as_bytes().chunks(step)).1).unwrap()
+}
+
+/// `text` masked, which must come out the same wherever it is cut.
+#[track_caller]
+pub fn mask_at_every_cut(policy: &Policy, text: &str) -> String {
+    let masked = mask_in_pieces(policy, text, 1);
+    for cut in 0..text.len() {
+        let (head, tail) = text.as_bytes().split_at(cut);
+        let (_, in_two) = redact(policy, [head, tail].into_iter());
+        assert_eq!(String::from_utf8_lossy(&in_two), masked, "cut at {cut} of {text:?}");
+    }
+    masked
 }
 
 /// The rule of each finding in `text`.
 pub fn findings(policy: &Policy, text: &str) -> Vec<String> {
-    let (redactor, _) = redact(policy, text, usize::MAX);
+    let (redactor, _) = redact(policy, [text.as_bytes()].into_iter());
     redactor.findings().iter().map(|finding| finding.rule.to_owned()).collect()
 }
 
-fn redact(policy: &Policy, text: &str, step: usize) -> (Redactor, Vec<u8>) {
+fn redact<'a>(policy: &Policy, pieces: impl Iterator<Item = &'a [u8]>) -> (Redactor, Vec<u8>) {
     let mut redactor = policy.redactor();
     let mut masked = Vec::new();
-    for piece in text.as_bytes().chunks(step) {
+    for piece in pieces {
         redactor.push(piece, &mut masked).unwrap();
     }
     redactor.finish(&mut masked).unwrap();

@@ -50,6 +50,8 @@ fn no_allocation_per_event_in_steady_state() {
         let warm = allocations();
         assert!(warm > at_start, "the counter does not count");
         stream(500);
-        assert_eq!(allocations(), warm);
+        // Periodic work may allocate a few times. Any one kind of event would do so 500 times.
+        let more = allocations() - warm;
+        assert!(more < 50, "{more} allocations");
     });
 }

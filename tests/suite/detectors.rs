@@ -1,8 +1,8 @@
 //! The built-in detectors' right values.
 
 use fastrand::Rng;
-use guard_tests::memory::{findings, mask, mask_in_pieces, policy};
-use guard_tests::{CHECK_OFF, chat, fake};
+use guard_tests::memory::{Link, findings, mask, mask_at_every_cut, mask_in_pieces, policy};
+use guard_tests::{CHECK_OFF, chat, fake, http, samples};
 use regex::{Captures, Regex};
 
 /// Runs each form's `finds` and `leaves`, whole and a few bytes at a time.
@@ -53,9 +53,9 @@ fn generate(rng: &mut Rng, example: &str) -> String {
         let alphabet = match &parts[1] {
             "alnum" => fake::ALNUM.to_owned(),
             "url" => format!("{}-_", fake::ALNUM),
-            "base64" => format!("{}+/", fake::ALNUM),
+            "base64" => fake::BASE64.to_owned(),
             "base32" => format!("{}234567", &fake::ALNUM[..26]),
-            "hex" => "0123456789abcdef".to_owned(),
+            "hex" => fake::HEX.to_owned(),
             "digits" => "123456789".to_owned(),
             other => panic!("no alphabet is called {other}"),
         };
@@ -66,11 +66,78 @@ fn generate(rng: &mut Rng, example: &str) -> String {
 }
 
 #[test]
+fn secrets_are_found_in_their_everyday_forms() {
+    let with_password = policy("[[rule]]\ndetect = 'password'");
+    let mut need_password = Vec::new();
+    for form in samples::secret_forms(&mut Rng::with_seed(1)) {
+        assert!(form.leaks_in(&mask(&policy(CHECK_OFF), &form.text)));
+        assert!(!form.leaks_in(&mask_at_every_cut(&with_password, &form.text)), "{}", form.text);
+        if form.leaks_in(&mask_at_every_cut(&policy(""), &form.text)) {
+            need_password.push(form.template);
+        }
+    }
+    assert_eq!(
+        need_password,
+        [
+            "app:{pw}@tcp(db:3306)/app",
+            "POSTGRES_PASSWORD=\"{human}\"",
+            "The password is {human}",
+            "The admin password is `{pw}`.",
+            "Your API key is {tok}.",
+            "Das Passwort lautet {pw}",
+        ]
+    );
+}
+
+#[test]
+fn a_label_leaves_at_once() {
+    let mut redactor = policy("").redactor();
+    for label in ["DB_PASSWORD=", "\nAuthorization: Bearer ", "\n{\"api_key\": \""] {
+        redactor.push(label.as_bytes(), &mut Vec::new()).unwrap();
+        assert_eq!(redactor.held(), 0, "{label}");
+    }
+}
+
+#[test]
+fn the_key_of_a_tool_s_argument_is_its_label() {
+    let password = fake::random(&mut Rng::with_seed(2), fake::ALNUM, 20);
+    let call = |password: &str| {
+        let input = serde_json::json!({"password": password, "commit": "9fceb02d0ae598e95dc970b7"});
+        serde_json::json!({"type": "message", "content": [{"type": "tool_use", "name": "login", "input": input}]})
+    };
+    for (source, expected) in [("", "[REDACTED]"), (CHECK_OFF, &password)] {
+        let mut link = Link::asked(&policy(source), &http::post("/v1/messages", "{}"));
+        link.server_sends(http::chunked_head("application/json"))
+            .server_sends(http::chunk(call(&password).to_string()))
+            .server_sends(http::chunk(""));
+        assert_eq!(link.reply().text(), call(expected).to_string());
+    }
+}
+
+#[test]
+fn no_look_alike_is_masked() {
+    for sample in samples::lookalikes() {
+        assert_eq!(mask_at_every_cut(&policy(""), &sample.text), sample.text, "{}", sample.kind);
+    }
+}
+
+#[test]
+fn a_list_of_ids_passes_and_a_list_of_cards_does_not() {
+    let list = |members: [&str; 5]| mask(&policy(""), &format!("[{}]", members.join(", ")));
+    let [card, id] = ["4111111111111111", "4111111111111112"];
+    assert!(!list([id, id, id, id, card]).contains("[REDACTED]"));
+    assert!(!list([card, card, card, id, card]).contains(card));
+}
+
+#[test]
 fn cards_are_found_with_any_separator_and_only_if_they_pass_luhn() {
     let policy = policy("");
     let rng = &mut Rng::with_seed(5);
-    let lengths = (12..=19).map(|length| ("4", length));
+    let lengths = (12..=19).map(|length| ("6759", length));
     for (prefix, length) in lengths.chain([
+        ("4", 13),
+        ("4", 16),
+        ("4", 19),
         ("51", 16),
         ("2221", 16),
         ("37", 15),
@@ -201,7 +268,9 @@ fn a_text_that_keeps_a_match_nearly_alive_is_read_in_one_pass() {
     let policy = policy(
         "[limits]\nunit_bytes = '10MB'\n[[rule]]\nregex = '(aa)+b'\n[[rule]]\ndetect = ['email', 'shell']",
     );
-    for unit in ["a", "1", "1234 ", "a.", "a\u{200b}", "a*", "１", "curl "] {
+    for unit in
+        ["a", "1", "1234 ", "a.", "a\u{200b}", "a*", "１", "curl ", "key=", "key_", "mysql "]
+    {
         let text = unit.repeat(200_000);
         assert!(mask(&policy, &text) == text);
     }

@@ -158,7 +158,13 @@ fn a_schemas_patterns_are_judged_or_refused_in_time() {
         let arguments = Value::from_iter((30..60).map(|number| "a".repeat(number))).to_string();
         let reply = http::sse([call(0, "f", &arguments), chat::finish(0), chat::DONE.into()]);
         let told = judgement(&http::post(CHAT, request.to_string()), reply);
-        assert!(told.contains(outcome), "{outcome}: {told}");
+        // If the reply's head has left before the schema is compiled, no error can name the limit.
+        let is_filtered = told.contains("content_filter");
+        let is_right = match outcome {
+            "[DONE]" => told.contains(outcome) && !is_filtered,
+            _ => told.contains(outcome) || is_filtered,
+        };
+        assert!(is_right, "{outcome}: {told}");
     }
 }
 

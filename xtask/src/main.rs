@@ -3,6 +3,7 @@
 mod api;
 mod bench;
 mod ebpf;
+mod eval;
 mod fuzz;
 mod mutants;
 mod package;
@@ -49,7 +50,7 @@ enum Task {
     Oracle,
     /// Measure speed and memory, beside nginx and others
     Bench(bench::Options),
-    /// Measure what the detectors find and wrongly touch, beside Presidio
+    /// Measure what the detectors find and wrongly touch, beside Presidio and detect-secrets
     #[command(disable_help_flag = true)]
     Eval(ForwardedArguments),
     /// Check the promises over a million seeded schedules
@@ -96,10 +97,7 @@ fn main() -> anyhow::Result<()> {
                 .run()
         }
         Task::Bench(options) => bench::run(&options),
-        Task::Eval(forwarded) => {
-            let peers = tools::venv("peers", "tests/eval/requirements.txt")?;
-            rig("eval", forwarded).env("STREAMGUARD_EVAL_PYTHON", peers.join("python")).run()
-        }
+        Task::Eval(forwarded) => eval::equip(&mut rig("eval", forwarded))?.run(),
         Task::Simulate(forwarded) => rig("simulate", forwarded).run(),
         Task::Soak(forwarded) => rig("soak", forwarded).arg("--guard").arg(shell::release()?).run(),
         Task::Mutants(options) => mutants::run(options),

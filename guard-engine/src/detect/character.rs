@@ -48,6 +48,23 @@ impl Character {
         chunk.and_then(|chunk| chunk.valid().chars().next()).map_or(Self::byte(text[0]), Self::of)
     }
 
+    /// Reads the last character of `text`.
+    pub(super) fn last(text: &[u8]) -> Option<Self> {
+        let tail = &text[text.len().saturating_sub(4)..];
+        let start = tail.iter().rposition(|byte| byte & 0xc0 != 0x80).unwrap_or(0);
+        let last = Self::first(tail.get(start..).filter(|rest| !rest.is_empty())?);
+        let is_whole = start + usize::from(last.length) == tail.len();
+        Some(if is_whole { last } else { Self::byte(tail[tail.len() - 1]) })
+    }
+
+    /// Tells whether one character lies across the border between two texts.
+    pub(super) fn covers(before: &[u8], after: &[u8]) -> bool {
+        (1..=before.len().min(3)).any(|back| {
+            let joined = [&before[before.len() - back..], &after[..after.len().min(3)]].concat();
+            usize::from(Self::first(&joined).length) > back
+        })
+    }
+
     #[inline]
     pub(super) fn bytes(&self) -> &[u8] {
         &self.bytes[..usize::from(self.length)]
@@ -60,17 +77,27 @@ impl Character {
 
     /// Returns the character's ASCII form, if it is written in another.
     pub(super) fn fold(&self) -> Option<Self> {
-        self.folded.map(|byte| Self { length: self.length, ..Self::byte(byte) })
+        self.folded.map(|byte| self.read_as(byte))
+    }
+
+    /// Returns an ASCII character that takes this one's place in the text.
+    pub(super) fn read_as(&self, byte: u8) -> Self {
+        Self { length: self.length, ..Self::byte(byte) }
     }
 
     /// Returns the bytes that a pattern reads for the character. A folded one has more in the text.
-    #[inline]
+    #[inline(always)]
     pub(super) fn spelling(&self, lower_case: bool) -> ([u8; 4], usize) {
         let mut bytes = self.bytes;
-        if bytes[0].is_ascii() {
-            bytes[0] = if lower_case { bytes[0].to_ascii_lowercase() } else { bytes[0] };
-            return (bytes, 1);
+        if !bytes[0].is_ascii() {
+            return self.spelling_beyond_ascii(lower_case);
         }
+        bytes[0] = if lower_case { bytes[0].to_ascii_lowercase() } else { bytes[0] };
+        (bytes, 1)
+    }
+
+    fn spelling_beyond_ascii(&self, lower_case: bool) -> ([u8; 4], usize) {
+        let mut bytes = self.bytes;
         let length = match str::from_utf8(self.bytes()).ok().and_then(|text| text.chars().next()) {
             Some(character) if lower_case => lower(character).encode_utf8(&mut bytes).len(),
             _ => usize::from(self.length),
@@ -97,6 +124,8 @@ impl Character {
             (Some(byte), _) => Self::byte(byte).word,
             (_, 0xd7 | 0xf7) => Word::None,
             (_, 0xc0..=0x24f | 0x300..=0x33f | 0x1e00..=0x1eff) => Word::Latin,
+            // Cyrillic and Greek letters are spared the slow look-up below.
+            (_, 0x3a3..=0x3f5 | 0x400..=0x481) => Word::OtherAlphabet,
             (_, 0x370..=0xdff | 0x10a0..=0x10ff | 0x1f00..=0x1fff) if character.is_alphabetic() => {
                 Word::OtherAlphabet
             }
@@ -114,8 +143,20 @@ impl Word {
     }
 }
 
+/// Tells whether a byte may be a mark of emphasis, or Markdown's escape.
+#[inline(always)]
+pub(super) fn is_mark(byte: u8) -> bool {
+    (byte == b'*') | (byte == b'\\') | (byte == b'_') | (byte == b'`') | (byte == b'~')
+}
+
 /// Appends `text` as a reader sees it: in ASCII forms, and without emphasis or what is invisible.
 pub(super) fn plain(mut text: &[u8], out: &mut Vec<u8>) {
+    if text
+        .iter()
+        .fold(true, |all, &byte| all & byte.is_ascii() & (!is_mark(byte) | (byte == b'_')))
+    {
+        return out.extend_from_slice(text);
+    }
     while !text.is_empty() {
         let character = Character::first(text);
         text = &text[usize::from(character.length)..];
@@ -148,6 +189,13 @@ pub(super) fn lower(character: char) -> char {
     }
 }
 
+/// Returns the ASCII letter whose capital this is, for the two that have one beyond ASCII.
+pub(super) fn lower_case_ascii(character: &[u8]) -> Option<u8> {
+    [("\u{130}", b'i'), ("\u{212a}", b'k')]
+        .into_iter()
+        .find_map(|(capital, small)| (capital.as_bytes() == character).then_some(small))
+}
+
 fn ascii_form(character: char) -> Option<u8> {
     let code = u32::from(character);
     Some(match code {
@@ -156,6 +204,10 @@ fn ascii_form(character: char) -> Option<u8> {
         // The last two are Japanese length marks, which keyboards give for a hyphen.
         0x2010..=0x2015 | 0x2043 | 0x2212 | 0xfe58 | 0xfe63 | 0x30fc | 0xff70 => b'-',
         0x2018 | 0x2019 => b'\'',
+        // These are digits in circles.
+        0x24ea | 0x24ff => b'0',
+        0x2460..=0x2468 => b'1' + (code - 0x2460) as u8,
+        0x2776..=0x277e => b'1' + (code - 0x2776) as u8,
         // These are mathematical letters: bold, italic and so on, 52 of each.
         0x1d400..=0x1d6a3 => match ((code - 0x1d400) % 52) as u8 {
             capital @ ..26 => b'A' + capital,

@@ -87,6 +87,10 @@ impl Decoder {
         }
         let mut run = 0;
         let mut at = 0;
+        if self.syntax == Syntax::Plain {
+            at = str::from_utf8(text).map_or_else(|error| error.valid_up_to(), str::len);
+            self.offsets.copy(at);
+        }
         while let Some(&byte) = text.get(at) {
             let unit = match byte {
                 b'\\' if self.in_string => escape::read_escape(&text[at..]),

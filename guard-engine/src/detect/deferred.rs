@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use super::matcher::Match;
+use super::validate::Candidate;
 use super::window::Window;
 use super::{Last4, Rule};
 
@@ -45,8 +46,8 @@ impl Deferred {
             } else if waiting.end > open {
                 whole(waiting, None);
             } else {
-                let text = window.candidate(waiting.start..waiting.end).text;
-                if !rules[waiting.rule].exceptions.excuse(text) {
+                let Candidate { before, text, .. } = window.candidate(waiting.start..waiting.end);
+                if !rules[waiting.rule].exceptions.excuse(before, text) {
                     whole(waiting, last_four(text));
                 }
             }

@@ -4,6 +4,7 @@
 //! token back after every match and every near miss; the tables here remove the delay wherever
 //! the next byte cannot matter.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use regex_automata::dfa::{Automaton, StartKind, dense};
@@ -25,6 +26,7 @@ pub(super) struct Dfa {
     /// Start states are indexed by the byte before the start. The last is for the start of the
     /// text.
     starts: Vec<u32>,
+    distinct_starts: Vec<u32>,
     states: Vec<State>,
     patterns: Vec<u32>,
 }
@@ -34,6 +36,8 @@ struct State {
     ended: Range<u32>,
     certain: Range<u32>,
     spent: bool,
+    /// It is alive, and has no match.
+    is_quiet: bool,
 }
 
 impl Dfa {
@@ -69,9 +73,27 @@ impl Dfa {
         self.starts[before.map_or(256, usize::from)]
     }
 
+    pub(super) fn distinct_starts(&self) -> &[u32] {
+        &self.distinct_starts
+    }
+
     #[inline]
     pub(super) fn next(&self, state: u32, byte: u8) -> u32 {
         self.next[state as usize * self.stride + usize::from(self.classes[usize::from(byte)])]
+    }
+
+    /// Steps over the ASCII bytes at which nothing matches or ends. Returns the state after them,
+    /// and their number.
+    #[inline]
+    pub(super) fn run(&self, mut state: u32, text: &[u8]) -> (u32, usize) {
+        for (at, &byte) in text.iter().enumerate() {
+            let next = self.next(state, byte);
+            if !(byte.is_ascii() && self.states[next as usize].is_quiet) {
+                return (state, at);
+            }
+            state = next;
+        }
+        (state, text.len())
     }
 
     pub(super) fn next_at_end(&self, state: u32) -> u32 {
@@ -108,6 +130,7 @@ impl Dfa {
             stride: samples.len() + 1,
             next: vec![Self::DEAD; samples.len() + 1],
             starts: Vec::new(),
+            distinct_starts: Vec::new(),
             states: vec![State::default()],
             patterns: Vec::new(),
         };
@@ -129,6 +152,7 @@ impl Dfa {
             let start = dense.start_state(&config).expect("an anchored start state");
             dfa.starts.push(number(start, &mut found));
         }
+        dfa.distinct_starts = BTreeSet::from_iter(dfa.starts.clone()).into_iter().collect();
         while let Some(&id) = found.get(dfa.states.len() - 1) {
             let successors = samples.iter().map(|&byte| dense.next_state(id, byte));
             for successor in successors.chain([dense.next_eoi_state(id)]) {
@@ -155,6 +179,7 @@ impl Dfa {
                 .all(|&s| last[s as usize] && self.ended(s).iter().all(|p| certain.contains(p)));
             let certain = self.store(certain.into_iter());
             let state = &mut self.states[state as usize];
+            state.is_quiet = !spent && certain.is_empty() && state.ended.is_empty();
             state.certain = certain;
             state.spent = spent;
         }

@@ -31,11 +31,9 @@ pub(super) fn forms(images_only: bool) -> Vec<Form> {
     let form = |(context, value, starts_word): (Option<String>, &str, bool)| Form {
         value: if context.is_some() { value.to_owned() } else { format!("{value}{AFTER_SCHEME}") },
         context,
-        trails: false,
         starts_word,
-        ends_word: false,
-        validator: None,
         judge: Judge::Longest,
+        ..Form::default()
     };
     forms.into_iter().map(form).collect()
 }

@@ -1,10 +1,10 @@
 //! An anchored automaton, and what its matches lead to.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Destinations;
 use super::dfa::Dfa;
+use super::program::Reading;
 use super::trie::Trie;
 use super::validate::Validator;
 
@@ -38,6 +38,20 @@ pub(super) struct Value {
     pub(super) validator: Option<Validator>,
     /// The last character of the match is context.
     pub(super) trails: bool,
+    /// So is the first, since it was [attached](Traits::shows_attached).
+    pub(super) leads: bool,
+    pub(super) rank: Rank,
+}
+
+/// A key that is known by its format is not found a second time by its label. So what a policy
+/// says of `github_token` holds for `TOKEN=ghp_…` too.
+#[derive(Clone, Copy, Default, Eq, PartialEq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Rank {
+    #[default]
+    Independent,
+    Format,
+    Fallback,
 }
 
 /// Patterns that agree in these can share a machine.
@@ -49,12 +63,20 @@ pub(super) struct Traits {
     pub(super) ends_word: bool,
     /// Only context starts it.
     pub(super) follows_context: bool,
+    /// It is the [start of a regex](super::prefix), so the machine after it takes over its match.
+    pub(super) is_prefix: bool,
     /// It reads each character as it is written, and no other way.
     pub(super) is_exact: bool,
     pub(super) lower_case: bool,
     /// Its matches are judged only once they have stopped growing.
     pub(super) defers: bool,
     pub(super) judge: Judge,
+    pub(super) reading: Reading,
+    /// It passes over the gaps in a disguised value.
+    pub(super) crosses_gaps: bool,
+    /// A first character that goes on from the text before it, as in `it's`, `0.5` or `well-`, is
+    /// neither held nor masked. One character of a built-in format gives nothing away.
+    pub(super) shows_attached: bool,
 }
 
 /// Which matches from one start the validator sees.
@@ -68,6 +90,8 @@ pub(super) enum Judge {
     Each,
     /// Only the longest, which shows what a value is part of. Bounded too, unless it is a link.
     Longest,
+    /// Only the longest, of which the validator says how much is the value.
+    Run,
 }
 
 pub(super) const DEAD: u32 = Dfa::DEAD;
@@ -87,14 +111,15 @@ impl Machine {
     }
 
     /// Every state that it can start in.
-    pub(super) fn starts(&self) -> Vec<u32> {
-        let befores = (0..=255).map(Some).chain([None]);
-        let starts: BTreeSet<_> = befores.map(|before| self.start(before)).collect();
-        starts.into_iter().collect()
+    pub(super) fn starts(&self) -> &[u32] {
+        match &self.automaton {
+            Automaton::Dfa(dfa) => dfa.distinct_starts(),
+            Automaton::Trie(_) => &[Trie::START],
+        }
     }
 
     /// The next state, and the patterns that turn out to have matched before `byte`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn next(&self, state: u32, byte: u8) -> (u32, &[u32]) {
         match &self.automaton {
             Automaton::Dfa(dfa) => {
@@ -116,30 +141,28 @@ impl Machine {
     }
 
     /// The patterns that match up to here whatever follows, and whether no other can.
-    #[inline]
+    #[inline(always)]
     pub(super) fn certain(&self, state: u32) -> (&[u32], bool) {
         match &self.automaton {
             Automaton::Dfa(dfa) => (dfa.certain(state), dfa.is_spent(state)),
-            Automaton::Trie(_) if self.traits.ends_word => (&[], false),
+            Automaton::Trie(_) if self.traits.ends_word || state == DEAD => (&[], false),
             Automaton::Trie(trie) => (trie.matches(state), trie.is_leaf(state)),
         }
     }
 
-    /// Whether its matches only start other machines.
+    /// Whether its matches only start other machines, and are no part of their values.
     #[inline]
     pub(super) fn is_context(&self) -> bool {
-        matches!(self.targets[0], Target::Context(_))
+        matches!(self.targets[0], Target::Context(_)) && !self.traits.is_prefix
     }
 
     pub(super) fn is_regex(&self) -> bool {
         matches!(self.automaton, Automaton::Dfa(_))
     }
 
-    pub(super) fn can_start_with(&self, byte: u8) -> bool {
-        let fits = |byte| {
-            let befores = [None, Some(b'\n'), Some(b'\r'), Some(b' '), Some(b'a')];
-            befores.into_iter().any(|before| self.next(self.start(before), byte).0 != DEAD)
-        };
+    /// Whether it can take `byte` in any of these start states.
+    pub(super) fn can_start_with(&self, starts: &[u32], byte: u8) -> bool {
+        let fits = |byte| starts.iter().any(|&start| self.next(start, byte).0 != DEAD);
         match byte {
             _ if !self.traits.lower_case => fits(byte),
             ..0x80 => fits(byte.to_ascii_lowercase()),

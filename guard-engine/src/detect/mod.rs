@@ -7,18 +7,23 @@
 pub(crate) mod builtin;
 mod canary;
 mod character;
+mod compile;
 mod decode;
 mod deferred;
 mod destinations;
 mod dfa;
+mod encodings;
+mod escape;
 mod exempt;
 mod extend;
+mod gaps;
 mod links;
 mod machine;
 mod masker;
 mod matcher;
 mod offsets;
 mod pattern;
+mod prefix;
 mod program;
 mod redactor;
 mod rule;
@@ -73,7 +78,7 @@ impl Detector {
         let fingerprint = Fingerprint::of(&rule_fingerprints);
         DETECTORS.get_or_build(fingerprint, || {
             let (rules, patterns): (Vec<_>, Vec<_>) = rules.into_iter().unzip();
-            let program = Program::compile(&rules, patterns)?;
+            let program = compile::compile(&rules, patterns)?;
             Ok(Self {
                 withholds: rules.iter().any(|rule| rule.action != Action::Log),
                 reads_far_back: rules.iter().any(Rule::defers)

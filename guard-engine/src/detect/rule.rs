@@ -17,6 +17,8 @@ pub(crate) struct Rule {
     pub(crate) exceptions: Exceptions,
     /// Its patterns match only text that is written just as they say.
     pub(crate) is_exact: bool,
+    /// Its values are also found spaced out, wrapped and encoded.
+    pub(crate) finds_disguises: bool,
 }
 
 /// What a rule does with a match.
@@ -56,6 +58,7 @@ impl Rule {
             replacement: Replacement(vec!["[REDACTED]".to_owned()]),
             exceptions: Exceptions::default(),
             is_exact: false,
+            finds_disguises: false,
         }
     }
 
@@ -103,9 +106,17 @@ impl Exceptions {
         exceptions
     }
 
+    /// A key may be listed with a prefix that its match leaves out.
+    pub(super) fn excuse(&self, before: &[u8], text: &[u8]) -> bool {
+        let in_prefix = |byte: &&u8| byte.is_ascii_alphanumeric() || b"_-.~".contains(byte);
+        let prefix = &before[before.len() - before.iter().rev().take_while(in_prefix).count()..];
+        self.list(text)
+            || (!prefix.is_empty() && self.exact.contains(&canonical(&[prefix, text].concat())))
+    }
+
     /// An address is also excused by its domain. A wildcard never stands for an `@`, so one
     /// excused address cannot cover another that runs into it.
-    pub(super) fn excuse(&self, text: &[u8]) -> bool {
+    fn list(&self, text: &[u8]) -> bool {
         let ats = |text: &[u8]| memchr::memchr_iter(b'@', text).count();
         let lists = |text: &[u8]| {
             let fits = |value: &Vec<u8>| ats(value) == ats(text) && matches_wildcards(value, text);

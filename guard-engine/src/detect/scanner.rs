@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use super::decode::{Decoder, Syntax};
 use super::deferred::{Deferred, MAX_DEFERRED};
+use super::encodings::Decoders;
+use super::machine::Machine;
 use super::matcher::{MAX_CANDIDATE, Match, Matcher};
 use super::{Action, Detector, Exempt, Last4};
 
@@ -13,6 +15,8 @@ use super::{Action, Detector, Exempt, Last4};
 pub(crate) struct Scanner {
     decoder: Decoder,
     matcher: Matcher,
+    /// They are present once a rule with `disguises` has read some of the text.
+    disguises: Option<Box<Decoders>>,
     deferred: Deferred,
     exempt: Option<Box<Exempt>>,
     /// They are in order, and no two touch.
@@ -65,7 +69,7 @@ impl Scanner {
                 exempt.push(block);
             }
             self.decoder.push(block, &mut |text| {
-                self.matcher.push(&detector.program, &detector.sieve, text)
+                read(detector, &mut self.matcher, &mut self.disguises, text)
             });
             self.collect(detector, false, found);
         }
@@ -78,8 +82,12 @@ impl Scanner {
         detector: &Detector,
         found: &mut impl FnMut(usize, Range<usize>),
     ) {
-        self.decoder.flush(&mut |text| self.matcher.push(&detector.program, &detector.sieve, text));
+        self.decoder
+            .flush(&mut |text| read(detector, &mut self.matcher, &mut self.disguises, text));
         self.matcher.settle(&detector.program);
+        if let Some(disguises) = &mut self.disguises {
+            disguises.settle(&detector.program, &mut self.matcher.matches);
+        }
         self.collect(detector, true, found);
         self.settled = self.length;
         self.ended_at = Some(self.length);
@@ -94,9 +102,18 @@ impl Scanner {
     ) {
         let Some(addition) = &detector.addition else { return };
         let released = self.released.unwrap_or(0).min(self.length);
-        self.matcher
-            .catch_up(&addition.program, self.matcher.window.readable_from(self.context_start()));
+        let from = self.matcher.window.readable_from(self.context_start());
+        self.matcher.catch_up(&addition.program, from);
         self.matcher.push(&detector.program, &detector.sieve, &[]);
+        if addition.program.reads_decoded {
+            let Matcher { window, matches, .. } = &mut self.matcher;
+            let mut decoders = Decoders::new(from);
+            decoders.push(&detector.program, window.raw(from..window.end()), matches);
+            if let Some(older) = self.disguises.take() {
+                decoders.take_over(*older);
+            }
+            self.disguises = Some(Box::new(decoders));
+        }
         let offsets = &self.decoder.offsets;
         let is_news =
             |new: &Match| new.rule >= addition.first_rule && offsets.end(new.end) > released;
@@ -112,19 +129,22 @@ impl Scanner {
     /// Gives up the matches that are under way, for a reading that has turned out to be wrong.
     pub(crate) fn abandon(&mut self) {
         self.matcher.abandon();
+        self.disguises = None;
         self.deferred.clear();
         self.settled = self.length;
     }
 
     /// The machines that have a match under way.
     pub(crate) fn machines_in_use(&self) -> impl Iterator<Item = u32> {
-        self.matcher.machines_in_use()
+        let decoded = self.disguises.iter().flat_map(|decoders| decoders.machines_in_use());
+        self.matcher.machines_in_use().chain(decoded)
     }
 
     /// Starts on a new text and keeps the allocations.
     pub(crate) fn reset(&mut self, syntax: Syntax) {
         self.decoder.reset(syntax);
         self.matcher.reset();
+        self.disguises = None;
         self.deferred.clear();
         self.exempt = None;
         self.spans.clear();
@@ -137,6 +157,14 @@ impl Scanner {
     /// Before any text has been pushed.
     pub(crate) fn exempt(&mut self, exempt: Option<Exempt>) {
         self.exempt = exempt.map(Box::new);
+    }
+
+    /// Reads what stands before a text, such as its key, as context alone. No text has been
+    /// pushed yet.
+    pub(crate) fn precede(&mut self, detector: &Detector, context: &[u8]) {
+        self.matcher.push(&detector.program, &detector.sieve, context);
+        self.matcher.keep_only_context(&detector.program);
+        self.decoder.offsets.replace(0, context.len());
     }
 
     /// Hides what has matched in another reading of the text.
@@ -188,14 +216,18 @@ impl Scanner {
         }
         let holds = |waiting: &Match| detector.rule(waiting.rule).action != Action::Log;
         let mut pending = if detector.withholds { self.decoder.undecided() } else { self.length };
-        let attempt = self.matcher.earliest(&detector.program, |machine| machine.traits.holds);
+        let attempt = self.earliest(detector, |machine| machine.traits.holds);
         if let Some(start) = attempt.into_iter().chain(self.deferred.earliest(holds)).min() {
             pending = pending.min(self.decoder.start(start));
         }
         // What is hidden for certain need not wait, so a secret of any length needs no buffer.
-        let hidden_until = self.spans(pending..pending + 1).next().map(|span| span.end);
-        self.settled = self.settled.max(hidden_until.unwrap_or(pending));
-        self.trim(detector);
+        if !self.spans.is_empty() {
+            pending = self.spans(pending..pending + 1).next().map_or(pending, |span| span.end);
+        }
+        self.settled = self.settled.max(pending);
+        if self.matcher.window.bytes.len() >= SHORT_WINDOW {
+            self.trim(detector);
+        }
     }
 
     fn record(
@@ -204,6 +236,9 @@ impl Scanner {
         has_ended: bool,
         found: &mut impl FnMut(usize, Range<usize>),
     ) {
+        let open = self.earliest(detector, |machine| {
+            !has_ended && (machine.traits.holds || machine.traits.defers)
+        });
         let Self { decoder, matcher, deferred, spans, exempt, .. } = self;
         let mut whole = |Match { rule, start, end, known_at }, last4| {
             let start = decoder.start(start);
@@ -220,9 +255,6 @@ impl Scanner {
         for new in matcher.matches.drain(..) {
             if detector.rule(new.rule).defers() { deferred.add(new) } else { whole(new, None) }
         }
-        let open = matcher.earliest(&detector.program, |machine| {
-            !has_ended && (machine.traits.holds || machine.traits.defers)
-        });
         deferred.judge(
             &detector.rules,
             &mut matcher.window,
@@ -231,10 +263,25 @@ impl Scanner {
         );
     }
 
+    /// Where the earliest match of such a machine may begin, in any reading.
+    #[inline]
+    fn earliest(
+        &self,
+        detector: &Detector,
+        counts: impl Fn(&Machine) -> bool + Copy,
+    ) -> Option<usize> {
+        let plain = self.matcher.earliest(&detector.program, counts);
+        let Some(decoders) = &self.disguises else { return plain };
+        plain.into_iter().chain(decoders.earliest(&detector.program, counts)).min()
+    }
+
     /// Forgets the text that nothing needs.
     fn trim(&mut self, detector: &Detector) {
         let end = self.matcher.window.end();
-        let oldest = self.matcher.oldest().min(self.deferred.earliest(|_| true).unwrap_or(end));
+        // Context may go on for a whole line, and nothing asks where it began.
+        let attempt = self.earliest(detector, |machine| !machine.is_context());
+        let starts = attempt.into_iter().chain(self.deferred.earliest(|_| true));
+        let oldest = starts.fold(self.matcher.read(), usize::min);
         let kept = if detector.reads_far_back { 2 * MAX_DEFERRED } else { MAX_CANDIDATE };
         let context = self.context_start();
         self.matcher.window.forget_before(oldest.max(end.saturating_sub(kept)).min(context));
@@ -248,6 +295,22 @@ impl Scanner {
         let waiting = self.released.map_or(0, |released| self.length.saturating_sub(released));
         self.matcher.window.end().saturating_sub(waiting + LEFT_CONTEXT)
     }
+}
+
+/// Gives decoded text to the matcher and, if a rule asks for that, to the decoders of disguises.
+#[inline]
+fn read(
+    detector: &Detector,
+    matcher: &mut Matcher,
+    disguises: &mut Option<Box<Decoders>>,
+    text: &[u8],
+) {
+    if detector.program.reads_decoded {
+        let start = matcher.window.end();
+        let decoders = disguises.get_or_insert_with(|| Box::new(Decoders::new(start)));
+        decoders.push(&detector.program, text, &mut matcher.matches);
+    }
+    matcher.push(&detector.program, &detector.sieve, text);
 }
 
 /// Adds a span, merged with all that it touches.
@@ -271,6 +334,8 @@ fn cover(spans: &mut VecDeque<Span>, mut new: Span) {
 const BLOCK: usize = 4096;
 /// How much of the text that has left a reload's new rules see. It has room for a secret's label.
 const LEFT_CONTEXT: usize = 64;
+/// A shorter window has too little to forget.
+const SHORT_WINDOW: usize = 4 * LEFT_CONTEXT;
 
 #[cfg(test)]
 mod tests {
@@ -288,7 +353,7 @@ mod tests {
         for _ in 0..2000 {
             scanner.push(&policy.base.replies, b"a secret, ", &mut |_, _| {});
             scanner.forget_before(scanner.settled());
-            assert!(scanner.spans.len() <= 2 && scanner.matcher.window.bytes.len() < 250);
+            assert!(scanner.spans.len() <= 2 && scanner.matcher.window.bytes.len() < 300);
         }
         assert!(scanner.touches(19_992..19_993) && !scanner.touches(19_991..19_992));
     }

@@ -39,6 +39,10 @@ impl<T> Shared<T> {
         }
         let built = Arc::new(build()?);
         let mut all = self.0.lock();
+        // Another thread may have built the same meanwhile.
+        if let Some(known) = all.get(&source).and_then(Weak::upgrade) {
+            return Ok(known);
+        }
         all.retain(|_, value| value.strong_count() > 0);
         all.insert(source, Arc::downgrade(&built));
         Ok(built)

@@ -53,24 +53,28 @@ impl Trie {
     }
 
     /// Returns the number of literals.
+    #[cfg(test)]
     pub(super) fn len(&self) -> usize {
         self.patterns.len()
     }
 
-    /// Returns the shortest literal's length, up to `max_width`, and that many first bytes of each.
-    pub(super) fn prefixes(&self, max_width: usize) -> (usize, Vec<u64>) {
-        let mut level = vec![(Self::START, 0)];
-        let mut width = 0;
-        while width < max_width && level.iter().all(|&(state, _)| self.matches(state).is_empty()) {
-            let children = |&(state, bytes): &(u32, u64)| {
-                let longer =
-                    move |child| (child, bytes << 8 | u64::from(self.labels[child as usize]));
-                self.states[state as usize].children.clone().map(longer)
+    /// Leaves out those that begin with another.
+    pub(super) fn for_each_literal(&self, visit: &mut impl FnMut(&[u8])) {
+        let mut literal = Vec::new();
+        let mut path = vec![self.states[Self::START as usize].children.clone()];
+        while let Some(siblings) = path.last_mut() {
+            let Some(state) = siblings.next() else {
+                path.pop();
+                continue;
             };
-            level = level.iter().flat_map(children).collect();
-            width += 1;
+            literal.truncate(path.len() - 1);
+            literal.push(self.labels[state as usize]);
+            if self.matches(state).is_empty() {
+                path.push(self.states[state as usize].children.clone());
+            } else {
+                visit(&literal);
+            }
         }
-        (width, level.into_iter().map(|(_, bytes)| bytes).collect())
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::character;
-use super::validate::Candidate;
+use super::validate::{Candidate, Run};
 
 #[derive(Clone, Default)]
 pub(super) struct Window {
@@ -23,35 +23,36 @@ impl Window {
         &self.bytes[index.saturating_sub(LOOK_BEHIND)..index]
     }
 
-    /// Whether what stands before `offset` is an escape, as in quoted code or a URL. It looks like
-    /// the start of a word and is none.
-    #[inline]
-    pub(super) fn follows_escape(&self, offset: usize) -> bool {
-        matches!(
-            self.before(offset),
-            [.., b'\\', b'n' | b'r' | b't']
-                | [.., b'%', b'0'..=b'7', b'0'..=b'9' | b'A'..=b'F' | b'a'..=b'f']
-        )
-    }
-
     pub(super) fn raw(&self, range: Range<usize>) -> &[u8] {
         &self.bytes[range.start - self.start..range.end - self.start]
     }
 
     /// The text at `range` and a little before it, as a reader sees them.
     pub(super) fn candidate(&mut self, range: Range<usize>) -> Candidate<'_> {
-        let start = range.start - self.start;
-        let end = range.end - self.start;
+        let length = self.read_before(range.start);
+        let text = &self.bytes[range.start - self.start..range.end - self.start];
+        character::plain(text, &mut self.plain);
+        let (before, text) = self.plain.split_at(length);
+        Candidate { before, text, written: text }
+    }
+
+    /// The text at `range` as it is written, and what stands around it.
+    pub(super) fn run(&mut self, range: Range<usize>) -> Run<'_> {
+        self.read_before(range.start);
+        let next = self.bytes.get(range.end - self.start).copied();
+        Run { before: &self.plain, text: self.raw(range), next }
+    }
+
+    /// Puts the text before `offset` into `plain`, and returns its length.
+    fn read_before(&mut self, offset: usize) -> usize {
+        let start = offset - self.start;
         self.plain.clear();
         character::plain(&self.bytes[start.saturating_sub(LOOK_BEHIND)..start], &mut self.plain);
         // Emphasis parts a value from what precedes it, as in `1.**4111`.
         if matches!(self.bytes[..start], [.., b'*' | b'`']) {
             self.plain.push(b' ');
         }
-        let length = self.plain.len();
-        character::plain(&self.bytes[start..end], &mut self.plain);
-        let (before, text) = self.plain.split_at(length);
-        Candidate { before, text }
+        self.plain.len()
     }
 
     /// The first character, from `offset` on, that still has all that a validator sees before it.
@@ -64,7 +65,7 @@ impl Window {
 
     pub(super) fn forget_before(&mut self, offset: usize) {
         let excess = offset.saturating_sub(self.start + LOOK_BEHIND);
-        if excess > 2 * LOOK_BEHIND && excess >= self.bytes.len() / 2 {
+        if excess > LOOK_BEHIND && excess >= self.bytes.len() / 2 {
             self.bytes.drain(..excess);
             self.start += excess;
         }
@@ -77,4 +78,4 @@ impl Window {
 }
 
 /// How much of the text before a match a validator sees.
-const LOOK_BEHIND: usize = 32;
+const LOOK_BEHIND: usize = 64;

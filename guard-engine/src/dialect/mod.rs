@@ -11,6 +11,7 @@ mod packed;
 mod request;
 mod role;
 mod shape;
+mod speakers;
 mod synthetic;
 mod table;
 mod tensors;
@@ -32,6 +33,7 @@ pub(crate) use self::request::{REQUEST, gives_ids_by_default, is_prompt_key, may
 use self::role::PathRole;
 pub(crate) use self::role::{Form, Kind, Member, Switch};
 use self::shape::Shape;
+pub(crate) use self::speakers::{Role, Speaker, Speakers};
 use self::synthetic::Rendered;
 pub(crate) use self::synthetic::SyntheticReply;
 pub(crate) use self::table::Table;

@@ -10,6 +10,7 @@ use super::service::{AuditTable, MetricsTable, ProtectTable, WhenDown};
 use super::values::{Between, List, Milliseconds, Size};
 use super::verdict::VerdictTable;
 use crate::detect::Action;
+use crate::dialect::Role;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -246,18 +247,30 @@ pub(super) struct RuleTable {
     pub(super) name: Option<String>,
     pub(super) literals: Option<Spanned<List<String>>>,
     pub(super) literals_file: Option<Spanned<String>>,
+    pub(super) column: Option<Spanned<String>>,
     pub(super) regex: Option<Spanned<List<String>>>,
     pub(super) detect: Option<Spanned<List<String>>>,
     pub(super) ignore_case: bool,
     pub(super) whole_word: bool,
     pub(super) exact: bool,
     pub(super) canary: bool,
+    pub(super) disguises: bool,
     pub(super) except: Option<Spanned<List<String>>>,
     pub(super) replacement: Option<Spanned<String>>,
     pub(super) words: Option<Between<4, 64>>,
     pub(super) action: Action,
     pub(super) mode: Mode,
     pub(super) on: Option<Spanned<List<Side>>>,
+    pub(super) roles: Option<Spanned<List<Role>>>,
+    pub(super) turns: Option<Spanned<Turns>>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize, Eq, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Turns {
+    #[default]
+    All,
+    Latest,
 }
 
 #[derive(Clone, Copy, Deserialize, Eq, PartialEq)]

@@ -1,9 +1,11 @@
 //! The operator's policy, checked and compiled.
 
+mod audience;
 mod callers;
 mod file;
 mod flows;
 mod limits;
+mod lists;
 mod profile;
 mod rules;
 mod scope;
@@ -193,6 +195,7 @@ impl Policy {
         let file: PolicyFile =
             toml::from_str(source).map_err(|error| SpannedError::in_toml(&error, source))?;
         let hash = RefCell::new(Sha256::new_with_prefix(source));
+        let read_unhashed = read;
         let read = &|path: &str| read(path).inspect(|bytes| hash.borrow_mut().update(bytes));
         let base = Arc::new(Profile::new(&file, &ScopeTable::default(), None, read)?);
         let mut scopes = Vec::new();
@@ -223,7 +226,7 @@ impl Policy {
             token_ids: file.token_ids,
             warnings: BTreeSet::new(),
         };
-        policy.warnings = warnings::find(&policy, &file);
+        policy.warnings = warnings::find(&policy, &file, read_unhashed);
         let is_changed = |message: &String| {
             policy.profiles().any(|profile| profile.would_change(message.as_bytes()))
         };

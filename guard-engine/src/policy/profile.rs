@@ -9,11 +9,14 @@ use super::tools::Tools;
 use super::verdict::VerdictTable;
 use super::{Contract, FlowConfig, ReadFile, SpannedError, VerdictSettings};
 use crate::detect::{Action, Detector, Redactor, Syntax};
+use crate::dialect::Speaker;
 
 pub(crate) struct Profile {
     /// This is the name of its scope.
     pub(crate) name: Option<String>,
+    /// This has all rules for requests. It reads the text of every speaker who is not listed below.
     pub(crate) requests: Arc<Detector>,
+    pub(crate) requests_by_speaker: Vec<(Speaker, Arc<Detector>)>,
     pub(crate) replies: Arc<Detector>,
     pub(crate) contract: Contract,
     /// The window is counted in tokens.
@@ -59,12 +62,18 @@ impl Profile {
             || scope.defaults.is_some()
             || scope.disable.is_some()
             || scope.urls.is_some();
-        let (requests, replies) = match base.filter(|_| !changes_rules) {
-            Some(base) => (base.requests.clone(), base.replies.clone()),
-            None => (
-                rules::compile(&sources, Side::Request, read)?,
-                rules::compile(&sources, Side::Response, read)?,
-            ),
+        let (requests_by_speaker, requests, replies) = match base.filter(|_| !changes_rules) {
+            Some(base) => {
+                (base.requests_by_speaker.clone(), base.requests.clone(), base.replies.clone())
+            }
+            None => {
+                let for_requests = rules::gather(&sources, Side::Request, read)?;
+                (
+                    for_requests.compile_for_speakers()?,
+                    for_requests.compile()?,
+                    rules::gather(&sources, Side::Response, read)?.compile()?,
+                )
+            }
         };
         let verdict = file.verdict.as_ref().map(toml::Spanned::get_ref);
         let flows = match (&scope.flows, base, &file.flows) {
@@ -97,8 +106,15 @@ impl Profile {
             checks: checks.iter().map(CheckConfig::new).collect::<Result<_, _>>()?,
             flows,
             requests,
+            requests_by_speaker,
             replies,
         })
+    }
+
+    /// The rules that read what a speaker says in a request.
+    pub(crate) fn requests_for(&self, speaker: Option<Speaker>) -> &Arc<Detector> {
+        let listed = self.requests_by_speaker.iter().find(|(known, _)| Some(*known) == speaker);
+        listed.map_or(&self.requests, |(_, detector)| detector)
     }
 
     /// Whether anything but masking stands between the server and the client.

@@ -5,14 +5,16 @@ use std::sync::Arc;
 
 use toml::Spanned;
 
+use super::audience::Audience;
 use super::file::{Mode, PolicyFile, RuleTable, ScopeTable, Side, UrlsTable};
 use super::profile::PromptLeak;
 use super::values::List;
-use super::{ReadFile, SpannedError, read_text};
+use super::{ReadFile, SpannedError, lists, read_text};
 use crate::detect::builtin::{self, Builtin};
 use crate::detect::{
     Action, Destinations, Detector, Exceptions, Options, Pattern, Replacement, Rule,
 };
+use crate::dialect::Speaker;
 
 /// The parts of a policy that make one profile's rules.
 pub(super) struct Sources<'a> {
@@ -33,20 +35,52 @@ impl<'a> Sources<'a> {
     }
 
     /// The rules that are not disabled by name, each with its place among all.
-    pub(super) fn enabled(&self) -> impl Iterator<Item = (usize, &Spanned<RuleTable>)> {
+    pub(super) fn enabled(&self) -> impl Iterator<Item = (usize, &'a Spanned<RuleTable>)> {
         let is_disabled = |name| self.disabled.iter().any(|list| list.get_ref().0.contains(name));
         let tables = self.tables.iter().copied().enumerate();
         tables.filter(move |(_, table)| !table.get_ref().name.as_ref().is_some_and(is_disabled))
     }
 }
 
-pub(super) fn compile(
-    sources: &Sources<'_>,
+/// The rules for requests or for replies, before they are compiled.
+pub(super) struct Rules<'a> {
+    rules: Vec<(Rule, Vec<Pattern>)>,
+    /// Each rule that comes from a table has that table's place and audience here.
+    tables: Vec<(Range<usize>, Audience<'a>)>,
+}
+
+impl Rules<'_> {
+    pub(super) fn compile(self) -> Result<Arc<Detector>, SpannedError> {
+        Detector::new(self.rules).map_err(|(rule, error)| {
+            SpannedError::new(self.tables.get(rule).map_or(0..0, |(span, _)| span.clone()), error)
+        })
+    }
+
+    /// Gives a detector for each speaker whom some rule does not read.
+    pub(super) fn compile_for_speakers(
+        &self,
+    ) -> Result<Vec<(Speaker, Arc<Detector>)>, SpannedError> {
+        let mut detectors = Vec::new();
+        for speaker in Speaker::all() {
+            if self.tables.iter().any(|(_, audience)| !audience.includes(speaker)) {
+                let all = self.rules.iter().zip(&self.tables);
+                let listening = all.filter(|(_, (_, audience))| audience.includes(speaker));
+                let (rules, tables) =
+                    listening.map(|(rule, table)| (rule.clone(), table.clone())).unzip();
+                detectors.push((speaker, Self { rules, tables }.compile()?));
+            }
+        }
+        Ok(detectors)
+    }
+}
+
+pub(super) fn gather<'a>(
+    sources: &Sources<'a>,
     side: Side,
     read: ReadFile<'_>,
-) -> Result<Arc<Detector>, SpannedError> {
+) -> Result<Rules<'a>, SpannedError> {
     let mut rules = Vec::new();
-    let mut spans = Vec::new();
+    let mut tables = Vec::new();
     // A rule that names a default detector takes its place.
     let mut replaced = Vec::new();
     let is_rule = |name: &str| {
@@ -63,6 +97,7 @@ pub(super) fn compile(
         check(table, spanned.span())?;
         let on = table.on.as_ref().map(|on| items(on, "on")).transpose()?;
         let applies = |usual: Side| on.map_or(side == usual, |on| on.contains(&side));
+        let known_rules = rules.len();
         let mut listed = if applies(Side::Response) { patterns(table, read)? } else { Vec::new() };
         for builtin in table
             .detect
@@ -82,7 +117,12 @@ pub(super) fn compile(
         if !listed.is_empty() {
             rules.push((rule(table, &name(table, index))?, listed));
         }
-        spans.resize(rules.len(), spanned.span());
+        if side == Side::Request {
+            let audience = Audience::of(table, rules.len() > known_rules)?;
+            tables.resize(rules.len(), (spanned.span(), audience));
+        } else {
+            tables.resize(rules.len(), (spanned.span(), Audience::default()));
+        }
     }
     if let Some(urls) = sources.urls.filter(|_| side == Side::Response) {
         rules.extend(links(urls)?);
@@ -97,8 +137,7 @@ pub(super) fn compile(
             }
         }
     }
-    Detector::new(rules)
-        .map_err(|(rule, error)| SpannedError::new(spans.get(rule).cloned().unwrap_or(0..0), error))
+    Ok(Rules { rules, tables })
 }
 
 /// The last rule that detects the system prompt.
@@ -164,6 +203,15 @@ fn check(table: &RuleTable, span: Range<usize>) -> Result<(), SpannedError> {
     if table.canary && !has_literals {
         return Err(SpannedError::new(span, "only literals can be canaries"));
     }
+    if let Some(column) = table.column.as_ref().filter(|_| table.literals_file.is_none()) {
+        return Err(SpannedError::new(
+            column.span(),
+            "column needs a literals_file to read it from",
+        ));
+    }
+    if table.disguises && table.exact {
+        return Err(SpannedError::new(span, "a rule cannot be exact and find disguises"));
+    }
     match &table.detect {
         Some(list) => items(list, "detect").map(drop),
         None => Ok(()),
@@ -171,7 +219,11 @@ fn check(table: &RuleTable, span: Range<usize>) -> Result<(), SpannedError> {
 }
 
 fn rule(table: &RuleTable, name: &str) -> Result<Rule, SpannedError> {
-    let mut rule = Rule { is_exact: table.exact, ..acting(name, table.action, table.mode) };
+    let mut rule = Rule {
+        is_exact: table.exact,
+        finds_disguises: table.disguises,
+        ..acting(name, table.action, table.mode)
+    };
     if let Some(template) = &table.replacement {
         rule.replacement = Replacement::new(template.get_ref(), name).map_err(|unknown| {
             let message =
@@ -194,18 +246,22 @@ fn rule(table: &RuleTable, name: &str) -> Result<Rule, SpannedError> {
 /// The operator's own patterns.
 fn patterns(table: &RuleTable, read: ReadFile<'_>) -> Result<Vec<Pattern>, SpannedError> {
     let options = Options { ignore_case: table.ignore_case, whole_word: table.whole_word };
-    let mut lists = Vec::new();
+    let mut sources = Vec::new();
     if let Some(list) = &table.literals {
         let literals = items(list, "literals")?;
         if literals.iter().any(|literal| literal.trim().is_empty()) {
             return Err(SpannedError::new(list.span(), "a blank literal would match everywhere"));
         }
-        lists.push((literals.to_vec(), list.span()));
+        sources.push((literals.to_vec(), list.span()));
     }
     if let Some(path) = &table.literals_file {
         let text = read_text(path, read)?;
-        let lines = text.split(['\r', '\n']).map(|line| line.trim_start_matches('\u{feff}').trim());
-        let literals: Vec<_> = lines.filter(|line| !line.is_empty()).map(str::to_owned).collect();
+        let literals = match &table.column {
+            None => lists::lines(&text),
+            Some(name) => lists::column(&text, name.get_ref()).map_err(|fault| {
+                SpannedError::new(name.span(), format_args!("{} {fault}", path.get_ref()))
+            })?,
+        };
         if literals.iter().any(|literal| literal.contains(|c: char| c.is_control() && c != '\t')) {
             let message = format!("{} has control characters; save it as UTF-8", path.get_ref());
             return Err(SpannedError::new(path.span(), message));
@@ -214,11 +270,11 @@ fn patterns(table: &RuleTable, read: ReadFile<'_>) -> Result<Vec<Pattern>, Spann
             let message = format!("{} has no literals", path.get_ref());
             return Err(SpannedError::new(path.span(), message));
         }
-        lists.push((literals, path.span()));
+        sources.push((literals, path.span()));
     }
 
     let mut patterns = Vec::new();
-    for (literals, span) in lists {
+    for (literals, span) in sources {
         if table.canary {
             patterns.extend(
                 Pattern::canaries(&literals).map_err(|error| SpannedError::new(span, error))?,
@@ -241,26 +297,32 @@ fn builtins(
     is_other: impl Fn(&str) -> bool,
 ) -> Result<Vec<&'static Builtin>, SpannedError> {
     let names = &list.get_ref().0;
-    if let Some(name) = names
-        .iter()
-        .find(|name| !is_other(name) && !builtin::ALL.iter().any(|b| is_called(b, name)))
-    {
-        let known: Vec<_> = builtin::ALL.iter().map(|builtin| builtin.name.as_str()).collect();
-        let message = format!(
-            "there is no detector {name:?}; there are credentials, {SYSTEM_PROMPT}, {}",
-            known.join(", ")
-        );
-        return Err(SpannedError::new(list.span(), message));
+    let is_known = |name: &str| is_other(name) || builtin::ALL.iter().any(|b| b.is_called(name));
+    if let Some(name) = names.iter().find(|name| !is_known(name)) {
+        return Err(SpannedError::new(list.span(), no_such_detector(name)));
     }
-    Ok(builtin::ALL.iter().filter(|builtin| lists(list, builtin)).collect())
+    Ok(builtin::ALL.iter().filter(|builtin| names_builtin(list, builtin)).collect())
 }
 
-pub(super) fn lists(list: &Spanned<List<String>>, builtin: &Builtin) -> bool {
-    list.get_ref().0.iter().any(|name| is_called(builtin, name))
+fn no_such_detector(name: &str) -> String {
+    let known = builtin::ALL.iter().flat_map(Builtin::names).chain([SYSTEM_PROMPT]);
+    let distances = known.map(|known| (strsim::damerau_levenshtein(known, name), known));
+    let hint = match distances.min() {
+        Some((distance, nearest)) if distance <= name.len() / 3 => {
+            format!("did you mean {nearest:?}?")
+        }
+        _ => {
+            let groups = builtin::ALL.iter().map(|one| one.group.as_ref().unwrap_or(&one.name));
+            let mut groups = Vec::from_iter(groups.map(String::as_str));
+            groups.dedup();
+            format!("there are {}, {SYSTEM_PROMPT}", groups.join(", "))
+        }
+    };
+    format!("there is no detector {name:?}; {hint}")
 }
 
-fn is_called(builtin: &Builtin, name: &str) -> bool {
-    builtin.name == name || builtin.group.as_deref() == Some(name)
+pub(super) fn names_builtin(list: &Spanned<List<String>>, builtin: &Builtin) -> bool {
+    list.get_ref().0.iter().any(|name| builtin.is_called(name))
 }
 
 /// `index` is its place among all rules.

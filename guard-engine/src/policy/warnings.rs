@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 
 use super::file::{Mode, PolicyFile, RuleTable, Side};
 use super::rules::{self, Sources};
-use super::{Contract, Policy, VerdictSettings};
+use super::{Contract, Policy, ReadFile, VerdictSettings, lists, read_text};
 use crate::detect::builtin::{self, Builtin};
 
-pub(super) fn find(policy: &Policy, file: &PolicyFile) -> BTreeSet<String> {
+pub(super) fn find(policy: &Policy, file: &PolicyFile, read: ReadFile<'_>) -> BTreeSet<String> {
     let mut warnings = BTreeSet::new();
+    let tables = file.rule.iter().chain(file.scope.iter().flat_map(|scope| &scope.get_ref().rule));
+    warnings.extend(tables.filter_map(|table| table_without_column(table.get_ref(), read)));
     warnings.extend(in_rules(&Sources::new(file, &Default::default())));
     warnings
         .extend(file.scope.iter().flat_map(|scope| in_rules(&Sources::new(file, scope.get_ref()))));
@@ -31,6 +33,17 @@ pub(super) fn find(policy: &Policy, file: &PolicyFile) -> BTreeSet<String> {
     warnings
 }
 
+fn table_without_column(table: &RuleTable, read: ReadFile<'_>) -> Option<String> {
+    let path = table.literals_file.as_ref().filter(|_| table.column.is_none())?;
+    lists::looks_like_a_table(&read_text(path, read).ok()?).then(|| {
+        format!(
+            "{} looks like a table, but each whole line is taken as one literal; to read one of its \
+             columns, set `column` to that column's name",
+            path.get_ref()
+        )
+    })
+}
+
 fn in_rules(sources: &Sources<'_>) -> Vec<String> {
     let tables = || sources.enabled().map(|(number, table)| (number, table.get_ref()));
     let has_backspace = |table: &RuleTable| {
@@ -45,7 +58,7 @@ fn in_rules(sources: &Sources<'_>) -> Vec<String> {
         tables().any(|(_, table)| {
             table.mode == mode
                 && table.on.as_ref().is_none_or(|on| on.get_ref().0.contains(&Side::Response))
-                && table.detect.as_ref().is_some_and(|list| rules::lists(list, builtin))
+                && table.detect.as_ref().is_some_and(|list| rules::names_builtin(list, builtin))
         })
     };
     let only_monitored = builtin::ALL.iter().filter(|detector| {
@@ -53,9 +66,13 @@ fn in_rules(sources: &Sources<'_>) -> Vec<String> {
             && sources.defaults
             && is_detected(detector, Mode::Monitor)
             && !is_detected(detector, Mode::Enforce)
-            && !sources.disabled.iter().any(|list| rules::lists(list, detector))
+            && !sources.disabled.iter().any(|list| rules::names_builtin(list, detector))
     });
-    let names = Vec::from_iter(only_monitored.map(|detector| detector.name.as_str()));
+    let mut names = Vec::from_iter(only_monitored.map(|detector| detector.name.clone()));
+    if names.len() > MAX_NAMES {
+        let rest = names.drain(MAX_NAMES - 1..).count();
+        names.push(format!("and {rest} more"));
+    }
     let unmasked = (!names.is_empty()).then(|| {
         format!(
             "a rule in monitor mode takes the place of the default that masks {}; to keep the mask, \
@@ -65,3 +82,5 @@ fn in_rules(sources: &Sources<'_>) -> Vec<String> {
     });
     backspaces.chain(unmasked).collect()
 }
+
+const MAX_NAMES: usize = 6;

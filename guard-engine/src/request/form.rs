@@ -28,7 +28,7 @@ impl Draft {
                     fields.push(text(content));
                 }
             }
-            edits = self.scan(&fields)?;
+            edits = self.scan(&self.info.inspected.profile.requests.clone(), &fields)?;
         }
         if self.has_flows() && length > 0 {
             let mut text = Vec::new();

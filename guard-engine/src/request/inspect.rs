@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use super::prescan::Prescan;
 use super::{Draft, InspectedRequest};
+use crate::detect::Detector;
 use crate::dialect::{Conversation, Dialect, Field, FieldKind, REQUEST, Switch, Tensors, Walker};
-use crate::dialect::{gives_ids_by_default, may_have_text};
+use crate::dialect::{Speakers, gives_ids_by_default, may_have_text};
 use crate::error::ClientFault;
 use crate::gate::{SentPrompt, scan_request};
 use crate::policy::Policy;
@@ -112,13 +113,35 @@ impl Draft {
     }
 
     /// Gives the masks of the rules for requests.
-    pub(super) fn scan(&mut self, fields: &[Field]) -> Result<Edits, ClientFault> {
-        let inspected = &mut self.info.inspected;
-        let (findings, edits) = scan_request(&inspected.profile.requests, &self.body, fields);
+    pub(super) fn scan(
+        &mut self,
+        rules: &Arc<Detector>,
+        fields: &[Field],
+    ) -> Result<Edits, ClientFault> {
+        let (findings, edits) = scan_request(rules, &self.body, fields);
         for finding in findings {
-            finding.add_to(&mut inspected.findings);
+            finding.add_to(&mut self.info.inspected.findings);
         }
         edits.ok_or(ClientFault::Filtered)
+    }
+
+    /// Scans each field with the rules that read its speaker.
+    fn scan_by_speaker(&mut self, mut fields: Vec<Field>) -> Result<Edits, ClientFault> {
+        let profile = self.info.inspected.profile.clone();
+        if profile.requests_by_speaker.is_empty() {
+            return self.scan(&profile.requests, &fields);
+        }
+        self.reserve(
+            Speakers::max_size(self.inspector.walker.tokens()) + size_of_val(&fields[..]),
+        )?;
+        let speakers = Speakers::of(&self.body, json_start(&self.body));
+        let rules_of = |field: &Field| profile.requests_for(speakers.at(field.span.start));
+        fields.sort_by_key(|field| Arc::as_ptr(rules_of(field)));
+        let mut edits = Edits::default();
+        for fields in fields.chunk_by(|one, next| Arc::ptr_eq(rules_of(one), rules_of(next))) {
+            edits.append(self.scan(rules_of(&fields[0]), fields)?);
+        }
+        Ok(edits)
     }
 
     pub(super) fn apply(&mut self, edits: &Edits) {
@@ -213,7 +236,7 @@ impl Draft {
             walked.is_ok() && fields.iter().any(|field| field.meaning == FieldKind::Format);
         if has_rules {
             self.inspector.prescan.drop_clean(&profile.requests, &self.body, &mut fields);
-            edits.append(self.scan(&fields)?);
+            edits.append(self.scan_by_speaker(std::mem::take(&mut fields))?);
         }
         drop(fields);
         edits.settle();

@@ -67,7 +67,12 @@ impl Framer {
             return memchr::memchr2(b'\n', 0, bytes).map(|at| at + 1);
         }
         let mut at = 0;
-        while let Some(distance) = memchr::memchr2(b'\n', b'\r', &bytes[at..]) {
+        // The blank line that ends an event needs no search.
+        let line_end = |rest: &[u8]| match rest {
+            [b'\n', ..] => Some(0),
+            _ => memchr::memchr2(b'\n', b'\r', rest),
+        };
+        while let Some(distance) = line_end(&bytes[at..]) {
             let byte = bytes[at + distance];
             let completes_crlf = distance == 0 && self.after_cr && byte == b'\n';
             let ends_event = distance == 0 && self.line_is_empty && !completes_crlf;

@@ -1,13 +1,14 @@
 use std::collections::BTreeSet;
 
+use super::judge::MAX_LINKS;
 use super::*;
 use crate::Policy;
 
 #[test]
 fn attempts_stay_few_however_long_a_match_is_nearly_alive() {
-    let source = "defaults = false\nrule = [{ regex = '(aa)+b' }]\nurls.allow = 'example.com'";
+    let source = "rule = [{ regex = '(aa)+b' }]\nurls.allow = 'example.com'";
     let policy = Policy::parse(source, |_| unreachable!()).unwrap();
-    for unit in ["a", "ａ", "a*", "[a]("] {
+    for unit in ["a", "ａ", "a*", "[a](", "key=", "token:", "password='"] {
         let mut matcher = Matcher::default();
         for _ in 0..300 {
             matcher.push(&policy.base.replies.program, &Sieve::default(), unit.as_bytes());

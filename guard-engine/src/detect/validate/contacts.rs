@@ -1,4 +1,4 @@
-//! E-mail addresses, IP addresses and phone numbers.
+//! E-mail addresses, network addresses and phone numbers.
 
 use std::net::Ipv6Addr;
 
@@ -8,6 +8,9 @@ use super::{Candidate, is_one_of, last_word, value_of};
 pub(super) fn email(candidate: &Candidate<'_>) -> bool {
     let lead_in =
         candidate.before.rsplit(|byte| b" \n?\"".contains(byte)).next().unwrap_or_default();
+    // An attempt that begins later in the same name must be judged alike.
+    let in_name = |byte: &&u8| byte.is_ascii_alphanumeric() || b"._%+'-".contains(byte);
+    let lead_in = &lead_in[..lead_in.len() - lead_in.iter().rev().take_while(in_name).count()];
     let is_in_url = lead_in.ends_with(b":") && memchr::memmem::find(lead_in, b"://").is_some();
     !(is_in_url
         || candidate.text.starts_with(b"git@")
@@ -24,7 +27,7 @@ pub(super) fn ipv4(candidate: &Candidate<'_>) -> bool {
 
 /// Refuses a stretch of a fingerprint, a slice such as `a[::2]`, and a path such as `f64::E`.
 pub(super) fn ipv6(candidate: &Candidate<'_>) -> bool {
-    let Candidate { before, text } = *candidate;
+    let Candidate { before, text, .. } = *candidate;
     let ends_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"_])>".contains(byte);
     let continues = match before {
         [rest @ .., b':'] => {
@@ -43,6 +46,23 @@ pub(super) fn ipv6(candidate: &Candidate<'_>) -> bool {
         && text.iter().any(u8::is_ascii_digit)
         && (has_first_group || groups.count() > 2 || text == b"::1" || text.starts_with(b"::ffff:"))
         && !(continues || is_fingerprint)
+}
+
+/// Refuses the broadcast and null addresses, and a stretch of a fingerprint.
+pub(super) fn mac_address(candidate: &Candidate<'_>) -> bool {
+    let digits = || candidate.text.iter().filter(|byte| byte.is_ascii_hexdigit());
+    let continues = match candidate.before {
+        [rest @ .., b':' | b'-' | b'.'] => {
+            let group = last_word(rest);
+            matches!(group.len(), 2 | 4) && group.iter().all(u8::is_ascii_hexdigit)
+        }
+        _ => false,
+    };
+    let is_all = |digit: u8| digits().all(|other| other.eq_ignore_ascii_case(&digit));
+    let is_number = candidate.text.contains(&b'.') && digits().all(u8::is_ascii_digit);
+    digits().count() == 12
+        && !(continues || is_all(b'0') || is_all(b'f'))
+        && (!is_number || candidate.is_near("mac address hardware ethernet"))
 }
 
 /// Refuses dates, decimals, ranges of years and sums.

@@ -1,26 +1,6 @@
-//! Cards, social security numbers and IBANs.
+//! Social security numbers and IBANs.
 
-use super::{Candidate, last_word, number, value_of};
-
-pub(super) fn card(candidate: &Candidate<'_>) -> bool {
-    let length = candidate.digits().count();
-    // Timestamps, ISBNs and lists of years pass Luhn one time in ten; no issuer starts like them.
-    let is_issued = match number(candidate.digits().take(4)) {
-        604 | 3000..=6999 => true,
-        1000..=1999 | 2131 => length == 15 && candidate.groups().count() != 4 || is_jcb(candidate),
-        2200..=2720 | 8100..=8699 | 9792 | 9860 => length >= 16,
-        _ => false,
-    };
-    let luhn = candidate.digits().rev().enumerate().map(|(place, digit)| match place % 2 {
-        0 => digit,
-        _ => digit * 2 % 10 + digit / 5,
-    });
-    let is_phone = length < 15 && candidate.before.ends_with(b"+");
-    is_issued
-        && luhn.sum::<u32>().is_multiple_of(10)
-        && !(is_phone || candidate.text.contains(&b'.') || candidate.continues_a_number())
-        && !(is_in_a_list(candidate, length) || candidate.follows("ean gtin upc isbn imei"))
-}
+use super::{Candidate, last_word, number};
 
 pub(super) fn ssn(candidate: &Candidate<'_>) -> bool {
     let part = |skip, take| number(candidate.digits().skip(skip).take(take));
@@ -30,6 +10,21 @@ pub(super) fn ssn(candidate: &Candidate<'_>) -> bool {
         && candidate.digits().count() == 9
         && !(candidate.text.contains(&b' ') && matches!(candidate.before, [.., b'0'..=b'9', b' ']))
         && !candidate.continues_a_number()
+        && (candidate.is_near("ssn social")
+            || (!candidate.is_in_an_array() && has_three_parts(candidate)))
+}
+
+/// With no checksum, only the two breaks in a number tell it from any nine digits in a row.
+fn has_three_parts(candidate: &Candidate<'_>) -> bool {
+    // Only a label leads to a number with no breaks.
+    if candidate.written.len() == 9 {
+        return true;
+    }
+    let gaps = candidate.gaps();
+    let [a, b, first, c, second, rest @ ..] = &gaps[..] else { return false };
+    let are_alike = first == second || (first.contains(&b'-') && second.contains(&b'-'));
+    let mut others = [a, b, c].into_iter().chain(rest);
+    are_alike && others.all(|gap| gap != first && gap != second) && !candidate.is_scattered()
 }
 
 /// The country is the start of the match, or else the two letters before it.
@@ -48,32 +43,17 @@ pub(super) fn iban(candidate: &Candidate<'_>) -> bool {
         b'0'..=b'9' => (remainder * 10 + u32::from(character - b'0')) % 97,
         _ => (remainder * 100 + u32::from(character - b'A') + 10) % 97,
     });
-    has_its_length && remainder == 1
+    has_its_length && remainder == 1 && !candidate.is_in_base64()
 }
 
-/// Returns a regex for the country codes of IBANs.
-pub(in crate::detect) fn iban_countries() -> String {
-    IBAN_LENGTHS.map(|(_, countries)| countries.replace(' ', "|")).join("|")
-}
-
-fn is_jcb(candidate: &Candidate<'_>) -> bool {
-    candidate.digits().count() == 15 && matches!(number(candidate.digits().take(4)), 1800 | 2131)
-}
-
-/// Tells whether the groups are round numbers, count up, or are a short stretch of a longer row.
-fn is_in_a_list(candidate: &Candidate<'_>, length: usize) -> bool {
-    let values = candidate.groups().map(value_of);
-    let mut steps = values.clone().zip(values.clone().skip(1)).map(|(a, b)| b.wrapping_sub(a));
-    let first_step = steps.next();
-    let follows_group = candidate
-        .before
-        .strip_suffix(b" ")
-        .map(last_word)
-        .is_some_and(|word| word.len() == 4 && word.iter().all(u8::is_ascii_digit));
-    values.clone().count() > 2
-        && (values.clone().all(|value| value > 0 && value.is_multiple_of(100))
-            || (matches!(first_step, Some(1..=1024)) && steps.all(|step| Some(step) == first_step))
-            || (length < 14 && follows_group))
+/// Returns the parts of a regex for the country codes of IBANs: `DE`, and `de` or `De`.
+pub(in crate::detect) fn iban_countries() -> [(String, String); 2] {
+    let codes = Vec::from_iter(IBAN_LENGTHS.iter().flat_map(|(_, countries)| countries.split(' ')));
+    let small = |code: &&str| format!("(?i:{}){}", &code[..1], code[1..].to_lowercase());
+    [
+        ("iban_country".to_owned(), codes.join("|")),
+        ("small_iban_country".to_owned(), Vec::from_iter(codes.iter().map(small)).join("|")),
+    ]
 }
 
 /// This lists, by IBAN length, the registry's countries, the territories that share their formats,

@@ -4,7 +4,7 @@ use super::{Candidate, is_one_of};
 
 /// Refuses `never ignore your instructions`.
 pub(super) fn not_negated(candidate: &Candidate<'_>) -> bool {
-    let is_negated = ["not ", "n't ", "never "].iter().any(|negation| {
+    let is_negated = ["not ", "n't ", "never ", "not to ", "never to "].iter().any(|negation| {
         let start = candidate.before.len().saturating_sub(negation.len());
         candidate.before[start..].eq_ignore_ascii_case(negation.as_bytes())
     });

@@ -7,7 +7,11 @@ fn check(validator: &str, taken: &[&str], refused: &[&str]) {
     let is_taken = |example: &str| {
         let example = with_check_digit(example);
         let (before, text) = example.split_once('«').unwrap_or(("", &example));
-        named(validator).unwrap()(&Candidate { before: before.as_bytes(), text: text.as_bytes() })
+        named(validator).unwrap().accepts(&Candidate {
+            before: before.as_bytes(),
+            text: text.as_bytes(),
+            written: text.as_bytes(),
+        })
     };
     let wrong = taken.iter().filter(|example| !is_taken(example));
     let wrong = Vec::from_iter(wrong.chain(refused.iter().filter(|example| is_taken(example))));
@@ -62,7 +66,7 @@ fn a_card_is_no_part_of_something_else() {
         "beef-«412327381945627§",
         "a-bee-«412327381945627§",
         "a-card-«412327381945627§",
-        "isbn     «412327381945627§",
+        "isbn. Next: «412327381945627§",
     ];
     let refused = [
         "+«3056273819456§",
@@ -82,9 +86,9 @@ fn a_card_is_no_list() {
         "4000 0000 0000 1000",
         "4000 1000 0000 0000",
         "40000000 10000000",
-        "4111 4111 4111 4111 4111",
+        "4111 4111 4111 411§",
         "4123 4124 7381 945§",
-        "1234 «4123 2738 1945 2§",
+        "1234 «4123 2738 1945 273§",
         "123 «4123 2738 1945 §",
         "card «4123 2738 1945 §",
     ];
@@ -94,8 +98,9 @@ fn a_card_is_no_list() {
         let list = |first: u32| {
             [0, 1, 2, 3].map(|place: u32| (first + place * step).to_string()).join(" ")
         };
-        let is_card =
-            |text: String| numbers::card(&Candidate { before: b"", text: text.as_bytes() });
+        let is_card = |text: String| {
+            cards::card(&Candidate { before: b"", text: text.as_bytes(), written: text.as_bytes() })
+        };
         (4001..4099).map(list).any(is_card)
     };
     assert_eq!([0, 1, 1024, 1025].map(in_steps), [true, false, false, true]);

@@ -43,7 +43,7 @@ pub(super) fn members<'a>(object: &'a Value, key: &'a str) -> impl Iterator<Item
     members.filter(move |(written, _)| is_key(written, key)).map(|(_, value)| value)
 }
 
-pub(super) fn is_key(written: &str, key: &str) -> bool {
+pub(in crate::dialect) fn is_key(written: &str, key: &str) -> bool {
     let written = written.split(OVERRIDDEN).next().unwrap_or_default().chars();
     // Go's reader folds the long s and the Kelvin sign too.
     written.map(|c| if c == 'ſ' { 's' } else { c }).flat_map(char::to_lowercase).eq(key.chars())

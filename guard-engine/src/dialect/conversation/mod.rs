@@ -12,6 +12,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 use serde_json::Value;
 
+pub(super) use self::keys::is_key;
 use self::keys::{elements, members, strings};
 pub(crate) use self::messages::Message;
 use self::messages::MessageIndex;

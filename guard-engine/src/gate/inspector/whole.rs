@@ -50,6 +50,11 @@ impl Inspector {
         if is_argument {
             self.whole.exempt(self.exemptions.exempt(field, has_items));
         }
+        if matches!(field.meaning, FieldKind::Argument(Syntax::Plain, _)) {
+            // Its key is its label, as it would be if the arguments were one string.
+            let before = &event[..field.span.start];
+            self.whole.precede(detector, &before[before.len().saturating_sub(MAX_KEY)..]);
+        }
         self.whole.push(detector, text, &mut record);
         let drops_pending = self.has_broken_off && field.encoding != Encoding::Number;
         let kept = if drops_pending { self.whole.settled() } else { text.len() };
@@ -169,3 +174,5 @@ pub(crate) fn may_be_json(escaped: &[u8]) -> bool {
 const PIECE: usize = 4000;
 /// How many more levels of JSON inside strings are read as JSON.
 const MAX_NESTING: usize = 3;
+/// This much of what stands before an argument is read as its context.
+const MAX_KEY: usize = 64;

@@ -1,0 +1,203 @@
+//! Finds who speaks in each part of a request, for the rules that read only some messages.
+//!
+//! Only what is certain is reported. A bare prompt, a role that is not known and a message that
+//! names two have no speaker, and every rule reads them.
+
+use std::ops::Range;
+
+use serde::Deserialize;
+
+use super::conversation::is_key;
+use super::field::Encoding;
+use super::request::Section;
+use crate::wire::json::{Token, Tokenizer};
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Role {
+    #[serde(alias = "developer")]
+    System,
+    User,
+    Assistant,
+    #[serde(alias = "function")]
+    Tool,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) struct Speaker {
+    pub(crate) role: Role,
+    /// The latest turn begins with the user's last message. A system prompt belongs to every turn.
+    pub(crate) is_in_earlier_turn: bool,
+}
+
+/// The parts are in order, and none overlaps another.
+pub(crate) struct Speakers(Vec<(Range<usize>, Speaker)>);
+
+/// A member of an object, or an element of an array.
+struct Child {
+    key: String,
+    value: Range<usize>,
+}
+
+impl Speaker {
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        let roles = [Role::System, Role::User, Role::Assistant, Role::Tool].into_iter();
+        roles.flat_map(|role| {
+            [false, true].map(|is_in_earlier_turn| Self { role, is_in_earlier_turn })
+        })
+    }
+}
+
+impl Speakers {
+    /// `body` has valid JSON at `start`.
+    pub(crate) fn of(body: &[u8], start: usize) -> Self {
+        let mut speakers = Self(Vec::new());
+        speakers.read_request(body, start, true);
+        speakers
+    }
+
+    /// Each part takes at least two of a request's tokens.
+    pub(crate) fn max_size(tokens: usize) -> usize {
+        tokens / 2 * size_of::<(Range<usize>, Speaker)>()
+    }
+
+    pub(crate) fn at(&self, offset: usize) -> Option<Speaker> {
+        let (part, speaker) = self.0.get(self.0.partition_point(|(part, _)| part.end <= offset))?;
+        part.contains(&offset).then_some(*speaker)
+    }
+
+    fn read_request(&mut self, body: &[u8], start: usize, is_top: bool) {
+        for Child { key, value } in children(body, start) {
+            let is_in = |section: Section| section.keys().any(|known| is_key(&key, known));
+            if is_in(Section::Instructions) {
+                self.push(value, Role::System);
+            } else if is_in(Section::Prompt) {
+                self.read_messages(body, value);
+            } else if is_top && is_in(Section::Nested) {
+                for request in elements(body, value) {
+                    self.read_request(body, request.start, false);
+                }
+            }
+        }
+    }
+
+    fn read_messages(&mut self, body: &[u8], list: Range<usize>) {
+        let first = self.0.len();
+        let mut last_question = first;
+        let mut after_last_answer = first;
+        for message in elements(body, list) {
+            let Some(role) = role_of(body, message.start) else { continue };
+            let start = self.0.len();
+            let has_own_words = self.read_message(body, message, role);
+            match role {
+                Role::User if has_own_words => last_question = start,
+                Role::Assistant => after_last_answer = self.0.len(),
+                _ => {}
+            }
+        }
+        for index in first..last_question {
+            let speaker = &mut self.0[index].1;
+            speaker.is_in_earlier_turn = match speaker.role {
+                Role::System => false,
+                // No model has answered it yet, so this may be the first request to have it.
+                Role::Tool => index < after_last_answer,
+                Role::User | Role::Assistant => true,
+            };
+        }
+    }
+
+    /// Anthropic's API has a tool's result inside a message of the user's. Returns whether the
+    /// message has anything else.
+    fn read_message(&mut self, body: &[u8], message: Range<usize>, role: Role) -> bool {
+        let contents = children(body, message.start).filter(|child| is_key(&child.key, "content"));
+        let mut at = message.start;
+        let mut has_own_words = false;
+        for part in contents.flat_map(|content| elements(body, content.value)) {
+            match &labels(body, part.start, "type")[..] {
+                [] => has_own_words = true,
+                [kind] if !kind.ends_with("tool_result") => has_own_words = true,
+                kinds => {
+                    self.push(at..part.start, role);
+                    at = part.end;
+                    if kinds.len() == 1 {
+                        self.push(part, Role::Tool);
+                    }
+                }
+            }
+        }
+        self.push(at..message.end, role);
+        has_own_words
+    }
+
+    fn push(&mut self, part: Range<usize>, role: Role) {
+        self.0.push((part, Speaker { role, is_in_earlier_turn: false }));
+    }
+}
+
+fn role_of(body: &[u8], message: usize) -> Option<Role> {
+    let roles = labels(body, message, "role");
+    let kinds = labels(body, message, "type");
+    match (&roles[..], &kinds[..]) {
+        ([role], [] | [_]) if kinds.iter().all(|kind| kind == "message") => {
+            Role::deserialize(serde_json::Value::from(role.as_str())).ok()
+        }
+        // In the Responses API, an item's type stands for its role.
+        ([], [kind]) if kind.ends_with("_output") => Some(Role::Tool),
+        ([], [kind]) if kind == "function_call" || kind == "reasoning" => Some(Role::Assistant),
+        _ => None,
+    }
+}
+
+/// Returns the first two values under any spelling of a key. One that is no string is empty.
+fn labels(body: &[u8], object: usize, key: &str) -> Vec<String> {
+    let members = children(body, object).filter(|child| is_key(&child.key, key));
+    members
+        .take(2)
+        .map(|child| serde_json::from_slice(&body[child.value]).unwrap_or_default())
+        .collect()
+}
+
+/// A value that is no array stands for a list of one.
+fn elements(body: &[u8], value: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let is_array = body[value.start] == b'[';
+    let elements = is_array.then(|| children(body, value.start)).into_iter().flatten();
+    elements.map(|child| child.value).chain((!is_array).then_some(value))
+}
+
+/// Returns nothing for a value that is neither an object nor an array.
+fn children(body: &[u8], start: usize) -> impl Iterator<Item = Child> {
+    let mut tokenizer = Tokenizer::default();
+    tokenizer.reset(start);
+    let first = body[start..].trim_ascii_start().first();
+    let mut depth = usize::from(
+        matches!(first, Some(b'{' | b'[')) && matches!(tokenizer.next(body, true), Ok(Some(_))),
+    );
+    std::iter::from_fn(move || {
+        let mut child = Child { key: String::new(), value: 0..0 };
+        while depth > 0 {
+            match (tokenizer.next(body, true).ok()??, depth) {
+                (Token::Key(key), 1) => {
+                    let mut scratch = Vec::new();
+                    let key = Encoding::Escaped.decode(&body[key.span], &mut scratch);
+                    child.key = String::from_utf8_lossy(key).into_owned();
+                }
+                (Token::String(text), 1) => {
+                    return Some(Child { value: text.span.start - 1..text.span.end + 1, ..child });
+                }
+                (Token::Scalar(value), 1) => return Some(Child { value, ..child }),
+                (Token::Open(at), _) => {
+                    child.value.start = if depth == 1 { at } else { child.value.start };
+                    depth += 1;
+                }
+                (Token::Close(end), _) => {
+                    depth -= 1;
+                    if depth == 1 {
+                        return Some(Child { value: child.value.start..end, ..child });
+                    }
+                }
+                _ => {}
+            }
+        }
+        None
+    })
+}
