@@ -119,6 +119,7 @@ fn is_code(text: &[u8], is_quoted: bool) -> bool {
         .iter()
         .any(|start| text.starts_with(start.as_bytes()));
     let is_pattern = has_any("[a-z [A-Z [0-9 [^ (?: (?P %d,% %d-% %s:% %Y- %H:")
+        || memchr::memchr_iter(b'|', text).count() > 4
         || !text.iter().any(u8::is_ascii_alphanumeric);
     // What follows a scheme is judged by itself.
     is_template
