@@ -15,7 +15,7 @@ use crate::memory::MemoryBudget;
 use crate::policy::Policy;
 use crate::quarantine::Quarantine;
 use crate::schema::SchemaCache;
-use crate::task::{Executor, Spawner};
+use crate::task::{Disposer, Executor, Spawner};
 
 /// The policy in force, the slow checks, and the memory that streams may hold.
 pub struct Host {
@@ -129,6 +129,10 @@ impl Host {
     #[inline]
     pub(crate) fn generation(&self) -> u64 {
         self.generation.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn disposer(&self) -> Disposer {
+        Disposer(self.executor.clone())
     }
 
     pub(crate) fn has_executor(&self) -> bool {

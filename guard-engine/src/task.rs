@@ -48,6 +48,17 @@ pub(crate) struct Lent<T, E> {
     task: Option<Task<Returned<T, E>>>,
 }
 
+/// Drops what is large on a worker. Giving 30 MB back to the kernel takes several milliseconds.
+#[derive(Clone, Default)]
+pub(crate) struct Disposer(pub(crate) Option<Arc<dyn Executor>>);
+
+/// A value that is given to a [`Disposer`] when this is dropped.
+pub(crate) struct Disposal {
+    disposer: Disposer,
+    size: usize,
+    value: Option<Box<dyn Send + Sync>>,
+}
+
 /// The value that was lent, and how the work on it went.
 type Returned<T, E> = (Box<T>, Result<(), E>);
 
@@ -141,6 +152,31 @@ impl<T: Send + 'static, E: From<Overloaded> + Send + 'static> Lent<T, E> {
     }
 }
 
+impl Disposer {
+    /// `size` is the value's memory, roughly.
+    pub(crate) fn dispose(&self, size: usize, value: impl Send + 'static) {
+        if let Some(executor) = self.0.as_ref().filter(|_| size > MAX_INLINE_DROP) {
+            executor.spawn(Box::new(move || drop(value)));
+        }
+    }
+
+    /// Gives `None` for a value that is small enough to be dropped anywhere.
+    pub(crate) fn defer(
+        &self,
+        size: usize,
+        value: impl Send + Sync + 'static,
+    ) -> Option<Box<Disposal>> {
+        let defer = || Disposal { disposer: self.clone(), size, value: Some(Box::new(value)) };
+        (size > MAX_INLINE_DROP).then(defer).map(Box::new)
+    }
+}
+
+impl Drop for Disposal {
+    fn drop(&mut self) {
+        self.disposer.dispose(self.size, self.value.take());
+    }
+}
+
 /// The cost of work that takes so many nanoseconds for each of `count` bytes or items.
 pub(crate) fn cost(count: usize, nanoseconds: u64) -> Duration {
     Duration::from_nanos((count as u64).saturating_mul(nanoseconds))
@@ -148,3 +184,4 @@ pub(crate) fn cost(count: usize, nanoseconds: u64) -> Duration {
 
 /// Handing work over takes some tens of microseconds, and no client feels a millisecond.
 const MAX_INLINE_COST: Duration = Duration::from_millis(1);
+const MAX_INLINE_DROP: usize = 2 << 20;

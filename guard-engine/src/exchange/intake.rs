@@ -11,7 +11,7 @@ use crate::caller::MAX_KEYS;
 use crate::dialect::JSON_LENGTH_HEADER;
 use crate::error::{ClientFault, Stop};
 use crate::memory::MemoryReservation;
-use crate::request::{Draft, ROLLBACK_HEADER, RequestInfo, Screening, resumes_a_stream};
+use crate::request::{ROLLBACK_HEADER, RequestInfo, Screening, resumes_a_stream};
 use crate::wire::compress::Decompressor;
 use crate::wire::http::Headers;
 
@@ -118,6 +118,7 @@ impl Exchange {
             outputs: VecDeque::new(),
             delivery: Delivery::new(now),
             screened_message: None,
+            remains: None,
         }
     }
 
@@ -173,7 +174,9 @@ impl Exchange {
             return Ok(());
         };
         let Intake { screening, mut head, mut json_length } = *intake;
-        let Draft { info, body, .. } = *screening.into_draft().ok_or(ClientFault::Overloaded)?;
+        let (info, body) = screening.into_draft().ok_or(ClientFault::Overloaded)?.into_request();
+        let kept = (info.inspected.conversation.clone(), info.inspected.sent.clone());
+        self.remains = self.context.host.disposer().defer(body.len(), kept);
         self.request = info;
         // The server must cut the body where the guard has. A length of 0 means no JSON at all.
         let inspected = &self.request.inspected;

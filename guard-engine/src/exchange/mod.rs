@@ -86,6 +86,7 @@ use crate::gate::Gate;
 use crate::host::Host;
 use crate::memory::MemoryReservation;
 use crate::request::RequestInfo;
+use crate::task::Disposal;
 
 /// One request and its reply.
 ///
@@ -105,6 +106,8 @@ pub struct Exchange {
     /// How many more bytes the request's body may have.
     request_room: u64,
     memory: MemoryReservation,
+    /// It shares what a large request has left behind. As the last field, it is the last owner.
+    remains: Option<Box<Disposal>>,
 }
 
 enum Phase {

@@ -186,6 +186,12 @@ impl Screening {
 }
 
 impl Draft {
+    /// Gives what is known of the request, and its body for the server.
+    pub(crate) fn into_request(self) -> (RequestInfo, Vec<u8>) {
+        self.host.disposer().dispose(self.body.len(), (self.inspector, self.tree, self.flows));
+        (self.info, self.body)
+    }
+
     fn start_over(&mut self, policy: &Arc<Policy>, is_inspected: bool) {
         self.policy = policy.clone();
         if is_inspected {

@@ -145,7 +145,7 @@ impl Session {
     /// Replaces the content of `buffer`, which must have been sent, with the next bytes for the
     /// client. It is left empty if there are none.
     pub fn poll_client(&mut self, buffer: &mut Vec<u8>, now: Instant) {
-        self.outbox.to_client.hand_out(buffer);
+        self.outbox.to_client.hand_out(buffer, &self.outbox.disposer);
         if buffer.len() >= HIGH_WATER {
             // The server was paused, which is not its silence.
             self.server_heard_at = now;

@@ -6,6 +6,7 @@ use super::Command;
 use super::send_buffer::SendBuffer;
 use crate::exchange::Record;
 use crate::host::Host;
+use crate::task::Disposer;
 use crate::wire::buffer::recycle;
 
 pub(super) struct Outbox {
@@ -13,6 +14,7 @@ pub(super) struct Outbox {
     pub(super) to_server: SendBuffer,
     /// A longer body is not copied at once.
     pub(super) max_copied: usize,
+    pub(super) disposer: Disposer,
     pub(super) server: Server,
     pub(super) commands: VecDeque<Command>,
     pub(super) records: VecDeque<Box<Record>>,
@@ -31,7 +33,7 @@ impl Outbox {
     pub(super) fn new(host: &Host) -> Self {
         // Only a host with workers minds how long a call takes.
         let max_copied = if host.has_executor() { 1 << 20 } else { usize::MAX };
-        Self { max_copied, ..Self::default() }
+        Self { max_copied, disposer: host.disposer(), ..Self::default() }
     }
 
     pub(super) fn connect(&mut self) {
@@ -65,7 +67,7 @@ impl Outbox {
             recycle(buffer);
             return false;
         }
-        self.to_server.hand_out(buffer);
+        self.to_server.hand_out(buffer, &self.disposer);
         // As a rule nothing more is sent for as long as the reply takes.
         self.to_server.bytes.shrink_to_fit();
         true
@@ -83,6 +85,7 @@ impl Default for Outbox {
             to_client: SendBuffer::default(),
             to_server: SendBuffer::default(),
             max_copied: usize::MAX,
+            disposer: Disposer::default(),
             server: Server::None,
             commands: VecDeque::new(),
             records: VecDeque::new(),

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use crate::task::Disposer;
 use crate::wire::buffer::recycle;
 
 #[derive(Default)]
@@ -48,19 +49,19 @@ impl SendBuffer {
     }
 
     #[inline]
-    pub(super) fn hand_out(&mut self, buffer: &mut Vec<u8>) {
+    pub(super) fn hand_out(&mut self, buffer: &mut Vec<u8>, disposer: &Disposer) {
         recycle(buffer);
         if self.blocks_length == 0 {
             std::mem::swap(buffer, &mut self.bytes);
         } else {
-            self.copy_slice(buffer);
+            self.copy_slice(buffer, disposer);
         }
         self.in_flight = buffer.len();
         self.handed_out += buffer.len() as u64;
     }
 
     #[cold]
-    fn copy_slice(&mut self, buffer: &mut Vec<u8>) {
+    fn copy_slice(&mut self, buffer: &mut Vec<u8>, disposer: &Disposer) {
         buffer.reserve_exact(SLICE);
         while let Some(block) = self.blocks.front().filter(|_| buffer.len() < SLICE) {
             let end = block.len().min(self.offset + SLICE - buffer.len());
@@ -68,7 +69,7 @@ impl SendBuffer {
             self.offset = end;
             if end == block.len() {
                 self.blocks_length -= std::mem::take(&mut self.offset);
-                self.blocks.pop_front();
+                disposer.dispose(end, self.blocks.pop_front());
             }
         }
     }

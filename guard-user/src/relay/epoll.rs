@@ -146,6 +146,12 @@ enum Event {
     Sent(io::Result<usize>),
 }
 
+impl Event {
+    fn is_large(&self) -> bool {
+        matches!(self, Self::Received(Ok(8192..)) | Self::Sent(Ok(65_536..)))
+    }
+}
+
 impl Connection {
     fn new(shared: &Shared, route: &Route, socket: Socket) -> Option<Self> {
         let mut client = Client::admit(route, socket)?;
@@ -179,11 +185,22 @@ impl Connection {
                     None => pending().await,
                 }
             };
+            let mut is_busy = false;
             tokio::select! {
-                event = self.downstream.next(reads_client) => self.on_client(event),
-                event = upstream => self.on_server(event),
+                event = self.downstream.next(reads_client) => {
+                    is_busy = event.is_large();
+                    self.on_client(event);
+                }
+                event = upstream => {
+                    is_busy = event.is_large();
+                    self.on_server(event);
+                }
                 () = timer => self.session.handle_wake(Instant::now()),
                 () = self.notifier.notify.notified() => self.on_notify(),
+            }
+            // By itself, tokio would let a busy socket have 128 reads in a row.
+            if is_busy {
+                tokio::task::yield_now().await;
             }
         }
     }

@@ -60,7 +60,7 @@ fn is_placeholder(part: &[u8]) -> bool {
 pub(super) fn is_described(mut text: &[u8]) -> bool {
     const WORDS: &str = "password passwd passwort pass pwd pw secret token your my the some user \
                          db database example sample access api key changeme here redacted \
-                         x - _ . • …";
+                         a x - _ . %20 • …";
     let starts = |text: &[u8], word: &str| {
         text.get(..word.len()).is_some_and(|start| start.eq_ignore_ascii_case(word.as_bytes()))
     };

@@ -89,5 +89,6 @@ fn allocate(size: usize) -> io::Result<NonNull<u8>> {
 
 /// Each is given back as soon as it has been parsed, so few are needed. It must be a power of two.
 const COUNT: u16 = 256;
+/// One busy socket can fill every buffer in a turn, and the other streams wait while those are parsed.
 /// It is no multiple of the page size, or the buffers' starts would compete for one cache set.
-const SIZE: usize = 16 * 1024 + 320;
+const SIZE: usize = 4 * 1024 + 320;
