@@ -41,7 +41,7 @@ def main() -> None:
     kinds: Counter[tuple[int, int]] = Counter()
     letters: Counter[tuple[int, int]] = Counter()
     for word in words():
-        for last, character in zip([""] + list(word), word):
+        for last, character in zip(["", *word], word, strict=False):
             kinds[1 + kind(last) if last else 0, kind(character)] += 1
             if character.isalpha():
                 goes_on = last.isupper() or (last.islower() and character.islower())
