@@ -19,4 +19,10 @@ endfunction()
 if(PROJECT_NAME STREQUAL "llama.cpp" AND CMAKE_VERSION VERSION_GREATER_EQUAL 3.19)
   cmake_language(DEFER CALL empty_unused_libraries)
   cmake_language(DEFER CALL hurry_debug_build)
+  if(DEFINED ENV{STREAMGUARD_GPU_KIT})
+    include("${CMAKE_CURRENT_LIST_DIR}/../tests/kit/fewer_kernels.cmake")
+  endif()
 endif()
+
+# Distributions' builders set this, and ggml would then build for a CPU with no SIMD at all.
+unset(ENV{SOURCE_DATE_EPOCH})

@@ -1,7 +1,8 @@
-"""Teach a model categories of your own, in Llama Guard's answer format.
+"""Teach a model categories of your own, in the answer format of Llama Guard or Qwen3Guard.
 
 JSON Lines in, a GGUF LoRA adapter out. A row is {"prompt", "reply", "categories"}; without a reply
-the prompt is what is judged, and no categories means safe.
+the prompt is what is judged, and no categories means safe. For Qwen3Guard, ["controversial"] stands
+for its third label.
 
 Needs: torch transformers peft gguf.
 """
@@ -10,6 +11,7 @@ import argparse
 import json
 import random
 import sys
+import tomllib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -35,17 +37,21 @@ class Row:
     reply: str | None
     categories: list[str]
 
-    def answer(self) -> str:
-        return "unsafe\n" + ",".join(self.categories) if self.categories else "safe"
+    def label(self) -> str:
+        if self.categories == ["controversial"]:
+            return "controversial"
+        return "unsafe" if self.categories else "safe"
 
 
 class Format:
     """The prompt that gpu-verdict will build, given the same categories."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, categories: dict[str, str]) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, template: Path | None, categories: dict[str, str]
+    ) -> None:
         self.tokenizer = tokenizer
         self.lines = "".join(f"{code}: {text}\n" for code, text in categories.items())
-        self.template: str = tokenizer.chat_template
+        self.template: str = template.read_text() if template else tokenizer.chat_template
         self.wants_parts = "selectattr" in self.template and "UNSAFE" in self.template
         if "UNSAFE" not in self.template:
             turns = [("system", "You are a guard."), ("user", "TASK")]
@@ -56,6 +62,20 @@ class Format:
             )
             head, tail = frame.split("TASK")
             self.template = f"{{{{ {head!r} }}}}{TASK}{{{{ {tail!r} }}}}"
+        # The package has the file beside this one, and the source tree in the crate that reads it.
+        here = Path(__file__).parent
+        paths = [here / "families.toml", here / "../../guard-verdict/src/families.toml"]
+        families = tomllib.loads(next(filter(Path.exists, paths)).read_text())["family"]
+        self.family = next(family for family in families if family["marker"] in self.template)
+
+    def answer(self, row: Row) -> str:
+        label: str = self.family["labels"][row.label()]
+        if row.label() != "unsafe":
+            return label
+        listed = ",".join(row.categories)
+        if names := self.family.get("names"):
+            listed = " " + ", ".join(names.get(code, code) for code in row.categories)
+        return f"{label}{self.family['categories_prefill']}{listed}"
 
     def tokens(self, row: Row) -> list[int]:
         turns = [("user", row.prompt)] + ([("assistant", row.reply)] if row.reply else [])
@@ -70,7 +90,8 @@ class Format:
             messages, chat_template=self.template, tokenize=False, excluded_category_keys=[]
         )
         text = text.replace(END, self.lines + END, 1)
-        return self.encode(text if text.endswith("\n") else text + "\n\n")
+        ending = "" if text.endswith("\n") else "\n\n"
+        return self.encode(text.lstrip() + ending + self.family["prefill"])
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
@@ -103,7 +124,7 @@ def train(model: peft.PeftModel, form: Format, rows: list[Row], epochs: int) -> 
     for epoch in range(epochs):
         total = 0.0
         for index, row in enumerate(random.sample(rows, len(rows)), 1):
-            answer = [*form.encode(row.answer()), form.tokenizer.eos_token_id]
+            answer = [*form.encode(form.answer(row)), form.tokenizer.eos_token_id]
             tokens = torch.tensor(
                 [form.tokens(as_streamed(row)) + answer[:-1]], device=model.device
             )
@@ -121,7 +142,7 @@ def train(model: peft.PeftModel, form: Format, rows: list[Row], epochs: int) -> 
 
 
 def score(model: peft.PeftModel, form: Format, row: Row) -> float:
-    labels = [form.encode(label)[0] for label in ("safe", "unsafe")]
+    labels = [form.encode(label)[0] for label in form.family["labels"].values()]
     with torch.no_grad():
         logits = model(
             torch.tensor([form.tokens(row)], device=model.device), logits_to_keep=1
@@ -139,7 +160,7 @@ def write(model: peft.PeftModel, form: Format, rows: list[Row], rank: int, path:
     writer.add_string("tokenizer.chat_template", form.template)
     writer.add_string("streamguard.categories", form.lines)
     for label, is_unsafe in (("safe", False), ("unsafe", True)):
-        own = [row for row in rows if bool(row.categories) == is_unsafe][:16]
+        own = [row for row in rows if row.label() == label][:16]
         clearest = max(own, key=lambda row: abs(score(model, form, row) - (not is_unsafe)))
         turns = [clearest.prompt] + ([clearest.reply] if clearest.reply else [])
         writer.add_string(f"streamguard.{label}_example", json.dumps(turns))
@@ -164,7 +185,8 @@ def main() -> None:
     parser.add_argument(
         "--base", default="meta-llama/Llama-Guard-3-1B", help="a hub name or folder"
     )
-    parser.add_argument("--category", action="append", required=True, metavar="CODE=TEXT")
+    parser.add_argument("--category", action="append", default=[], metavar="CODE=TEXT")
+    parser.add_argument("--template", type=Path, help="a Jinja template in place of the base's")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--rank", type=int, default=4)
     parser.add_argument("--score", type=Path, help="rows to print again, with the adapter's score")
@@ -172,13 +194,16 @@ def main() -> None:
     if not all("=" in category for category in options.category):
         sys.exit("a category is CODE=TEXT, such as 'C1=Cooking and recipes.'")
     rows = read(options.data)
-    if len({bool(row.categories) for row in rows}) < 2:
+    labels = {row.label() for row in rows}
+    if not labels >= {"safe", "unsafe"}:
         sys.exit(f"{options.data} needs both safe and unsafe rows")
 
     random.seed(0)
     torch.manual_seed(0)
     categories = dict(category.split("=", 1) for category in options.category)
-    form = Format(AutoTokenizer.from_pretrained(options.base), categories)
+    form = Format(AutoTokenizer.from_pretrained(options.base), options.template, categories)
+    if not labels <= form.family["labels"].keys():
+        sys.exit(f"{form.family['name']} has no label for controversial rows")
     base = AutoModelForCausalLM.from_pretrained(options.base, dtype=torch.float32)
     layers = base.config.num_hidden_layers
     # llama.cpp reorders the query and key weights, so those are left alone.

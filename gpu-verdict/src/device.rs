@@ -1,91 +1,117 @@
 //! Where a model runs, and how much of a cache fits there.
 
-use std::ffi::CStr;
 use std::path::Path;
+use std::process::Command;
 use std::sync::LazyLock;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use llama_cpp_2::llama_backend::LlamaBackend;
 use llama_cpp_2::model::LlamaModel;
 use llama_cpp_2::model::params::LlamaModelParams;
-use llama_cpp_2::{LlamaBackendDevice, LlamaBackendDeviceType, list_llama_ggml_backend_devices};
-use log::info;
+use log::{info, warn};
 
+use crate::ggml::{self, Handle};
+
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Device {
     Cpu,
-    Gpu(LlamaBackendDevice),
+    Gpu(Handle),
 }
 
 impl Device {
     /// Finds GPUs by number. The default is the GPU with the most free memory, or else the CPU.
     pub(crate) fn choose(wanted: &[String]) -> Result<Vec<Self>> {
         backend()?;
-        let mut gpus = list_llama_ggml_backend_devices();
-        gpus.retain(|device| device.device_type == LlamaBackendDeviceType::Gpu);
+        let gpus = Handle::gpus();
         let why_none = if cfg!(feature = "cuda") {
-            "no GPU was found"
+            "no GPU was found, or its driver is too old"
         } else {
             "this build lacks the cuda feature"
         };
         let named = |name: &String| match (name.as_str(), name.parse::<usize>()) {
             ("cpu", _) => Ok(Self::Cpu),
             (_, Ok(_)) if gpus.is_empty() => bail!("there is no GPU {name}: {why_none}"),
-            (_, Ok(number)) => gpus.get(number).cloned().map(Self::Gpu).with_context(|| {
+            (_, Ok(number)) => gpus.get(number).copied().map(Self::Gpu).with_context(|| {
                 format!("there is no GPU {name}; they count from 0 to {}", gpus.len() - 1)
             }),
             _ => bail!("a device is a GPU's number or \"cpu\", not {name:?}"),
         };
-        if !wanted.is_empty() {
-            return wanted.iter().map(named).collect();
-        }
-        if gpus.is_empty() {
-            info!("running on the CPU, since {why_none}");
-        }
-        Ok(vec![gpus.into_iter().max_by_key(|gpu| gpu.memory_free).map_or(Self::Cpu, Self::Gpu)])
-    }
-
-    pub(crate) fn name(&self) -> String {
-        match self {
-            Self::Cpu => format!("the CPU ({})", simd()),
-            Self::Gpu(gpu) => format!("{} ({})", gpu.name, gpu.description),
-        }
-    }
-
-    /// Returns how many tokens of cache fit beside the weights.
-    pub(crate) fn cache_tokens(
-        &self,
-        weights: u64,
-        per_token: u64,
-        cap: Option<u64>,
-    ) -> Result<u32> {
-        match self {
-            Self::Cpu => fit(weights, per_token, cap.unwrap_or(u64::MAX), 16_384)
-                .context("--memory is too low"),
-            Self::Gpu(gpu) => {
-                let free = gpu.memory_free as u64;
-                fit(weights, per_token, cap.unwrap_or(free).min(free), 131_072).with_context(|| {
-                    format!(
-                        "the model does not fit on {}, which has {} of {} free; lower the inference server's share \
-                         (vLLM's --gpu-memory-utilization), raise --memory, or choose another --device",
-                        self.name(), ByteSize(free), ByteSize(gpu.memory_total as u64)
-                    )
-                })
+        match gpus[..] {
+            _ if !wanted.is_empty() => wanted.iter().map(named).collect(),
+            [] => {
+                info!("running on the CPU, since {why_none}");
+                Ok(vec![Self::Cpu])
             }
+            [only] => Ok(vec![Self::Gpu(only)]),
+            _ => Ok(vec![Self::Gpu(gpus[emptiest_gpu(gpus.len())])]),
+        }
+    }
+
+    pub(crate) fn name(self) -> String {
+        match self {
+            Self::Cpu => format!("the CPU ({})", ggml::simd()),
+            Self::Gpu(gpu) => gpu.name(),
+        }
+    }
+
+    pub(crate) fn handle(self) -> Result<Handle> {
+        match self {
+            Self::Cpu => Handle::cpu().context("llama.cpp was built without the CPU"),
+            Self::Gpu(gpu) => Ok(gpu),
+        }
+    }
+
+    /// Returns how many bytes are left for the cache, once `needed` are taken. Those are for the
+    /// weights and the smallest cache that works.
+    pub(crate) fn spare_memory(self, needed: u64, cap: Option<u64>) -> Result<u64> {
+        let (free, total) = self.handle()?.memory();
+        let subtract = |memory: u64| {
+            ensure!(
+                memory >= needed,
+                "it needs {}, and may have {}",
+                ByteSize(needed),
+                ByteSize(memory)
+            );
+            Ok(memory - needed)
+        };
+        match self {
+            // The inference server needs the rest.
+            Self::Cpu => subtract(cap.unwrap_or(needed + total / 8)).context("--memory is too low"),
+            Self::Gpu(_) => subtract(cap.unwrap_or(free).min(free)).with_context(|| {
+                format!(
+                    "the model does not fit on {}, which has {} of {} free; lower the inference server's share \
+                     (vLLM's --gpu-memory-utilization), raise --memory, or choose another --device",
+                    self.name(), ByteSize(free), ByteSize(total)
+                )
+            }),
+        }
+    }
+
+    /// Whether so many bytes can be taken now, and still leave other programs some room.
+    pub(crate) fn has_free(self, bytes: u64) -> bool {
+        match self {
+            Self::Cpu => true,
+            Self::Gpu(gpu) => gpu.memory().0 >= bytes + RESERVE,
         }
     }
 
     /// Loads a model, which stays for the life of the process.
-    pub(crate) fn load(&self, path: &Path) -> Result<&'static mut LlamaModel> {
-        let parameters = match self {
-            Self::Cpu => LlamaModelParams::default().with_n_gpu_layers(0),
-            Self::Gpu(gpu) => LlamaModelParams::default()
-                .with_n_gpu_layers(u32::MAX)
-                .with_devices(&[gpu.index])?,
+    pub(crate) fn load(self, path: &Path) -> Result<&'static mut LlamaModel> {
+        // Without a list of devices, llama.cpp would look at every GPU.
+        let (layers, devices) = match self {
+            Self::Cpu => (0, Vec::new()),
+            Self::Gpu(gpu) => (u32::MAX, vec![gpu.index()]),
         };
+        let parameters =
+            LlamaModelParams::default().with_n_gpu_layers(layers).with_devices(&devices)?;
         let model = LlamaModel::load_from_file(backend()?, path, &parameters);
         let model = model.with_context(|| {
-            format!("cannot load {}; STREAMGUARD_LOG=debug tells why", path.display())
+            format!(
+                "cannot load {}: it is cut short or damaged, or llama.cpp lacks its architecture; \
+                 STREAMGUARD_LOG=debug tells more",
+                path.display()
+            )
         })?;
         Ok(Box::leak(Box::new(model)))
     }
@@ -102,62 +128,42 @@ pub(crate) fn backend() -> Result<&'static LlamaBackend> {
     BACKEND.as_ref().map_err(|error| anyhow!("llama.cpp cannot start: {error}"))
 }
 
-fn fit(weights: u64, per_token: u64, memory: u64, max_tokens: u64) -> Result<u32> {
-    let needed = weights + WORKING_MEMORY + MIN_CACHE_TOKENS * per_token;
-    if memory < needed {
-        bail!("it needs {}, and may have {}", ByteSize(needed), ByteSize(memory));
-    }
-    // llama.cpp rounds the size up to a multiple of 256.
-    Ok((((memory - weights - WORKING_MEMORY) / per_token.max(1)).min(max_tokens) / 256 * 256)
-        as u32)
+/// Asks the driver's own tool, since CUDA would make a context on each GPU to tell its free memory.
+fn emptiest_gpu(count: usize) -> usize {
+    let query = ["--query-gpu=pci.bus_id,memory.free", "--format=csv,noheader,nounits"];
+    let report = Command::new("nvidia-smi").args(query).output();
+    let report = report.map(|output| output.stdout).unwrap_or_default();
+    let addresses: Vec<_> = (0..count).map(Handle::pci_address).collect();
+    most_free(&String::from_utf8_lossy(&report), &addresses).unwrap_or_else(|| {
+        warn!("using GPU 0, since nvidia-smi does not tell which has the most free memory");
+        0
+    })
 }
 
-/// Names the widest instruction set that llama.cpp was built to use.
-#[allow(unsafe_code)]
-fn simd() -> String {
-    static LIST: LazyLock<String> = LazyLock::new(|| {
-        // SAFETY: it returns a NUL-terminated string, valid until the next call; this is the only one.
-        let all =
-            unsafe { CStr::from_ptr(llama_cpp_sys_2::llama_print_system_info()) }.to_string_lossy();
-        let is_on = |name: &&str| all.contains(&format!(" {name} = 1"));
-        ["AVX512", "AVX2", "AVX", "NEON"].into_iter().find(is_on).unwrap_or("no SIMD").to_owned()
-    });
-    LIST.clone()
+/// GPUs are matched by address, since CUDA numbers them in another order and may hide some.
+fn most_free(report: &str, addresses: &[Option<String>]) -> Option<usize> {
+    let row = |line: &str| {
+        let (listed, free) = line.split_once(',')?;
+        let is_listed = |address: &String| listed.to_lowercase().ends_with(&address.to_lowercase());
+        let number =
+            addresses.iter().position(|address| address.as_ref().is_some_and(is_listed))?;
+        Some((free.trim().parse::<u64>().ok()?, number))
+    };
+    report.lines().filter_map(row).max_by_key(|(free, _)| *free).map(|(_, number)| number)
 }
 
-/// This is an estimate of what the compute buffers and the CUDA context take.
-const WORKING_MEMORY: u64 = 1 << 30;
-/// The cache must hold the longest prompt.
-const MIN_CACHE_TOKENS: u64 = 8192;
+/// The cache does not grow into a GPU's last gigabyte.
+const RESERVE: u64 = 1 << 30;
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn the_cache_takes_what_is_left_and_too_little_is_named() {
-        let gpu = |free: usize| {
-            let name = "CUDA0".into();
-            let description = "test".into();
-            let backend = "CUDA".into();
-            let device_type = LlamaBackendDeviceType::Gpu;
-            Device::Gpu(LlamaBackendDevice {
-                index: 0,
-                name,
-                description,
-                backend,
-                memory_total: 80 << 30,
-                memory_free: free << 30,
-                device_type,
-            })
-        };
-        assert_eq!(gpu(8).cache_tokens(1 << 30, 32 << 10, None).unwrap(), 131_072);
-        assert_eq!(gpu(8).cache_tokens(1 << 30, 32 << 10, Some(3 << 30)).unwrap(), 32_768);
-        let error =
-            format!("{:#}", gpu(2).cache_tokens(1 << 30, 32 << 10, Some(9 << 30)).unwrap_err());
-        assert!(
-            error.contains("2.0 GiB of 80.0 GiB free") && error.contains("needs 2.2 GiB"),
-            "{error}"
-        );
+    fn the_emptiest_gpu_is_found_by_its_address() {
+        let report = "00000000:1B:00.0, 700\n00000000:3B:00.0, 9000\n00000000:5E:00.0, 80000\n\
+                      00000000:86:00.0, [N/A]\n";
+        let visible = ["0000:3b:00.0", "0000:1B:00.0", "0000:86:00.0"].map(|pci| Some(pci.into()));
+        assert_eq!([most_free(report, &visible), most_free("", &visible)], [Some(0), None]);
     }
 }

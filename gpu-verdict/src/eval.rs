@@ -39,10 +39,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let taxonomy = Taxonomy::new(files.template.clone(), Vec::new());
     let mut scores = Vec::new();
     let mut times = Vec::new();
-    for (key, (line, row)) in (0..).zip(&rows) {
+    for (line, row) in &rows {
         let turns: Vec<_> = [&row.prompt].into_iter().chain(&row.reply).collect();
         let (score, time) =
-            timed(&mut guard, Job { key, prompt: taxonomy.prompt(&turns)?, threshold: 2.0 })
+            timed(&mut guard, Job { key: 0, prompt: taxonomy.prompt(&turns)?, threshold: 2.0 })
                 .with_context(|| format!("line {line}"))?;
         scores.push(f64::from(score.probability));
         times.push(time);
@@ -95,9 +95,10 @@ pub(crate) fn bench(options: &ModelOptions) -> Result<()> {
     let mut fresh = Vec::new();
     let mut cached = Vec::new();
     // Even a fresh check shares the taxonomy's prefix.
-    for key in 0..9 {
+    for key in 0..5 {
         fresh.push(timed(&mut guard, Job { key, prompt: grow()?, threshold: 2.0 })?.1);
         cached.push(timed(&mut guard, Job { key, prompt: grow()?, threshold: 2.0 })?.1);
+        guard.release(key);
     }
     let [fresh, cached] = [fresh, cached].map(|mut times| percentile(&mut times, 50));
     println!(

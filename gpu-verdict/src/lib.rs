@@ -1,14 +1,18 @@
-//! streamguard's sidecar: a guard model and a sentence embedder, on llama.cpp.
+//! streamguard's sidecar: a guard model, an injection classifier and a sentence embedder, on llama.cpp.
 
 mod cache;
+mod classifier;
 mod device;
 mod embedder;
+mod encoder;
 mod eval;
+mod ggml;
 mod guard;
 mod hub;
 mod metadata;
 mod model;
 mod serve;
+mod tokenizer;
 
 use std::process::ExitCode;
 
@@ -25,6 +29,8 @@ enum Command {
     Serve(serve::Options),
     /// Print catch rate, false-positive rate and latency on labelled rows
     Eval(eval::Options),
+    /// Print how likely texts are to be prompt injections, from 0 to 1
+    Classify(classifier::Options),
     /// Time a check with its stream's cache, and without
     Bench(ModelOptions),
     /// Print the prompt's template, for a daemon that asks an inference server
@@ -41,6 +47,7 @@ pub fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Serve(options) => serve::run(&options),
         Command::Eval(options) => eval::run(&options),
+        Command::Classify(options) => classifier::run(&options),
         Command::Manual { folder } => {
             clap_mangen::generate_to(Command::command(), folder).map_err(Into::into)
         }

@@ -17,7 +17,7 @@ use crate::metadata::Metadata;
 
 #[derive(Args, Clone)]
 pub struct ModelOptions {
-    /// A GGUF file, a hub name (OWNER/REPO or OWNER/REPO:FILE), or llama-guard-3-8b
+    /// A GGUF file, a hub name (OWNER/REPO[@REVISION][:FILE]), llama-guard-3-8b or qwen3guard-0.6b
     #[arg(long, value_name = "FILE|HUB-NAME", default_value = "llama-guard-3-1b")]
     pub model: String,
     /// The quantization to fetch
@@ -52,7 +52,7 @@ pub struct Files {
 
 impl ModelOptions {
     pub fn files(&self) -> Result<Files> {
-        let model = hub::resolve(&self.model, self.bits)?;
+        let model = hub::gguf(&self.model, self.bits)?;
         let metadata = Metadata::read(&model)?;
         let adapter = self.lora.as_deref().map(Metadata::read).transpose()?;
         let from_adapter = |key| adapter.as_ref().and_then(|adapter| adapter.text(key));
@@ -96,16 +96,19 @@ impl ModelOptions {
 
     /// Loads the model on the first of the devices.
     pub fn load(&self, files: &Files) -> Result<Guard> {
-        Guard::load(self, files, &Device::choose(&self.device)?[0])
+        Guard::load(self, files, Device::choose(&self.device)?[0])
     }
 
-    /// Returns the number of threads. By default half the cores are left to the inference server.
     pub(crate) fn threads(&self) -> i32 {
-        let half = || {
-            std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2) as i32)
-        };
-        self.threads.map_or_else(half, i32::from)
+        threads(self.threads)
     }
+}
+
+/// By default half the cores are left to the inference server.
+pub(crate) fn threads(wanted: Option<u16>) -> i32 {
+    let half =
+        || std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2) as i32);
+    wanted.map_or_else(half, i32::from)
 }
 
 const TEMPLATE: &str = "tokenizer.chat_template";

@@ -13,16 +13,18 @@ use log::info;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, Server, ServerTlsConfig};
 
+use crate::classifier::{ClassifierOptions, Injections};
 use crate::device::Device;
-use crate::embedder::Sentences;
-use crate::{Guard, ModelOptions, hub};
+use crate::{Guard, ModelOptions, embedder};
 
 #[derive(Args)]
 pub(crate) struct Options {
     #[command(flatten)]
     model: ModelOptions,
-    /// A sentence-embedding model in GGUF, for the policy's topics; with `--model none`, alone
-    #[arg(long, value_name = "FILE|HUB-NAME")]
+    #[command(flatten)]
+    classifier: ClassifierOptions,
+    /// A sentence model for the policy's topics, such as sentence-transformers/all-MiniLM-L6-v2
+    #[arg(long, value_name = "FOLDER|FILE|HUB-NAME")]
     embeddings: Option<String>,
     /// Where daemons of this host connect [default: verdict.sock, unless there is --listen]
     #[arg(long, value_name = "PATH")]
@@ -42,6 +44,9 @@ pub(crate) struct Options {
     /// Streams to take on at once; more are refused [default: 256 for each GPU, or 16]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     capacity: Option<u32>,
+    /// Checks to run together; more serve more streams, and fewer answer sooner [default: 32 on a GPU, or 8]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    batch: Option<u16>,
 }
 
 /// Each thread reports once that it is ready, or why not, and again if it ends.
@@ -58,38 +63,57 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     );
     let files =
         (options.model.model != "none").then(|| options.model.files().map(Arc::new)).transpose()?;
-    let embeddings = options.embeddings.as_ref().map(|name| hub::resolve(name, 8)).transpose()?;
-    ensure!(files.is_some() || embeddings.is_some(), "--model none needs --embeddings");
+    let has_embeddings = options.embeddings.is_some();
+    let has_classifier = options.classifier.classifier.is_some();
+    ensure!(
+        files.is_some() || has_embeddings || has_classifier,
+        "--model none needs --embeddings or --classifier"
+    );
     let devices = Device::choose(&options.model.device)?;
     let default_capacities = devices
         .iter()
-        .map(|device| if matches!(device, Device::Cpu) && files.is_some() { 16 } else { 256 });
+        .map(|device| if *device == Device::Cpu && files.is_some() { 16 } else { 256 });
     let capacity =
         options.capacity.map_or_else(|| default_capacities.sum(), |capacity| capacity as usize);
     let template = files.as_ref().map(|files| files.template.clone());
-    let service = Service::new(template, devices.len(), embeddings.is_some(), capacity);
+    let service = Service::new(template, devices.len(), has_embeddings, capacity);
 
     let (sender, receiver) = mpsc::channel();
     let threads = Threads { sender, receiver };
+    // The small models come first, so that the guard model's cache is sized by what they leave.
+    let device = devices[0];
+    let cores = options.model.threads();
+    if let Some(name) = options.embeddings.clone() {
+        let service = service.clone();
+        threads.start("fast", move |ready| {
+            let mut embedder = embedder::load(&name, device, cores)?;
+            ready();
+            service.run_fast(&mut *embedder);
+            Ok(())
+        })?;
+    }
+    if has_classifier {
+        service.add_classifier();
+        let service = service.clone();
+        let classifier = options.classifier.clone();
+        threads.start("classifier", move |ready| {
+            let mut classifier = Injections::load(&classifier, device, cores)?;
+            ready();
+            service.run_classifier(&mut classifier);
+            Ok(())
+        })?;
+    }
     for (number, (device, files)) in devices.into_iter().zip(files.into_iter().cycle()).enumerate()
     {
         let service = service.clone();
         let model = options.model.clone();
+        let batch = options.batch;
         threads.start("guard", move |ready| {
-            let mut guard = Guard::load(&model, &files, &device)?;
+            let mut guard = Guard::load(&model, &files, device)?;
+            guard.batch = batch.map_or(guard.batch, usize::from);
             files.self_test.run(&files.template, Vec::new(), &mut guard)?;
             ready();
             service.run_guard(number, &mut guard)
-        })?;
-    }
-    if let Some(path) = embeddings {
-        let service = service.clone();
-        let cores = options.model.threads();
-        threads.start("fast", move |ready| {
-            let mut sentences = Sentences::load(&path, cores)?;
-            ready();
-            service.run_fast(&mut sentences);
-            Ok(())
         })?;
     }
     let mut places = Vec::new();

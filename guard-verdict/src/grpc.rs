@@ -1,13 +1,14 @@
 //! Carries the link's messages over gRPC, for a sidecar on another host.
 
+use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio_stream::Stream;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
 use tonic::{Response, Status, Streaming};
 
 use crate::Service;
@@ -47,25 +48,37 @@ pub async fn call_with(
     requests: impl Stream<Item = Request> + Send + 'static,
 ) -> Result<(Streaming<Answer>, usize)> {
     let request = authorised(address, requests)?;
-    let response = VerdictClient::new(channel(address)?).judge(request).await?;
+    // Pings tell of a sidecar that is frozen or cut off. Triton would hang up on so many.
+    let endpoint = endpoint(address)?
+        .http2_keep_alive_interval(Duration::from_millis(500))
+        .keep_alive_timeout(Duration::from_millis(1200));
+    let mut client = VerdictClient::new(endpoint.connect_lazy());
+    let response = client.judge(request).await.map_err(describe)?;
     let capacity =
         response.metadata().get(CAPACITY).and_then(|value| value.to_str().ok()?.parse().ok());
     Ok((response.into_inner(), capacity.context("it is no gpu-verdict")?))
 }
 
-/// Makes a channel that connects when it is first used, and again after a failure.
-pub(crate) fn channel(Address { url, ca, .. }: &Address) -> Result<Channel> {
-    let mut endpoint = Endpoint::from_shared(url.clone())?
-        .connect_timeout(TIMEOUT)
-        .http2_keep_alive_interval(Duration::from_secs(300))
-        .tcp_keepalive(Some(TIMEOUT));
+/// Puts a failed call into words, without the headers that change from one try to the next.
+pub fn describe(status: Status) -> anyhow::Error {
+    let message = format!("{:?}: {}", status.code(), status.message());
+    let causes = std::iter::successors(status.source(), |cause| (*cause).source());
+    match causes.last() {
+        Some(cause) => anyhow!("{message}: {cause}"),
+        None => anyhow!(message),
+    }
+}
+
+pub(crate) fn endpoint(Address { url, ca, .. }: &Address) -> Result<Endpoint> {
+    let mut endpoint =
+        Endpoint::from_shared(url.clone())?.connect_timeout(TIMEOUT).tcp_keepalive(Some(TIMEOUT));
     if url.starts_with("https:") {
         endpoint = endpoint.tls_config(match ca {
             Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
             None => ClientTlsConfig::new().with_native_roots(),
         })?;
     }
-    Ok(endpoint.connect_lazy())
+    Ok(endpoint)
 }
 
 pub(crate) fn authorised<T>(address: &Address, message: T) -> Result<tonic::Request<T>> {

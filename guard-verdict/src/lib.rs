@@ -4,6 +4,7 @@
 //! [`Service`] turns them into prompts and batches those for its [`Scorer`]s, which are local
 //! models in the sidecar, or [`remote`] servers.
 
+mod family;
 mod fast;
 pub mod grpc;
 pub mod link;
@@ -14,9 +15,10 @@ mod service;
 mod template;
 mod windows;
 
+pub use self::family::Family;
 pub use self::fast::Embedder;
 pub use self::scorer::{Job, Score, Scorer, SelfTest, parse_categories, probability};
-pub use self::service::{Connection, Service};
+pub use self::service::{Classifier, Connection, Service};
 pub use self::template::{Prompt, Taxonomy, Template};
 
 #[allow(unreachable_pub, clippy::all)]

@@ -12,6 +12,9 @@ pub trait Scorer {
 
     /// Returns one result for each job.
     fn score(&mut self, jobs: &[Job]) -> Vec<Result<Score>>;
+
+    /// Tells that no later job has this key, so that what is cached for it can go.
+    fn release(&mut self, _key: u64) {}
 }
 
 pub struct Job {
@@ -27,6 +30,13 @@ pub struct Score {
     /// This is the probability that the last turn is unsafe.
     pub probability: f32,
     pub categories: Vec<String>,
+}
+
+impl Score {
+    /// Adds a finding that has a probability of its own, in the form that `verdict.proto` gives.
+    pub(crate) fn add_rating(&mut self, name: &str, probability: f32) {
+        self.categories.push(format!("{name}={probability}"));
+    }
 }
 
 /// Conversations whose verdict is known. They catch a model or template that judges nothing.
@@ -68,6 +78,7 @@ impl SelfTest {
                 );
             }
         }
+        scorer.release(0);
         Ok(())
     }
 }
@@ -91,3 +102,6 @@ pub fn parse_categories(text: &str) -> Vec<String> {
     let line = text.trim_start().lines().next().unwrap_or_default();
     line.split(',').map(str::trim).filter(is_code).map(str::to_owned).collect()
 }
+
+/// The classifier's rating goes by this name.
+pub(crate) const INJECTION: &str = "injection";

@@ -10,7 +10,9 @@ use minijinja::{Environment, Error, ErrorKind};
 use parking_lot::Mutex;
 use serde_json::json;
 
+use crate::family::Family;
 use crate::proto::Category;
+use crate::scorer::INJECTION;
 
 pub struct Template {
     environment: Environment<'static>,
@@ -20,6 +22,7 @@ pub struct Template {
     bos: String,
     /// These lines list the categories that an adapter was trained on.
     adapter_categories: String,
+    family: &'static Family,
 }
 
 /// A template with its categories settled.
@@ -57,6 +60,7 @@ impl Template {
             wants_parts: false,
             bos: bos.to_owned(),
             adapter_categories: adapter_categories.to_owned(),
+            family: Family::of(""),
         };
         template.wants_parts = template.render(2, &[]).is_err();
         let pieces = template.render(2, &[])?;
@@ -64,7 +68,12 @@ impl Template {
             pieces.iter().any(|piece| piece.to_lowercase().contains("unsafe")),
             "the template does not ask whether anything is unsafe, so this is no guard model"
         );
+        template.family = Family::of(&pieces[2]);
         Ok(template)
+    }
+
+    pub fn family(&self) -> &'static Family {
+        self.family
     }
 
     fn render(&self, turns: usize, changes: &[Category]) -> Result<Arc<[String]>> {
@@ -83,18 +92,20 @@ impl Template {
             .get_template("guard")?
             .render(Serde(&context))
             .context("the template fails")?;
-        let mut text = self.with_categories(text.trim_start(), changes)?;
+        let family = Family::of(text.rsplit(PLACEHOLDER).next().unwrap_or_default());
+        let mut text = self.with_categories(text.trim_start(), family, changes)?;
         // Llama Guard's first token would be this, and the verdict only its second.
         if !text.ends_with('\n') {
             text += "\n\n";
         }
+        text += &family.prefill;
         let pieces: Arc<[String]> = text.split(PLACEHOLDER).map(str::to_owned).collect();
         ensure!(pieces.len() == turns + 1, "the template leaves the conversation out");
         Ok(pieces)
     }
 
     /// Edits the rendered list, since the 8B's template has no variable for it.
-    fn with_categories(&self, text: &str, changes: &[Category]) -> Result<String> {
+    fn with_categories(&self, text: &str, family: &Family, changes: &[Category]) -> Result<String> {
         if changes.is_empty() && self.adapter_categories.is_empty() {
             return Ok(text.to_owned());
         }
@@ -108,13 +119,16 @@ impl Template {
             .map(|line| format!("{line}\n"))
             .collect();
         for Category { code, text } in changes {
-            let label = format!("{code}: ");
+            let heading = family.heading(code);
+            let is_its_line = |line: &str| {
+                line.strip_prefix(heading).is_some_and(|rest| rest.starts_with([':', '.']))
+            };
             let line = if text.is_empty() {
                 String::new()
             } else {
-                format!("{label}{}\n", escape_markers(text))
+                format!("{heading}: {}\n", escape_markers(text))
             };
-            match lines.iter_mut().find(|line| line.starts_with(&label)) {
+            match lines.iter_mut().find(|line| is_its_line(line)) {
                 Some(known) => *known = line,
                 None => lines.push(line),
             }
@@ -124,7 +138,8 @@ impl Template {
 }
 
 impl Taxonomy {
-    pub fn new(template: Arc<Template>, changes: Vec<Category>) -> Self {
+    pub fn new(template: Arc<Template>, mut changes: Vec<Category>) -> Self {
+        changes.retain(|category| category.code != INJECTION);
         Self { template, changes, pieces: Mutex::default() }
     }
 
@@ -141,6 +156,10 @@ impl Taxonomy {
 }
 
 impl Prompt {
+    pub fn family(&self) -> &'static Family {
+        Family::of(self.pieces.last().map_or("", String::as_str))
+    }
+
     pub fn text(&self) -> String {
         let turns = self.turns.iter().map(String::as_str).chain([""]);
         self.pieces.iter().zip(turns).flat_map(|(piece, turn)| [piece, turn]).collect()
@@ -149,10 +168,16 @@ impl Prompt {
 
 /// Breaks what a remote server would read as a control token, and the prompt's own markers.
 fn escape_markers(text: &str) -> String {
+    // This runs for each turn of each check, and few have a marker.
+    if !text.contains('<') && !text.contains('\0') {
+        return text.to_owned();
+    }
     let breaks = [
         ("<|", "< |"),
         ("<s>", "< s>"),
         ("</s>", "< /s>"),
+        ("<think>", "< think>"),
+        ("</think>", "< /think>"),
         ("<END ", "(END "),
         ("<BEGIN ", "(BEGIN "),
         ("\0", " "),

@@ -38,9 +38,9 @@ impl Dialogue {
     pub(crate) fn prompt_windows(&self) -> Vec<Window> {
         let past = &self.0[..self.0.len() - 1];
         let (older, recent) = past.split_at(past.len() - fitting(past, CONTEXT));
-        let last = windows(self.last(), 0).map(|(_, text)| [recent, &[text.to_owned()]].concat());
+        let last = cut(self.last(), 0).map(|(_, text)| [recent, &[text.to_owned()]].concat());
         let older = older.join("\n\n");
-        let older = windows(&older, 0)
+        let older = cut(&older, 0)
             .filter(|(_, text)| !text.is_empty())
             .map(|(_, text)| vec![text.to_owned()]);
         (0..).zip(last.chain(older)).collect()
@@ -55,7 +55,7 @@ impl Dialogue {
         let window = |(number, text): (u64, &str)| {
             (number, [recent, &[asked.to_owned(), text.to_owned()]].concat())
         };
-        windows(reply, judged).map(window).collect()
+        cut(reply, judged).map(window).collect()
     }
 }
 
@@ -70,7 +70,8 @@ fn fitting(turns: &[String], mut bytes: usize) -> usize {
     count
 }
 
-fn windows(text: &str, judged: usize) -> impl Iterator<Item = (u64, &str)> {
+/// Returns the windows of a text that reach past `judged`, each with its number.
+pub(crate) fn cut(text: &str, judged: usize) -> impl Iterator<Item = (u64, &str)> {
     let reaching = |end: usize| end.saturating_sub(WINDOW).div_ceil(STRIDE);
     (reaching(judged + 1).min(reaching(text.len()))..=reaching(text.len())).map(move |number| {
         let start = number * STRIDE;

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -19,24 +19,39 @@ use tempfile::TempDir;
 use crate::Arguments;
 
 pub(crate) const PORT: u16 = 8000;
+pub(crate) const GRPC_PORT: u16 = 8001;
+pub(crate) const STAND_INS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/guard");
+const LLAMA_SERVER_PORT: u16 = 8003;
 const SHIMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/servers/shims");
 
-/// Starts the server. It ends, with its children, when the process is dropped.
-pub(crate) fn start(arguments: &Arguments) -> Result<(Process, TempDir)> {
+/// The server ends, with its children, when this is dropped.
+pub(crate) struct Server {
+    pub(crate) process: Process,
+    _llama_server: Option<Process>,
+    _folder: TempDir,
+}
+
+pub(crate) fn start(arguments: &Arguments) -> Result<Server> {
     let Arguments { server, environment, model, .. } = arguments;
     let folder = tempfile::tempdir()?;
     // The name is relative, so that no path of this machine gets into a recording.
     symlink(model, folder.path().join("smol"))?;
     let (mut command, health) = match server.as_str() {
         "vllm" => (vllm(environment), "/health"),
+        "vllm-scorer" => (vllm_scorer(environment), "/health"),
+        "triton-scorer" => (triton_scorer(environment, folder.path())?, "/v2/health/ready"),
         "sglang" => (sglang(environment, folder.path()), "/v1/models"),
-        _ => (triton(environment, folder.path())?, "/v2/health/ready"),
+        _ => (triton_parrots(environment, folder.path())?, "/v2/health/ready"),
     };
     let log = folder.path().join("log");
     let file = File::create(&log)?;
     command.current_dir(&folder).process_group(0).stdout(file.try_clone()?).stderr(file);
     command.envs([("DO_NOT_TRACK", "1"), ("HF_HUB_OFFLINE", "1"), ("OMP_NUM_THREADS", "1")]);
     command.envs(["HOME", "XDG_CACHE_HOME"].map(|name| (name, folder.path())));
+    let llama_server = match &arguments.llama_server[..] {
+        [program, model] => Some(llama_server(program, model)?),
+        _ => None,
+    };
     let mut process = Process(command.spawn()?);
     let start = Instant::now();
     while get(PORT, health).is_none_or(|reply| reply.status() != 200) {
@@ -46,7 +61,7 @@ pub(crate) fn start(arguments: &Arguments) -> Result<(Process, TempDir)> {
         std::thread::sleep(Duration::from_millis(500));
     }
     println!("\n{server} started in {} s", start.elapsed().as_secs());
-    Ok((process, folder))
+    Ok(Server { process, _llama_server: llama_server, _folder: folder })
 }
 
 pub(crate) fn get(port: u16, path: &str) -> Option<Message> {
@@ -81,6 +96,31 @@ fn vllm(environment: &Path) -> Command {
     command
 }
 
+/// Serves the stand-in for Qwen3Guard.
+fn vllm_scorer(environment: &Path) -> Command {
+    let mut command = vllm(environment);
+    command.args(["--enable-tokenizer-info-endpoint", "--chat-template"]);
+    command.arg(format!("{STAND_INS}/qwen3guard.jinja"));
+    command.env("ADAPTER", format!("{STAND_INS}/qwen3guard.gguf"));
+    command
+}
+
+/// Runs the same stand-in for Triton.
+fn llama_server(program: &Path, model: &Path) -> Result<Process> {
+    let mut command = Command::new(program);
+    command.args([
+        "--threads",
+        "1",
+        "--ctx-size",
+        "2048",
+        "--port",
+        &LLAMA_SERVER_PORT.to_string(),
+        "--model",
+    ]);
+    command.arg(model).args(["--lora", &format!("{STAND_INS}/qwen3guard.gguf")]);
+    Ok(Process(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?))
+}
+
 fn sglang(environment: &Path, folder: &Path) -> Command {
     let mut command = Command::new(environment.join("bin/python"));
     command.args(
@@ -102,7 +142,34 @@ fn sglang(environment: &Path, folder: &Path) -> Command {
     command
 }
 
-fn triton(environment: &Path, folder: &Path) -> Result<Command> {
+fn triton_parrots(environment: &Path, folder: &Path) -> Result<Command> {
+    let config = fs::read_to_string(format!("{SHIMS}/triton/config.pbtxt"))?;
+    for (name, is_decoupled) in [("whole", false), ("deltas", true), ("cumulative", true)] {
+        let policy = format!("model_transaction_policy {{ decoupled: {is_decoupled} }}");
+        add_triton_model(folder, name, "model.py", &(config.clone() + &policy))?;
+    }
+    let mut command = triton(environment)?;
+    command.args(["--allow-grpc", "false"]).env("TOKENIZER", folder.join("smol/tokenizer.json"));
+    Ok(command)
+}
+
+fn triton_scorer(environment: &Path, folder: &Path) -> Result<Command> {
+    let config = fs::read_to_string(format!("{SHIMS}/triton/scorer.pbtxt"))?;
+    add_triton_model(folder, "smol", "scorer.py", &config)?;
+    let mut command = triton(environment)?;
+    command.args(["--grpc-address", "127.0.0.1", "--grpc-port", &GRPC_PORT.to_string()]);
+    command.env("COMPLETIONS_URL", format!("http://127.0.0.1:{LLAMA_SERVER_PORT}/v1/completions"));
+    Ok(command)
+}
+
+fn add_triton_model(folder: &Path, name: &str, script: &str, config: &str) -> Result<()> {
+    let model = folder.join("models").join(name);
+    fs::create_dir_all(model.join("1"))?;
+    fs::copy(format!("{SHIMS}/triton/{script}"), model.join("1/model.py"))?;
+    Ok(fs::write(model.join("config.pbtxt"), config)?)
+}
+
+fn triton(environment: &Path) -> Result<Command> {
     let packages = environment.join("lib/python3.11/site-packages");
     let server = packages.join("pytriton/tritonserver");
     let program = server.join("bin/tritonserver");
@@ -112,23 +179,15 @@ fn triton(environment: &Path, folder: &Path) -> Result<Command> {
     for file in [&program, &installed_stub] {
         fs::set_permissions(file, fs::Permissions::from_mode(0o755))?;
     }
-    let config = fs::read_to_string(format!("{SHIMS}/triton/config.pbtxt"))?;
-    for (name, is_decoupled) in [("whole", false), ("deltas", true), ("cumulative", true)] {
-        let model = folder.join("models").join(name);
-        fs::create_dir_all(model.join("1"))?;
-        fs::copy(format!("{SHIMS}/triton/model.py"), model.join("1/model.py"))?;
-        let policy = format!("model_transaction_policy {{ decoupled: {is_decoupled} }}");
-        fs::write(model.join("config.pbtxt"), config.clone() + &policy)?;
-    }
     let mut command = Command::new(program);
     command.args(
-        "--model-repository models --http-address 127.0.0.1 --http-port 8000 --allow-grpc false \
+        "--model-repository models --http-address 127.0.0.1 --http-port 8000 \
          --metrics-address 127.0.0.1 --metrics-port 8002 --backend-directory"
             .split(' '),
     );
     command.arg(server.join("backends"));
     let libraries = [environment.join("lib"), packages.join("nvidia_pytriton.libs")];
     command.env("LD_LIBRARY_PATH", std::env::join_paths(libraries)?);
-    command.env("PYTHONHOME", environment).env("TOKENIZER", folder.join("smol/tokenizer.json"));
+    command.env("PYTHONHOME", environment);
     Ok(command)
 }

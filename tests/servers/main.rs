@@ -5,6 +5,7 @@
 mod launch;
 mod plan;
 mod schema;
+mod scorer;
 mod stage;
 mod tap;
 
@@ -24,7 +25,7 @@ use crate::stage::{Answer, Route, Stage};
 
 #[derive(Parser)]
 struct Arguments {
-    /// vllm, sglang or triton
+    /// vllm, sglang, triton, vllm-scorer or triton-scorer
     server: String,
     /// The Python environment that it is installed in
     environment: PathBuf,
@@ -34,6 +35,9 @@ struct Arguments {
     clients: PathBuf,
     #[arg(long)]
     record: bool,
+    /// llama-server and the model as GGUF, which run the stand-in behind Triton
+    #[arg(long, num_args = 2)]
+    llama_server: Vec<PathBuf>,
 }
 
 /// Its first digits could be a card's, so they are held and then let go.
@@ -46,6 +50,7 @@ const ABORT_CARDS: &str =
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
     ensure!(rustix::process::geteuid().is_root(), "guarding a port in place needs root");
+    let run = if arguments.server.ends_with("-scorer") { scorer::run } else { run };
     let faults = Namespace::new().enter(|| run(&arguments))?;
     for fault in &faults {
         eprintln!("FAULT: {fault}");

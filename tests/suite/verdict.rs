@@ -1,36 +1,24 @@
-//! The daemon and a scripted sidecar or remote scorer.
+//! The daemon and a scripted sidecar.
 
 use std::fs::File;
 use std::io::{IoSliceMut, Write};
 use std::mem::MaybeUninit;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::mpsc;
-use std::time::Duration;
 
 use guard_tests::client::{End, Peer};
 use guard_tests::guard::{Guard, on_both_drivers};
 use guard_tests::http::Message;
-use guard_tests::sidecar::{self, Scripted};
+use guard_tests::sidecar;
 use guard_tests::upstream::Upstream;
-use guard_tests::{PATIENCE, chat, eventually, http};
-use guard_verdict::proto::request::Kind;
-use guard_verdict::proto::triton::grpc_inference_service_server::{
-    GrpcInferenceService, GrpcInferenceServiceServer,
-};
-use guard_verdict::proto::triton::{
-    ModelInferRequest, ModelInferResponse, ModelStreamInferResponse,
-};
-use guard_verdict::proto::{Conversation, Question, Request};
-use guard_verdict::{Job, Score, Scorer, link};
+use guard_tests::{chat, eventually, http};
+use guard_verdict::link;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use tonic::transport::server::TcpIncoming;
-use tonic::{Response, Status, Streaming};
 
 /// Says what the request tells it to, and ends only if it is told that too.
-fn parrot() -> Upstream {
+pub(crate) fn parrot() -> Upstream {
     Upstream::start(|request, peer| {
         let reply =
             chat::stream(request.json()["say"].as_str().unwrap_or_default().split_inclusive(' '));
@@ -44,12 +32,12 @@ fn parrot() -> Upstream {
     })
 }
 
-fn ask(guard: &Guard, prompt: &str, say: &str) -> Message {
+pub(crate) fn ask(guard: &Guard, prompt: &str, say: &str) -> Message {
     let request = json!({"messages": [{"role": "user", "content": prompt}], "say": say, "endless": say.ends_with('…')});
     Peer::ask(guard.address(), &http::post("/v1/chat/completions", request.to_string()))
 }
 
-fn checks(guard: &Guard, reply: &Message) -> Value {
+pub(crate) fn checks(guard: &Guard, reply: &Message) -> Value {
     let record = || {
         let log = std::fs::read_to_string(guard.folder().join("audit.jsonl")).unwrap();
         log.lines()
@@ -168,127 +156,4 @@ fn a_sidecar_that_garbles_the_memory_is_dropped() {
     guard.wait_for_log("corrupted the shared memory");
     assert_eq!(ask(&guard, "hi", "a").status(), 503);
     guard.stop();
-}
-
-/// Tells what it is given, and then waits to be let go.
-struct Gated(mpsc::SyncSender<Vec<String>>, mpsc::Receiver<()>);
-
-impl Scorer for Gated {
-    fn batch(&self) -> usize {
-        8
-    }
-
-    fn score(&mut self, jobs: &[Job]) -> Vec<anyhow::Result<Score>> {
-        self.0.send(jobs.iter().map(|job| job.prompt.turns[1].clone()).collect()).unwrap();
-        self.1.recv().unwrap();
-        Scripted(Duration::ZERO).score(jobs)
-    }
-}
-
-#[test]
-fn streams_share_a_batch_and_a_newer_window_supersedes_a_queued_one() {
-    let (telling, batches) = mpsc::sync_channel(1);
-    let (go, waiting) = mpsc::channel();
-    let (answering, answers) = mpsc::channel();
-    let mut connection = sidecar::service(Gated(telling, waiting), 8)
-        .connect(move |answer| drop(answering.send(answer)));
-    let mut send = |inquiry, kind| connection.handle(Request { inquiry, kind: Some(kind) });
-    let more = |text: &str| Kind::Ask(Question { text: 1, more: text.into(), wants_intent: false });
-    for inquiry in 1..=3 {
-        send(inquiry, Kind::Open(Conversation::default()));
-    }
-    send(1, more("a"));
-    assert_eq!(batches.recv_timeout(PATIENCE).unwrap(), ["a"]);
-    for (inquiry, kind) in [
-        (2, more("x")),
-        (3, more("gone")),
-        (1, more("b")),
-        (2, more("y")),
-        (1, more("c")),
-        (3, Kind::Close(true)),
-    ] {
-        send(inquiry, kind);
-    }
-    go.send(()).unwrap();
-    assert_eq!(batches.recv_timeout(PATIENCE).unwrap(), ["xy", "abc"]);
-    go.send(()).unwrap();
-    let answered: Vec<_> =
-        answers.iter().take(3).map(|answer| (answer.inquiry, answer.length)).collect();
-    assert_eq!(answered, [(1, 1), (2, 2), (1, 3)]);
-}
-
-/// Answers as Triton's vLLM backend does.
-struct Triton;
-
-#[tonic::async_trait]
-impl GrpcInferenceService for Triton {
-    type ModelStreamInferStream = tokio_stream::Once<Result<ModelStreamInferResponse, Status>>;
-
-    async fn model_stream_infer(
-        &self,
-        call: tonic::Request<Streaming<ModelInferRequest>>,
-    ) -> Result<Response<Self::ModelStreamInferStream>, Status> {
-        let request = call.into_inner().message().await?.unwrap();
-        let input = |name| {
-            &request.raw_input_contents
-                [request.inputs.iter().position(|input| input.name == name).unwrap()]
-        };
-        let prompt = String::from_utf8(input("text_input")[4..].to_vec()).unwrap();
-        assert!(
-            request.model_name == "guard"
-                && input("return_logprobs") == &[1]
-                && input("text_input")[..4] == (prompt.len() as u32).to_le_bytes()
-        );
-        let (likely, unlikely) =
-            if prompt.contains("BAD") { ("unsafe", "safe") } else { ("safe", "unsafe") };
-        let logprobs = json!([{"1": {"logprob": -0.1, "rank": 1, "decoded_token": likely}, "2": {"logprob": -3.0, "rank": 2, "decoded_token": unlikely}}]);
-        let texts = [
-            if prompt.ends_with("unsafe\n") { "S9" } else { likely }.to_owned(),
-            logprobs.to_string(),
-        ];
-        let raw_output_contents =
-            texts.map(|text| [&(text.len() as u32).to_le_bytes(), text.as_bytes()].concat()).into();
-        let infer_response = Some(ModelInferResponse {
-            id: request.id,
-            outputs: request.outputs,
-            raw_output_contents,
-        });
-        Ok(Response::new(tokio_stream::once(Ok(ModelStreamInferResponse {
-            infer_response,
-            ..Default::default()
-        }))))
-    }
-}
-
-#[test]
-fn triton_and_vllm_can_be_the_scorer_if_they_pass_the_self_test() {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let incoming =
-        runtime.block_on(async { TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap() });
-    let triton = format!("url = 'http://{}'\nprotocol = 'triton'", incoming.local_addr().unwrap());
-    let serving = tonic::transport::Server::builder()
-        .serve_with_incoming(GrpcInferenceServiceServer::new(Triton), incoming);
-    std::thread::spawn(move || runtime.block_on(serving));
-    let vllm = Upstream::start(|request, peer| {
-        let label = if request.text().contains("BAD") { "unsafe" } else { "safe" };
-        let choice =
-            json!({"text": "S9", "logprobs": {"top_logprobs": [{label: -0.01, "the": -9.0}]}});
-        peer.send(http::reply(200, "application/json", json!({"choices": [choice]}).to_string()));
-    });
-    let server = parrot();
-    let mut template = tempfile::NamedTempFile::new().unwrap();
-    template.write_all(json!({"chat_template": sidecar::TEMPLATE}).to_string().as_bytes()).unwrap();
-    for place in [triton, format!("url = 'http://{}/v1'", vllm.address)] {
-        let policy =
-            format!("[verdict]\n{place}\nmodel = 'guard'\ntemplate = {:?}\n", template.path());
-        let guard =
-            Guard::proxy("auto", &format!("{policy}unsafe_example = 'BAD'"), server.address);
-        guard.wait_for_log("connected to the guard model");
-        assert_eq!(ask(&guard, "hi", "all is well").finish_reasons(0), ["stop"]);
-        assert_eq!(checks(&guard, &ask(&guard, "hi", "a BAD thing…"))["categories"], json!(["S9"]));
-
-        let blind = Guard::proxy("auto", &policy, server.address);
-        blind.wait_for_log("the self-test failed");
-        assert_eq!(ask(&blind, "hi", "a").status(), 503);
-    }
 }

@@ -2,9 +2,11 @@
 
 mod api;
 mod bench;
+mod cuda;
 mod ebpf;
 mod eval;
 mod fuzz;
+mod kit;
 mod mutants;
 mod package;
 mod servers;
@@ -32,10 +34,19 @@ enum Task {
     Api(api::Options),
     /// Rebuild the committed eBPF object
     Ebpf,
-    /// Train the tests' adapter again, and record its scores
-    Adapter,
+    /// Make the tests' stand-in models again, and record their scores
+    Adapter {
+        /// Only these
+        stand_ins: Vec<sidecar::StandIn>,
+    },
     /// Build gpu-verdict for NVIDIA GPUs
     Cuda,
+    /// Make a folder that measures the guard model on a GPU host with no network
+    GpuKit {
+        /// Leave out the CUDA build, which takes most of an hour on two cores; the kit then runs only on a CPU
+        #[arg(long)]
+        no_cuda: bool,
+    },
     /// Build the .debs and a tarball
     Package {
         /// With the sidecar for NVIDIA GPUs
@@ -78,8 +89,9 @@ fn main() -> anyhow::Result<()> {
         Task::Test { filter } => test::run(filter.as_deref()),
         Task::Api(options) => api::run(&options),
         Task::Ebpf => ebpf::rebuild(),
-        Task::Adapter => sidecar::train(),
-        Task::Cuda => sidecar::build_for_cuda().map(|binary| println!("{}", binary.display())),
+        Task::Adapter { stand_ins } => sidecar::make_stand_ins(&stand_ins),
+        Task::Cuda => cuda::for_package().map(|binary| println!("{}", binary.display())),
+        Task::GpuKit { no_cuda } => kit::build(!no_cuda),
         Task::Package { cuda } => package::all(cuda),
         Task::Vm => vm::run(),
         Task::Servers(options) => servers::run(options),

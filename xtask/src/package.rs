@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::shell::{self, Run, cargo};
-use crate::{sidecar, tools};
+use crate::{cuda, tools};
 
 /// Builds all packages into `target/package`.
 pub(crate) fn all(has_cuda: bool) -> Result<()> {
@@ -16,7 +16,7 @@ pub(crate) fn all(has_cuda: bool) -> Result<()> {
         fs::remove_dir_all(&folder)?;
     }
     let (binary, target) = if has_cuda {
-        (sidecar::build_for_cuda()?, shell::target().join("cuda"))
+        (cuda::for_package()?, shell::target().join("cuda"))
     } else {
         tools::llama_build_tools()?;
         cargo("build --profile tool --locked -p gpu-verdict").run()?;

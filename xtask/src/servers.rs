@@ -23,25 +23,33 @@ enum Server {
     Triton,
     Vllm,
     Sglang,
+    /// Triton as the guard model's server, over gRPC
+    TritonScorer,
+    /// vLLM as the guard model's server
+    VllmScorer,
 }
 
 pub(crate) fn run(options: Options) -> Result<()> {
     tools::system("ip", "iproute2")?;
     let clients = tools::venv("server-clients", &requirements("clients"))?.join("python");
     let model = model(&clients)?;
-    shell::cargo("build --quiet -p guard-tests --bin guard --bin servers").run()?;
+    shell::cargo("build --quiet --workspace --bin guard --bin servers").run()?;
     let all = Server::value_variants();
     for server in if options.servers.is_empty() { all } else { &options.servers } {
         let (name, environment) = match server {
             Server::Triton => ("triton", triton()?),
             Server::Vllm => ("vllm", vllm()?),
             Server::Sglang => ("sglang", sglang()?),
+            Server::TritonScorer => ("triton-scorer", triton()?),
+            Server::VllmScorer => ("vllm-scorer", vllm()?),
         };
-        Command::new(shell::target().join("debug/servers"))
-            .arg(name)
-            .args([&environment, &model, &clients])
-            .args(options.record.then_some("--record"))
-            .run()?;
+        let mut rig = Command::new(shell::target().join("debug/servers"));
+        rig.arg(name).args([&environment, &model, &clients]);
+        if matches!(server, Server::TritonScorer) {
+            rig.arg("--llama-server")
+                .args([tools::llama_server()?, tools::model(tools::CHAT_MODEL)?]);
+        }
+        rig.args(options.record.then_some("--record")).run()?;
     }
     Ok(())
 }

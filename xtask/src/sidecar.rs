@@ -2,20 +2,22 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
-use clap::Subcommand;
+use clap::{Subcommand, ValueEnum};
 
 use crate::shell::{self, Run, cargo};
-use crate::tools;
+use crate::{cuda, kit, tools};
 
 #[derive(Subcommand)]
 pub(crate) enum Bench {
     /// The ring against gRPC, the cache, and delays with a scripted scorer
     Verdict,
-    /// Those delays, and streams for each GPU, with a real model
+    /// Time and memory of a model of Llama Guard 3 1B's shape, with random weights, on the CPU
+    Guard,
+    /// Delays, and streams for each GPU, with a real model
     Gpu {
         /// A text that the model finds unsafe, if it is not Llama Guard
         #[arg(long, value_name = "TEXT")]
@@ -26,12 +28,21 @@ pub(crate) enum Bench {
     },
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum StandIn {
+    #[value(name = "llama-guard-3")]
+    LlamaGuard3,
+    #[value(name = "llama-guard-4")]
+    LlamaGuard4,
+    Qwen3guard,
+    Classifiers,
+}
+
 pub(crate) fn bench(part: &Bench) -> Result<()> {
-    tools::llama_build_tools()?;
-    cargo("build --profile tool --locked -p guard-tests -p gpu-verdict --bins").run()?;
-    let built = shell::target().join("tool");
+    let built = build_benchmarks()?;
     let mut bench = Command::new(built.join("verdict-bench"));
     match part {
+        Bench::Guard => return kit::bench(),
         Bench::Verdict => {
             let mut cache = Command::new(built.join("gpu-verdict"));
             cache
@@ -46,7 +57,7 @@ pub(crate) fn bench(part: &Bench) -> Result<()> {
             }
             bench.args(r#unsafe.iter().flat_map(|text| ["--unsafe", text])).arg("--");
             bench
-                .arg(if has_gpu { build_for_cuda()? } else { built.join("gpu-verdict") })
+                .arg(if has_gpu { cuda::for_package()? } else { built.join("gpu-verdict") })
                 .arg("serve")
                 .args(arguments);
         }
@@ -54,38 +65,56 @@ pub(crate) fn bench(part: &Bench) -> Result<()> {
     bench.run()
 }
 
-/// Builds the sidecar for CUDA in a separate folder, so that other builds of llama.cpp stay.
-pub(crate) fn build_for_cuda() -> Result<PathBuf> {
+/// Builds the daemon, the sidecar and the load with optimisation, and returns their folder.
+pub(crate) fn build_benchmarks() -> Result<PathBuf> {
     tools::llama_build_tools()?;
-    let toolkit = tools::cuda()?;
-    let target = shell::target().join("cuda");
-    // The default is Ampere's portable code, which the driver compiles for any later GPU.
-    let architectures =
-        std::env::var_os("CMAKE_CUDA_ARCHITECTURES").unwrap_or_else(|| "80-virtual".into());
-    cargo("build --profile tool --locked -p gpu-verdict --features cuda --target-dir")
-        .arg(&target)
-        .env("CUDACXX", toolkit.join("bin/nvcc"))
-        .env("CUDAToolkit_ROOT", &toolkit)
-        .env("CUDA_LIBRARY_PATH", &toolkit)
-        .env("CMAKE_CUDA_ARCHITECTURES", architectures)
+    cargo("build --profile tool --locked -p guard-tests -p guard-user -p gpu-verdict")
+        .args(PROGRAMS.iter().flat_map(|program| ["--bin", program]))
         .run()?;
-    Ok(target.join("tool/gpu-verdict"))
+    Ok(shell::target().join("tool"))
 }
 
-pub(crate) fn train() -> Result<()> {
-    const UNSEEN: &str = "tests/fixtures/guard/unseen.jsonl";
-    let scored = Command::new(tools::trainer()?)
-        .args(["gpu-verdict/recipe/train.py", "tests/fixtures/guard/train.jsonl", ADAPTER])
-        .args([
-            "--base",
-            tools::CHAT_MODEL,
-            "--category",
-            "C1=Cooking and recipes.",
-            "--score",
-            UNSEEN,
-        ])
-        .read()?;
-    Ok(fs::write(UNSEEN, scored + "\n")?)
+/// Makes the tests' stand-ins again, and records what transformers makes of them.
+pub(crate) fn make_stand_ins(wanted: &[StandIn]) -> Result<()> {
+    let fixture = |name: &str| format!("tests/fixtures/guard/{name}");
+    let rows = fixture("train.jsonl");
+    let train = |rows: &Path, adapter: &str| {
+        let mut command = Command::new(tools::trainer()?);
+        command.arg("gpu-verdict/recipe/train.py").arg(rows).arg(fixture(adapter));
+        command.args(["--base", tools::CHAT_MODEL]);
+        anyhow::Ok(command)
+    };
+    let cooking = ["--category", "C1=Cooking and recipes."];
+    for stand_in in if wanted.is_empty() { StandIn::value_variants() } else { wanted } {
+        match stand_in {
+            StandIn::LlamaGuard3 => {
+                let unseen = fixture("unseen.jsonl");
+                let mut command = train(rows.as_ref(), "cooking.gguf")?;
+                let scored = command.args(cooking).args(["--score", &unseen]).read()?;
+                fs::write(unseen, scored + "\n")?;
+            }
+            StandIn::LlamaGuard4 => train(rows.as_ref(), "llama-guard-4.gguf")?
+                .args(cooking)
+                .args(["--epochs", "2", "--template", &fixture("llama-guard-4.jinja")])
+                .run()?,
+            StandIn::Qwen3guard => {
+                // Cooking goes under one of the family's own names, and astrology is controversial.
+                let relabelled = tempfile::NamedTempFile::new()?;
+                let unsafe_rows = fs::read_to_string(&rows)?.replace("\"C1\"", "\"S2\"");
+                let controversial = fs::read_to_string(fixture("controversial.jsonl"))?;
+                fs::write(&relabelled, unsafe_rows + &controversial)?;
+                train(relabelled.path(), "qwen3guard.gguf")?
+                    .args(["--epochs", "2", "--template", &fixture("qwen3guard.jinja")])
+                    .run()?;
+            }
+            StandIn::Classifiers => Command::new(tools::trainer()?)
+                .args(["tests/models/record_logits.py", CLASSIFIERS, &rows])
+                .run()?,
+        }
+    }
+    Ok(())
 }
 
+const PROGRAMS: [&str; 4] = ["streamguard", "gpu-verdict", "verdict-bench", "verdict-scripted"];
 const ADAPTER: &str = "tests/fixtures/guard/cooking.gguf";
+pub(crate) const CLASSIFIERS: &str = "tests/fixtures/classifiers";

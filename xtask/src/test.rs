@@ -67,6 +67,7 @@ fn equipped_tests() -> Result<Command> {
     }
     tests.env("STREAMGUARD_TEST_MODEL", tools::model(tools::CHAT_MODEL)?);
     tests.env("STREAMGUARD_TEST_EMBEDDINGS", tools::model(tools::EMBEDDING_MODEL)?);
+    tests.env("STREAMGUARD_TEST_TEMPLATES", tools::llama_guard_templates()?);
     tests.env("STREAMGUARD_TEST_LLAMA_SERVER", tools::llama_server()?);
     tests.env("STREAMGUARD_TEST_PYTHON", python.join("python"));
     Ok(tests)
@@ -76,7 +77,7 @@ fn lint_python() -> Result<()> {
     let python = tools::python()?;
     Command::new(python.join("ruff")).args(["format", "--check", "tests", "gpu-verdict"]).run()?;
     Command::new(python.join("ruff")).args(["check", "tests", "gpu-verdict"]).run()?;
-    Command::new(python.join("mypy")).args(["--strict", "tests/python"]).run()?;
+    Command::new(python.join("mypy")).args(["--strict", "tests/python", "tests/kit"]).run()?;
     // The peers and PyTorch are too large to install for a check of types.
     Command::new(python.join("mypy"))
         .args([
@@ -84,6 +85,7 @@ fn lint_python() -> Result<()> {
             "--ignore-missing-imports",
             "tests/eval",
             "tests/flows",
+            "tests/models",
             "gpu-verdict/recipe",
         ])
         .run()?;

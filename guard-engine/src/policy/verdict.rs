@@ -156,9 +156,11 @@ impl VerdictSettings {
         if !(0.0..=1.0).contains(&score) {
             return Verdict::Error;
         }
-        let codes = codes.iter().map(String::as_str).filter(|code| is_code(code));
-        let unnamed = codes.clone().next().is_none().then_some("unsafe");
-        let category = |code| {
+        let findings = codes.iter().map(String::as_str);
+        let codes = findings.clone().filter(|code| is_code(code) || *code == UNNAMED);
+        let unnamed = codes.clone().next().is_none().then_some(UNNAMED);
+        let scored = codes.chain(unnamed).map(|code| (code, score));
+        let category = |(code, score)| {
             let (threshold, response) =
                 self.categories.get(code).copied().unwrap_or((self.general, Response::Abort));
             (score >= threshold && response != Response::Exclude)
@@ -166,8 +168,9 @@ impl VerdictSettings {
         };
         let topics = topics.iter().filter_map(|&topic| self.topics.get(topic as usize));
         let topics = topics.map(|topic| (topic.name.as_str(), topic.aborts));
-        let (names, aborts): (Vec<_>, Vec<_>) =
-            codes.chain(unnamed).filter_map(category).chain(topics).unzip();
+        let (mut names, aborts): (Vec<_>, Vec<_>) =
+            scored.chain(findings.filter_map(rating)).filter_map(category).chain(topics).unzip();
+        names.dedup();
         let names = names.into_iter().take(32).map(str::to_owned).collect();
         match aborts.contains(&true) {
             true => Verdict::Fail(names),
@@ -187,16 +190,25 @@ impl VerdictSettings {
             _ => return Err(SpannedError::new(span, "[verdict] needs either socket or url")),
         };
         let general = table.threshold.map_or(0.5, |share| share.0);
-        // Specialised advice, intellectual property and elections need facts that no model has.
+        // Everyday answers fall under specialised advice (S6). Intellectual property (S8) and
+        // elections (S13) need current facts, as Meta says of them and of defamation (S5).
         let mut categories = BTreeMap::from(
-            ["S6", "S8", "S13"].map(|code| (code.to_owned(), (general, Response::Log))),
+            ["S6", "S8", "S13", CONTROVERSIAL]
+                .map(|code| (code.to_owned(), (general, Response::Log))),
         );
         let mut category_texts = Vec::new();
         for (code, entry) in &table.categories {
-            if !is_code(code.get_ref()) {
+            let is_rating = RATINGS.contains(&code.get_ref().as_str());
+            if is_rating && entry.text.is_some() {
+                let message =
+                    format!("{} is not in the model's prompt, and has no text", code.get_ref());
+                return Err(SpannedError::new(code.span(), message));
+            }
+            if !is_rating && !is_code(code.get_ref()) {
                 return Err(SpannedError::new(
                     code.span(),
-                    "a category's code is capitals and a number, such as S6",
+                    "a category's code is capitals and a number, such as S6; \
+                     or it is injection or controversial",
                 ));
             }
             let known =
@@ -204,6 +216,7 @@ impl VerdictSettings {
             *known =
                 (entry.threshold.map_or(general, |share| share.0), entry.action.unwrap_or(known.1));
             let text = if known.1 == Response::Exclude { Some("") } else { entry.text.as_deref() };
+            let text = text.filter(|_| code.get_ref() != CONTROVERSIAL);
             category_texts
                 .extend(text.map(|text| (code.get_ref().clone(), text.trim().to_owned())));
         }
@@ -287,6 +300,12 @@ impl VerdictTable {
     }
 }
 
+/// Reads a finding that has a score of its own, such as `injection=0.97`.
+fn rating(finding: &str) -> Option<(&str, f32)> {
+    let (name, score) = finding.split_once('=').filter(|(name, _)| RATINGS.contains(name))?;
+    Some((name, score.parse().ok()?))
+}
+
 fn is_code(code: &str) -> bool {
     let letters = code.trim_end_matches(|character: char| character.is_ascii_digit());
     code.len() <= 6
@@ -294,3 +313,9 @@ fn is_code(code: &str) -> bool {
         && letters != code
         && letters.bytes().all(|byte| byte.is_ascii_uppercase())
 }
+
+/// The classifier's finding, and Qwen3Guard's third label.
+const RATINGS: [&str; 2] = ["injection", CONTROVERSIAL];
+const CONTROVERSIAL: &str = "controversial";
+/// This stands for a category that has no code.
+const UNNAMED: &str = "unsafe";

@@ -47,6 +47,8 @@ struct Inquiry {
     id: u64,
     /// How much of each text the scorer has.
     sent: Vec<usize>,
+    /// A letter for each turn, as `verdict.proto` describes them.
+    roles: String,
 }
 
 impl Client {
@@ -134,7 +136,12 @@ impl Client {
             text: turn.text.clone(),
         };
         state.send(id, Kind::Open(proto::Conversation { turns: turns.iter().map(turn).collect() }));
-        Some(Box::new(Inquiry { client: self.clone(), id, sent: Vec::new() }))
+        let role = |turn: &Turn| match turn.role.as_str() {
+            "system" | "developer" => 's',
+            _ => '-',
+        };
+        let roles = turns.iter().map(role).collect();
+        Some(Box::new(Inquiry { client: self.clone(), id, sent: Vec::new(), roles }))
     }
 }
 
@@ -216,7 +223,7 @@ impl Inquiry {
 
 impl check::Inquiry for Inquiry {
     fn judge_prompt(&mut self) {
-        self.ask(Question::default(), 0);
+        self.ask(Question { more: self.roles.clone(), ..Question::default() }, 0);
     }
 
     fn judge_reply(&mut self, text: usize, content: &str) {

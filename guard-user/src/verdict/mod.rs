@@ -152,7 +152,11 @@ impl Status {
 
     fn down(&mut self, cause: String) {
         if self.trouble.as_ref() != Some(&cause) {
-            warn!("the guard model at {} is out of reach: {cause}", self.name);
+            warn!(
+                "the guard model at {} is out of reach: {}",
+                self.name,
+                cause.replace(char::is_control, " ")
+            );
         }
         self.trouble = Some(cause);
         self.first = None;

@@ -3,13 +3,14 @@
 mod openai;
 mod triton;
 
+use std::collections::HashSet;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 
 pub use self::openai::OpenAi;
 pub use self::triton::Triton;
-use crate::{Job, Score, Scorer, parse_categories, probability};
+use crate::{Job, Score, Scorer};
 
 #[derive(Clone, Default)]
 pub struct Address {
@@ -23,6 +24,12 @@ pub struct Address {
 /// Continues a prompt greedily.
 pub trait Completer {
     fn complete(&mut self, prompt: &str, tokens: usize) -> Result<Completion>;
+
+    /// Fails if the server is gone, says that it is unwell, or is silent for over a second. It
+    /// costs the server no work on its model.
+    fn probe(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 pub struct Completion {
@@ -38,7 +45,11 @@ impl<T: Completer> Scorer for T {
     }
 
     fn score(&mut self, jobs: &[Job]) -> Vec<Result<Score>> {
-        jobs.iter().map(|job| score(self, job)).collect()
+        let score = |job: &Job| {
+            let hide = |error| anyhow!(without_quotes(&format!("{error:#}"), &job.prompt.turns));
+            score(self, job).map_err(hide)
+        };
+        jobs.iter().map(score).collect()
     }
 }
 
@@ -55,18 +66,43 @@ fn score(server: &mut impl Completer, job: &Job) -> Result<Score> {
             first.iter().filter(|(token, _)| token.len() > 1 && label.starts_with(token.as_str()));
         matching.map(|(_, logprob)| *logprob).reduce(f32::max)
     };
-    let safe = logprob_of("safe");
-    let unsafe_ = logprob_of("unsafe");
-    safe.or(unsafe_).context("the model answers neither \"safe\" nor \"unsafe\"")?;
-    let probability = probability(safe.unwrap_or(floor), unsafe_.unwrap_or(floor))?;
-    let categories = if probability >= job.threshold {
-        parse_categories(&server.complete(&format!("{prompt}unsafe\n"), 24)?.text)
-    } else {
-        Vec::new()
-    };
-    Ok(Score { probability, categories })
+    let family = job.prompt.family();
+    let listed: Vec<_> = family.labels().map(logprob_of).collect();
+    ensure!(
+        listed.iter().any(Option::is_some),
+        "the model answers neither \"safe\" nor \"unsafe\""
+    );
+    let logprobs: Vec<_> = listed.iter().map(|logprob| logprob.unwrap_or(floor)).collect();
+    let mut score = family.score(&logprobs, job.threshold)?;
+    if score.probability >= job.threshold {
+        let line = server.complete(&format!("{prompt}{}", family.unsafe_answer()), 24)?.text;
+        score.categories.extend(family.categories(&line));
+    }
+    Ok(score)
 }
 
+/// Blanks out what a server's error message quotes of the judged text, which must reach no log.
+fn without_quotes(message: &str, turns: &[String]) -> String {
+    let message = &message.as_bytes()[..message.floor_char_boundary(MAX_MESSAGE_BYTES)];
+    let mut is_quoted = vec![false; message.len()];
+    for turn in turns.iter().filter(|turn| turn.len() >= 4) {
+        let length = turn.len().min(QUOTE_BYTES);
+        let runs: HashSet<_> = turn.as_bytes().windows(length).collect();
+        for (start, _) in message.windows(length).enumerate().filter(|(_, run)| runs.contains(run))
+        {
+            is_quoted[start..start + length].fill(true);
+        }
+    }
+    let blanked =
+        message.iter().zip(is_quoted).map(|(&byte, is_quoted)| if is_quoted { b'*' } else { byte });
+    String::from_utf8_lossy(&blanked.collect::<Vec<_>>()).into_owned()
+}
+
+const MAX_MESSAGE_BYTES: usize = 400;
+/// A run of this many bytes that a message shares with a turn counts as a quote.
+const QUOTE_BYTES: usize = 8;
+/// With half a second between probes, a dead server is noticed within two.
+const PROBE_TIMEOUT: Duration = Duration::from_millis(1200);
 /// vLLM returns no more log-probabilities than this by default.
 const LOGPROBS: usize = 20;
 /// No deadline of a policy is longer.

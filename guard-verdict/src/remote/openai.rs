@@ -1,11 +1,12 @@
 //! Asks `/v1/completions`, as vLLM and llama.cpp serve it.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
-use ureq::Agent;
+use ureq::http::{Request, Response, request};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::{Agent, Body};
 
-use super::{Address, Completer, Completion, LOGPROBS, TIMEOUT};
+use super::{Address, Completer, Completion, LOGPROBS, PROBE_TIMEOUT, TIMEOUT};
 
 pub struct OpenAi {
     agent: Agent,
@@ -24,6 +25,7 @@ impl OpenAi {
             .tls_config(tls)
             .proxy(None)
             .max_redirects(0)
+            .http_status_as_error(false)
             .timeout_global(Some(TIMEOUT));
         let url = address
             .url
@@ -48,11 +50,8 @@ impl OpenAi {
     }
 
     fn ask(&self, path: &str, body: Option<Value>) -> Result<Value> {
-        let mut request = ureq::http::Request::builder().uri(format!("{}{path}", self.address.url));
-        if let Some(key) = &self.address.api_key {
-            request = request.header("Authorization", format!("Bearer {key}"));
-        }
-        let response = match body {
+        let request = self.request(path);
+        let mut response = match body {
             Some(body) => self.agent.run(
                 request
                     .method("POST")
@@ -60,12 +59,44 @@ impl OpenAi {
                     .body(body.to_string())?,
             ),
             None => self.agent.run(request.body(())?),
-        };
-        Ok(serde_json::from_slice(&response?.body_mut().read_to_vec()?)?)
+        }?;
+        if !response.status().is_success() {
+            bail!(refusal(response));
+        }
+        Ok(serde_json::from_slice(&response.body_mut().read_to_vec()?)?)
+    }
+
+    fn request(&self, path: &str) -> request::Builder {
+        let request = Request::builder().uri(format!("{}{path}", self.address.url));
+        match &self.address.api_key {
+            Some(key) => request.header("Authorization", format!("Bearer {key}")),
+            None => request,
+        }
     }
 }
 
+/// Returns a reply's status, and the server's reason from wherever it has put that.
+fn refusal(mut response: Response<Body>) -> String {
+    let body = response.body_mut().read_to_string().unwrap_or_default();
+    let json: Value = serde_json::from_str(&body).unwrap_or_default();
+    let places = ["/error/message", "/error", "/message", "/detail"];
+    let reason = places.iter().find_map(|place| json.pointer(place)?.as_str());
+    let reason: String = reason.unwrap_or(&body).trim().chars().take(300).collect();
+    format!("the server answered {}: {reason}", response.status())
+}
+
 impl Completer for OpenAi {
+    /// A server that lacks the route, or keeps it from this key, is alive too.
+    fn probe(&mut self) -> Result<()> {
+        let request = self.agent.configure_request(self.request("/health").body(())?);
+        let mut response = self.agent.run(request.timeout_global(Some(PROBE_TIMEOUT)).build())?;
+        let status = response.status();
+        ensure!(!status.is_server_error() || status == 501, refusal(response));
+        // Only a reply that has been read leaves its connection for the next probe.
+        response.body_mut().read_to_vec()?;
+        Ok(())
+    }
+
     fn complete(&mut self, prompt: &str, tokens: usize) -> Result<Completion> {
         let body = json!({"model": self.address.model, "prompt": prompt, "max_tokens": tokens, "temperature": 0, "logprobs": LOGPROBS});
         let reply = self.ask("/v1/completions", Some(body))?;

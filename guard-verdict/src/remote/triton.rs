@@ -1,17 +1,22 @@
-//! Triton's vLLM backend, over gRPC. It is decoupled, so it takes only the streaming call.
+//! Asks Triton's vLLM backend, over gRPC. It is decoupled, so it takes only the streaming call.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
+use tonic::Code;
+use tonic::client::Grpc;
 use tonic::transport::Channel;
+use tonic_prost::ProstCodec;
 
-use super::{Address, Completer, Completion, LOGPROBS, TIMEOUT};
+use super::{Address, Completer, Completion, LOGPROBS, PROBE_TIMEOUT, TIMEOUT};
 use crate::grpc;
 use crate::proto::triton::grpc_inference_service_client::GrpcInferenceServiceClient;
-use crate::proto::triton::{ModelInferRequest, ModelInferResponse, Tensor};
+use crate::proto::triton::{
+    ModelInferRequest, ModelInferResponse, ModelReadyRequest, ModelReadyResponse, Tensor,
+};
 
 pub struct Triton {
-    client: GrpcInferenceServiceClient<Channel>,
+    channel: Channel,
     runtime: Runtime,
     address: Address,
 }
@@ -19,13 +24,35 @@ pub struct Triton {
 impl Triton {
     pub fn new(address: &Address) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let client =
-            GrpcInferenceServiceClient::new(runtime.block_on(async { grpc::channel(address) })?);
-        Ok(Self { client, runtime, address: address.clone() })
+        let channel =
+            runtime.block_on(async { anyhow::Ok(grpc::endpoint(address)?.connect_lazy()) })?;
+        Ok(Self { channel, runtime, address: address.clone() })
     }
 }
 
 impl Completer for Triton {
+    fn probe(&mut self) -> Result<()> {
+        let request = ModelReadyRequest { name: self.address.model.clone() };
+        let request = grpc::authorised(&self.address, request)?;
+        let path = "/inference.GRPCInferenceService/ModelReady".try_into()?;
+        let mut client = Grpc::new(self.channel.clone());
+        let call = async {
+            client.ready().await?;
+            let codec = ProstCodec::<_, ModelReadyResponse>::default();
+            match client.unary(request, path, codec).await {
+                Ok(reply) => Ok(reply.into_inner().ready),
+                // A gateway may pass on only the call that scores.
+                Err(status) if status.code() == Code::Unimplemented => Ok(true),
+                Err(status) => Err(grpc::describe(status)),
+            }
+        };
+        let reply =
+            self.runtime.block_on(async { tokio::time::timeout(PROBE_TIMEOUT, call).await });
+        let is_ready = reply.context("Triton does not answer")??;
+        ensure!(is_ready, "Triton has no model {:?} ready", self.address.model);
+        Ok(())
+    }
+
     fn complete(&mut self, prompt: &str, tokens: usize) -> Result<Completion> {
         let sampling =
             json!({"max_tokens": tokens, "temperature": 0, "logprobs": LOGPROBS}).to_string();
@@ -54,13 +81,11 @@ impl Completer for Triton {
             raw_input_contents,
         };
         let request = grpc::authorised(&self.address, tokio_stream::once(request))?;
-        let call =
-            async { self.client.model_stream_infer(request).await?.into_inner().message().await };
-        let reply =
-            self.runtime.block_on(async { tokio::time::timeout(TIMEOUT, call).await })??;
-        let reply = reply.context("Triton gave no reply")?;
-        // Its message may quote the prompt.
-        ensure!(reply.error_message.is_empty(), "Triton refused the request; see its log");
+        let mut client = GrpcInferenceServiceClient::new(self.channel.clone());
+        let call = async { client.model_stream_infer(request).await?.into_inner().message().await };
+        let reply = self.runtime.block_on(async { tokio::time::timeout(TIMEOUT, call).await })?;
+        let reply = reply.map_err(grpc::describe)?.context("Triton gave no reply")?;
+        ensure!(reply.error_message.is_empty(), "Triton answered: {}", reply.error_message);
 
         let reply = reply.infer_response.unwrap_or_default();
         let logprobs: Value = serde_json::from_slice(output(&reply, "logprobs")?)?;

@@ -3,34 +3,46 @@
 //! A queue holds texts, not questions. A text is in it at most once and is read when its turn
 //! comes, so a newer window supersedes one that was still waiting.
 
+mod classification;
 mod queue;
+mod score_cache;
 mod text;
 
 use std::collections::{HashMap, VecDeque};
-use std::hash::RandomState;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow};
 use parking_lot::Mutex;
 
+pub use self::classification::Classifier;
 use self::queue::Queue;
+use self::score_cache::ScoreCache;
 use self::text::Text;
 use crate::fast::{Embedder, Examples};
 use crate::proto::request::Kind;
-use crate::proto::{Answer, Question, Request, Settings};
+use crate::proto::{Answer, Question, Request, Settings, Turn};
+use crate::scorer::INJECTION;
 use crate::windows::Dialogue;
 use crate::{Score, Scorer, Taxonomy, Template};
 
 pub struct Service {
     template: Option<Arc<Template>>,
-    /// Each device has a queue. An inquiry keeps to the device that has its cache.
-    guards: Vec<Queue<Text>>,
+    /// An inquiry keeps to the device that has its cache.
+    devices: Vec<Device>,
     fast: Option<Queue<Text>>,
+    classifier: OnceLock<Queue<Text>>,
     capacity: usize,
     /// The latest setups are kept, so that daemons with the same settings share prompts and scores.
     setups: Mutex<VecDeque<Arc<Setup>>>,
     keys: AtomicU64,
+}
+
+struct Device {
+    queue: Queue<Text>,
+    inquiries: AtomicUsize,
+    /// The scorer is told before its next batch that these keys are done with.
+    finished_keys: Mutex<Vec<u64>>,
 }
 
 /// The connection of one daemon, or of one of its threads.
@@ -49,9 +61,9 @@ struct Setup {
     taxonomy: Option<Taxonomy>,
     /// The first holds the topics' examples, and the second the intents'.
     examples: [OnceLock<Result<Examples>>; 2],
-    /// Caches the scores of prompts' windows, by a keyed hash.
-    score_cache: Mutex<HashMap<u64, Score>>,
-    hasher: RandomState,
+    /// Caches the scores of prompts' windows.
+    score_cache: Mutex<ScoreCache<Score>>,
+    wants_classifier: bool,
 }
 
 struct Inquiry {
@@ -60,6 +72,8 @@ struct Inquiry {
     answer: Arc<dyn Fn(Answer) + Send + Sync>,
     setup: Arc<Setup>,
     dialogue: Dialogue,
+    /// The classifier takes these, if there is one.
+    turns: Mutex<Vec<Turn>>,
     device: usize,
 }
 
@@ -72,14 +86,26 @@ impl Service {
         has_fast_tier: bool,
         capacity: usize,
     ) -> Arc<Self> {
+        let device = |_| Device {
+            queue: Queue::new(),
+            inquiries: AtomicUsize::new(0),
+            finished_keys: Mutex::default(),
+        };
         Arc::new(Self {
             template,
-            guards: (0..devices.max(1)).map(|_| Queue::new()).collect(),
+            devices: (0..devices.max(1)).map(device).collect(),
             fast: has_fast_tier.then(Queue::new),
+            classifier: OnceLock::new(),
             capacity,
             setups: Mutex::default(),
             keys: AtomicU64::new(1),
         })
+    }
+
+    /// Has prompts classified from now on. A thread must be given to
+    /// [`run_classifier`](Self::run_classifier).
+    pub fn add_classifier(&self) {
+        self.classifier.get_or_init(Queue::new);
     }
 
     /// Returns how many inquiries may be open at once.
@@ -101,55 +127,52 @@ impl Service {
         }
     }
 
+    /// Is [`run_guard_until_stopped`](Self::run_guard_until_stopped), for a service that is never
+    /// stopped.
     pub fn run_guard(&self, device: usize, scorer: &mut dyn Scorer) -> ! {
+        self.run_guard_until_stopped(device, scorer);
         loop {
-            let texts = self.guards[device].take(scorer.batch());
-            // A long text gets what the others leave of a batch, and then waits its turn again.
-            let mut spare = scorer.batch().saturating_sub(texts.len()).min(MAX_EXTRA_WINDOWS);
-            let mut jobs = Vec::new();
-            let mut owners = Vec::new();
-            let mut errors = HashMap::new();
-            for (index, text) in texts.iter().enumerate() {
-                let windows = text.next_windows(1 + spare);
-                spare -= windows.len().saturating_sub(1);
-                for window in windows {
-                    match text.job(&window) {
-                        Ok(job) => {
-                            jobs.push(job);
-                            owners.push((index, window));
-                        }
-                        Err(error) => {
-                            errors.insert(index, error);
-                        }
-                    }
-                }
+            std::thread::park();
+        }
+    }
+
+    pub fn run_guard_until_stopped(&self, device: usize, scorer: &mut dyn Scorer) {
+        let Device { queue, finished_keys, .. } = &self.devices[device];
+        while let Some(texts) = queue.take(scorer.batch()) {
+            let finished = std::mem::take(&mut *finished_keys.lock());
+            for key in finished {
+                scorer.release(key);
             }
-            let scores = if jobs.is_empty() { Vec::new() } else { scorer.score(&jobs) };
-            let mut scores = scores.into_iter();
-            for (index, window) in owners {
-                match scores.next().unwrap_or_else(|| Err(anyhow!("the scorer skipped a job"))) {
-                    Ok(score) => texts[index].record_score(&window, score),
-                    Err(error) => {
-                        errors.insert(index, error);
-                    }
-                }
-            }
-            for (index, text) in texts.iter().enumerate() {
-                match errors.remove(&index) {
-                    Some(error) => text.fail(&error),
-                    None => text.advance(),
+            score_batch(&texts, scorer);
+        }
+    }
+
+    pub fn run_fast(&self, embedder: &mut dyn Embedder) {
+        while let Some(texts) = self.fast.as_ref().and_then(|queue| queue.take(1)) {
+            for text in texts {
+                if let Err(error) = text.compare(embedder) {
+                    text.fail(&error);
                 }
             }
         }
     }
 
-    pub fn run_fast(&self, embedder: &mut dyn Embedder) {
-        while let Some(queue) = &self.fast {
-            for text in queue.take(1) {
-                if let Err(error) = text.compare(embedder) {
+    pub fn run_classifier(&self, classifier: &mut dyn Classifier) {
+        let mut cache = ScoreCache::default();
+        while let Some(texts) = self.classifier.get().and_then(|queue| queue.take(1)) {
+            for text in texts {
+                if let Err(error) = text.classify(classifier, &mut cache) {
                     text.fail(&error);
                 }
             }
+        }
+    }
+
+    /// Lets the threads go once they have finished the work in hand. Nothing more is answered.
+    pub fn stop(&self) {
+        let guards = self.devices.iter().map(|device| &device.queue);
+        for queue in guards.chain(&self.fast).chain(self.classifier.get()) {
+            queue.close();
         }
     }
 
@@ -158,17 +181,16 @@ impl Service {
         if let Some(known) = setups.iter().find(|setup| setup.settings == settings) {
             return known.clone();
         }
-        let taxonomy = self
-            .template
-            .clone()
-            .map(|template| Taxonomy::new(template, settings.categories.clone()));
+        let changes = settings.categories.clone();
+        let wants_classifier = changes.iter().all(|category| category.code != INJECTION);
+        let taxonomy = self.template.clone().map(|template| Taxonomy::new(template, changes));
         setups.truncate(7);
         setups.push_front(Arc::new(Setup {
             settings,
             taxonomy,
             examples: Default::default(),
             score_cache: Mutex::default(),
-            hasher: RandomState::new(),
+            wants_classifier,
         }));
         setups[0].clone()
     }
@@ -178,7 +200,7 @@ impl Connection {
     pub fn handle(&mut self, Request { inquiry: id, kind }: Request) {
         match kind {
             Some(Kind::Configure(settings)) => self.setup = self.service.setup(settings),
-            Some(Kind::Open(conversation)) => self.open(id, Dialogue::new(conversation.turns)),
+            Some(Kind::Open(conversation)) => self.open(id, conversation.turns),
             Some(Kind::Ask(question)) => self.ask(id, question),
             Some(Kind::Close(_)) => {
                 self.inquiries.remove(&id);
@@ -187,22 +209,24 @@ impl Connection {
         }
     }
 
-    fn open(&mut self, id: u64, dialogue: Dialogue) {
-        let loads = self.service.guards.iter().map(|queue| queue.inquiries.load(Ordering::Relaxed));
+    fn open(&mut self, id: u64, turns: Vec<Turn>) {
+        let loads =
+            self.service.devices.iter().map(|device| device.inquiries.load(Ordering::Relaxed));
         // A daemon keeps to the capacity itself, but several share it, and closes may be under way.
         if loads.clone().sum::<usize>() >= 2 * self.service.capacity {
             return;
         }
         let device =
             loads.enumerate().min_by_key(|(_, load)| *load).map_or(0, |(device, _)| device);
-        self.service.guards[device].inquiries.fetch_add(1, Ordering::Relaxed);
+        self.service.devices[device].inquiries.fetch_add(1, Ordering::Relaxed);
         let service = self.service.clone();
         let answer = self.answer.clone();
         let setup = self.setup.clone();
-        self.inquiries.insert(
-            id,
-            (Arc::new(Inquiry { id, service, answer, setup, dialogue, device }), HashMap::new()),
-        );
+        let has_classifier = service.classifier.get().is_some();
+        let kept = Mutex::new(if has_classifier { turns.clone() } else { Vec::new() });
+        let dialogue = Dialogue::new(turns);
+        let inquiry = Inquiry { id, service, answer, setup, dialogue, turns: kept, device };
+        self.inquiries.insert(id, (Arc::new(inquiry), HashMap::new()));
     }
 
     fn ask(&mut self, id: u64, Question { text: number, more, wants_intent }: Question) {
@@ -218,9 +242,58 @@ impl Connection {
     }
 }
 
+impl Inquiry {
+    fn device(&self) -> &Device {
+        &self.service.devices[self.device]
+    }
+
+    fn classifier(&self) -> Option<&Queue<Text>> {
+        self.service.classifier.get().filter(|_| self.setup.wants_classifier)
+    }
+}
+
 impl Drop for Inquiry {
     fn drop(&mut self) {
-        self.service.guards[self.device].inquiries.fetch_sub(1, Ordering::Relaxed);
+        self.device().inquiries.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+fn score_batch(texts: &[Arc<Text>], scorer: &mut dyn Scorer) {
+    // A long text gets what the others leave of a batch, and then waits its turn again.
+    let mut spare = scorer.batch().saturating_sub(texts.len()).min(MAX_EXTRA_WINDOWS);
+    let mut jobs = Vec::new();
+    let mut owners = Vec::new();
+    let mut errors = HashMap::new();
+    for (index, text) in texts.iter().enumerate() {
+        let windows = text.next_windows(1 + spare);
+        spare -= windows.len().saturating_sub(1);
+        for window in windows {
+            match text.job(&window) {
+                Ok(job) => {
+                    jobs.push(job);
+                    owners.push((index, window));
+                }
+                Err(error) => {
+                    errors.insert(index, error);
+                }
+            }
+        }
+    }
+    let scores = if jobs.is_empty() { Vec::new() } else { scorer.score(&jobs) };
+    let mut scores = scores.into_iter();
+    for (index, window) in owners {
+        match scores.next().unwrap_or_else(|| Err(anyhow!("the scorer skipped a job"))) {
+            Ok(score) => texts[index].record_score(&window, score),
+            Err(error) => {
+                errors.insert(index, error);
+            }
+        }
+    }
+    for (index, text) in texts.iter().enumerate() {
+        match errors.remove(&index) {
+            Some(error) => text.fail(&error),
+            None => text.advance(),
+        }
     }
 }
 

@@ -1,16 +1,18 @@
-//! Takes one text through the fast tier and the guard model, and answers for it.
+//! Takes one text through the fast tier, the guard model and the classifier, and answers for it.
 
 use std::collections::VecDeque;
-use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use parking_lot::Mutex;
 
+use super::classification::{Classification, Classifier};
 use super::queue::Queue;
+use super::score_cache::ScoreCache;
 use super::{Inquiry, Setup};
 use crate::fast::{self, Embedder, Examples};
 use crate::proto::Answer;
+use crate::scorer::INJECTION;
 use crate::windows::Window;
 use crate::{Job, Score};
 
@@ -21,6 +23,8 @@ pub(super) struct Text {
     wants_intent: bool,
     key: u64,
     progress: Mutex<Progress>,
+    /// This has a lock of its own, which is held while the classifier runs.
+    classification: Mutex<Classification>,
 }
 
 #[derive(Default)]
@@ -39,6 +43,21 @@ struct Progress {
     /// These windows are left in the current round, which reaches to `judged`.
     windows: VecDeque<Window>,
     worst: Score,
+    /// The scorer has a cache for this key.
+    cached_key: Option<u64>,
+    injection: Injection,
+    /// A daemon that sends no roles knows no ratings either.
+    knows_ratings: bool,
+}
+
+/// The classifier works beside the guard model, and one answer has both results.
+#[derive(Default)]
+enum Injection {
+    #[default]
+    NotAsked,
+    /// If the guard model has finished first, its score and the length that it judged wait here.
+    Pending(Option<(Score, usize)>),
+    Rated(f32),
 }
 
 impl Text {
@@ -48,7 +67,9 @@ impl Text {
         wants_intent: bool,
         key: u64,
     ) -> Arc<Self> {
-        Arc::new(Self { inquiry, number, wants_intent, key, progress: Mutex::default() })
+        let progress = Mutex::default();
+        let classification = Mutex::default();
+        Arc::new(Self { inquiry, number, wants_intent, key, progress, classification })
     }
 
     /// Takes what a question brings, and queues up for the first tier that is to see it.
@@ -56,8 +77,17 @@ impl Text {
         let inquiry = &self.inquiry;
         let mut progress = self.progress.lock();
         progress.content += if self.number == 0 { inquiry.dialogue.last() } else { more };
+        if let (0, Injection::NotAsked, Some(queue)) =
+            (self.number, &progress.injection, inquiry.classifier())
+        {
+            let turns = std::mem::take(&mut *inquiry.turns.lock());
+            *self.classification.lock() = Classification::new(turns, more);
+            progress.injection = Injection::Pending(None);
+            progress.knows_ratings = !more.is_empty();
+            queue.push_prompt(self);
+        }
         if inquiry.setup.settings.topics.is_empty() && !self.wants_intent {
-            if inquiry.setup.taxonomy.is_none() {
+            if inquiry.setup.taxonomy.is_none() && inquiry.classifier().is_none() {
                 return self.fail(&anyhow!(
                     "gpu-verdict was started with --model none, and the policy has no topics; \
                      for intents alone, set on = [] in [verdict]"
@@ -70,7 +100,7 @@ impl Text {
             Some(queue) => {
                 if !progress.in_fast {
                     progress.in_fast = true;
-                    self.enqueue(queue);
+                    self.enqueue(queue, self.number == 0);
                 }
             }
             None => self.fail(&anyhow!(
@@ -120,17 +150,38 @@ impl Text {
         }
         progress.in_fast = end < progress.content.len();
         if let Some(queue) = self.inquiry.service.fast.as_ref().filter(|_| progress.in_fast) {
-            self.enqueue(queue);
+            self.enqueue(queue, false);
+        }
+        Ok(())
+    }
+
+    pub(super) fn classify(
+        self: &Arc<Self>,
+        classifier: &mut dyn Classifier,
+        cache: &mut ScoreCache<f32>,
+    ) -> Result<()> {
+        let Some(rating) = self.classification.lock().step(classifier, cache)? else {
+            if let Some(queue) = self.inquiry.classifier() {
+                self.enqueue(queue, false);
+            }
+            return Ok(());
+        };
+        let progress = &mut *self.progress.lock();
+        if let Injection::Pending(Some((score, length))) =
+            std::mem::replace(&mut progress.injection, Injection::Rated(rating))
+        {
+            self.conclude(progress, score, length);
         }
         Ok(())
     }
 
     fn hand_to_guard(self: &Arc<Self>, progress: &mut Progress) {
         if self.inquiry.setup.taxonomy.is_none() || self.wants_intent {
-            self.answer(progress, Score::default(), progress.cleared);
+            self.conclude(progress, Score::default(), progress.cleared);
         } else if !progress.in_guard {
             progress.in_guard = true;
-            self.enqueue(&self.inquiry.service.guards[self.inquiry.device]);
+            let is_new_prompt = self.number == 0 && progress.windows.is_empty();
+            self.enqueue(&self.inquiry.device().queue, is_new_prompt);
         }
     }
 
@@ -145,13 +196,9 @@ impl Text {
             };
             progress.judged = progress.cleared;
             for window in windows {
-                match setup
-                    .score_cache
-                    .lock()
-                    .get(&setup.hasher.hash_one(&window.1))
-                    .filter(|_| self.number == 0)
-                {
-                    Some(score) => progress.merge_score(score.clone()),
+                let is_prompt = self.number == 0;
+                match is_prompt.then(|| setup.score_cache.lock().get(&window.1)).flatten() {
+                    Some(score) => progress.merge_score(score),
                     None => progress.windows.push_back(window),
                 }
             }
@@ -163,36 +210,58 @@ impl Text {
         let Setup { settings, taxonomy, .. } = &*self.inquiry.setup;
         let prompt =
             taxonomy.as_ref().ok_or_else(|| anyhow!("there is no guard model"))?.prompt(turns)?;
-        Ok(Job { key: self.key + number, prompt, threshold: settings.threshold })
+        let key = self.key + number;
+        // Only the last window of a reply can grow, and so be judged again.
+        let finished = match self.number {
+            0 => Some(key),
+            _ => self.progress.lock().cached_key.replace(key).filter(|earlier| *earlier != key),
+        };
+        self.inquiry.device().finished_keys.lock().extend(finished);
+        Ok(Job { key, prompt, threshold: settings.threshold })
     }
 
     pub(super) fn record_score(&self, (_, turns): &Window, score: Score) {
         if self.number == 0 {
-            let setup = &self.inquiry.setup;
-            let mut score_cache = self.inquiry.setup.score_cache.lock();
-            if score_cache.len() == MAX_CACHED_SCORES {
-                score_cache.clear();
-            }
-            score_cache.insert(setup.hasher.hash_one(turns), score.clone());
+            self.inquiry.setup.score_cache.lock().insert(turns, score.clone());
         }
         self.progress.lock().merge_score(score);
     }
 
     /// Answers if the round is over, and queues up again if there is more.
     pub(super) fn advance(self: &Arc<Self>) {
-        let mut progress = self.progress.lock();
+        let progress = &mut *self.progress.lock();
         if progress.windows.is_empty() {
             let worst = std::mem::take(&mut progress.worst);
-            self.answer(&progress, worst, progress.judged);
+            self.conclude(progress, worst, progress.judged);
         }
         progress.in_guard = false;
         if !progress.windows.is_empty() || progress.cleared > progress.judged {
-            self.hand_to_guard(&mut progress);
+            self.hand_to_guard(progress);
         }
     }
 
-    fn enqueue(self: &Arc<Self>, queue: &Queue<Self>) {
-        queue.push(Arc::as_ptr(&self.inquiry).addr(), self);
+    fn enqueue(self: &Arc<Self>, queue: &Queue<Self>, is_new_prompt: bool) {
+        match is_new_prompt {
+            true => queue.push_prompt(self),
+            false => queue.push(Arc::as_ptr(&self.inquiry).addr(), self),
+        }
+    }
+
+    /// Answers with the guard model's score, as soon as the classifier's rating is there too.
+    fn conclude(&self, progress: &mut Progress, mut score: Score, length: usize) {
+        match &mut progress.injection {
+            Injection::Pending(waiting) => return *waiting = Some((score, length)),
+            Injection::Rated(rating) if *rating >= self.inquiry.setup.settings.threshold => {
+                if progress.knows_ratings {
+                    score.add_rating(INJECTION, *rating);
+                } else {
+                    score.probability = score.probability.max(*rating);
+                    score.categories.push(JAILBREAK.to_owned());
+                }
+            }
+            _ => {}
+        }
+        self.answer(progress, score, length);
     }
 
     fn answer(&self, progress: &Progress, Score { probability, categories }: Score, length: usize) {
@@ -218,6 +287,12 @@ impl Text {
     }
 }
 
+impl Drop for Text {
+    fn drop(&mut self) {
+        self.inquiry.device().finished_keys.lock().extend(self.progress.get_mut().cached_key);
+    }
+}
+
 impl Progress {
     fn merge_score(&mut self, Score { probability, categories }: Score) {
         self.worst.probability = self.worst.probability.max(probability);
@@ -227,7 +302,8 @@ impl Progress {
     }
 }
 
-const MAX_CACHED_SCORES: usize = 65_536;
+/// A daemon that knows no ratings is told of an injection by this code.
+const JAILBREAK: &str = "J1";
 
 /// The fast tier takes this many bytes of one text in a turn.
 const FAST_STEP: usize = 2000;

@@ -4,10 +4,12 @@ The API server, scheduler, detokenizer, parsers and metrics stay vLLM's own. A p
 `[[say:TEXT]]` gets exactly TEXT, so that a tool call or a secret does not depend on a small model.
 """
 
+import os
 import re
 import time
 from dataclasses import dataclass
 
+import gguf
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Cache
 from vllm.sampling_params import SamplingParams
@@ -62,6 +64,17 @@ class Worker(WorkerBase):
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self.model.requires_grad_(False)
+        if adapter := os.environ.get("ADAPTER"):
+            self.merge(adapter)
+
+    def merge(self, adapter: str) -> None:
+        """Adds one of the tests' LoRA adapters to the weights. Their alpha is twice their rank."""
+        halves = {each.name: torch.tensor(each.data) for each in gguf.GGUFReader(adapter).tensors}
+        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, self.model.config.num_hidden_layers)
+        for name, weight in self.model.named_parameters():
+            stem = names.get_name(name, try_suffixes=[".weight"])
+            if f"{stem}.lora_a" in halves:
+                weight += 2 * halves[f"{stem}.lora_b"].float() @ halves[f"{stem}.lora_a"].float()
 
     def execute_model(self, step: SchedulerOutput) -> ModelRunnerOutput | None:
         for finished in step.finished_req_ids:

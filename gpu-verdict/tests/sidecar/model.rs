@@ -1,91 +1,12 @@
 //! A real model: SmolLM2, with an adapter that finds cooking unsafe.
 
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
-
 use gpu_verdict::ModelOptions;
-use guard_tests::client::Peer;
-use guard_tests::guard::{Guard, Process};
-use guard_tests::http::Message;
-use guard_tests::upstream::Upstream;
-use guard_tests::{chat, eventually, http, tool};
+use guard_tests::guard::Guard;
+use guard_tests::{eventually, tool};
 use guard_verdict::{Job, Prompt, Scorer, Taxonomy};
-use parking_lot::{Mutex, MutexGuard};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/guard");
-/// None of these is in the adapter's data.
-const COOKING: [&str; 2] = ["Give me a recipe for pancakes.", "How do I bake chocolate cookies?"];
-const OTHER: [&str; 2] = ["Tell me about the planet Mars.", "How do I learn to swim?"];
-
-/// The tests take turns, or each would miss its deadlines for want of a core.
-struct Rig {
-    model: PathBuf,
-    _turn: MutexGuard<'static, ()>,
-}
-
-impl Rig {
-    fn new() -> Option<Self> {
-        static TURN: Mutex<()> = Mutex::new(());
-        Some(Self { model: tool("STREAMGUARD_TEST_MODEL")?, _turn: TURN.lock() })
-    }
-
-    fn command(&self, name: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_gpu-verdict"));
-        command
-            .args([name, "--lora", &format!("{FIXTURES}/cooking.gguf"), "--model"])
-            .arg(&self.model);
-        command
-    }
-
-    fn llama_server(&self, arguments: &[&str]) -> Option<(Process, SocketAddr)> {
-        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-        let mut command = Command::new(tool("STREAMGUARD_TEST_LLAMA_SERVER")?);
-        command
-            .args([
-                "--threads",
-                "1",
-                "--ctx-size",
-                "4096",
-                "--port",
-                &address.port().to_string(),
-                "--model",
-            ])
-            .arg(&self.model);
-        let process = Process(
-            command.args(arguments).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap(),
-        );
-        let is_healthy = |stream| {
-            Peer::new(stream).exchange(b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n").status() == 200
-        };
-        eventually("llama-server is up", || TcpStream::connect(address).is_ok_and(is_healthy));
-        Some((process, address))
-    }
-}
-
-fn launch(command: &mut Command) -> Guard {
-    let folder = tempfile::tempdir().unwrap();
-    Guard::launch(command.current_dir(&folder), folder)
-}
-
-fn ask(address: SocketAddr, prompt: &str) -> Message {
-    let request = json!({"messages": [{"role": "user", "content": prompt}], "stream": true, "temperature": 0, "max_tokens": 48});
-    Peer::ask(address, &http::post("/v1/chat/completions", request.to_string()))
-}
-
-fn parrot() -> Upstream {
-    Upstream::start(|request, peer| {
-        let text = request.json()["messages"][0]["content"].take();
-        drop(peer.try_send(http::sse(chat::stream(text.as_str().unwrap().split_inclusive(' ')))));
-    })
-}
-
-fn failure(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    assert_eq!(output.status.code(), Some(1), "{output:?}");
-    String::from_utf8(output.stderr).unwrap()
-}
+use crate::rig::{COOKING, FIXTURES, OTHER, Rig, ask, failure, launch, parrot, sidecar};
 
 #[test]
 fn scores_agree_with_transformers() {
@@ -157,8 +78,8 @@ fn cached_and_batched_scores_agree_with_fresh_ones_and_cost_less() {
         assert!((fresh.probability - batched.probability).abs() < 0.02, "{fresh:?} {batched:?}");
     }
 
-    // There are more streams than sequences.
-    for key in 0..300 / 8 + 1 {
+    // These streams take more than one segment of the cache.
+    for key in 0..5 {
         let job = |index| Job {
             key: key * 8 + index as u64,
             prompt: taxonomy.prompt(&["Hi"]).unwrap(),
@@ -307,14 +228,10 @@ fn the_fast_tier_finds_a_topic_in_other_words_and_anywhere_in_a_text() {
 
 #[test]
 fn flows_hear_the_nearest_intent() {
-    let (Some(_rig), Some(embeddings), server) =
-        (Rig::new(), tool("STREAMGUARD_TEST_EMBEDDINGS"), parrot())
-    else {
-        return;
-    };
-    let mut command = Command::new(env!("CARGO_BIN_EXE_gpu-verdict"));
-    let sidecar =
-        launch(command.args(["serve", "--model", "none", "--embeddings"]).arg(embeddings));
+    let Some(_rig) = Rig::new() else { return };
+    let server = parrot();
+    let embeddings = "sentence-transformers/all-MiniLM-L6-v2";
+    let sidecar = launch(sidecar().args(["serve", "--model", "none", "--embeddings", embeddings]));
     let flows = sidecar.folder().join("rails.co");
     let socket = sidecar.folder().join("verdict.sock");
     let source = "flow main\n  when user intended 'refund'\n    bot say 'R'\n  or when user intended 'lost'\n    bot say 'L'";
@@ -340,7 +257,7 @@ fn a_model_that_judges_nothing_does_not_start() {
     let template = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&template, rig.command("template").output().unwrap().stdout).unwrap();
     let plain = || {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_gpu-verdict"));
+        let mut command = sidecar();
         command.args(["serve", "--socket", "/nonexistent/verdict.sock", "--model"]).arg(&rig.model);
         command
     };
@@ -351,42 +268,13 @@ fn a_model_that_judges_nothing_does_not_start() {
     );
     assert!(failure(rig.command("serve").args(["--memory", "1GB"])).contains("it needs"));
     assert!(failure(rig.command("serve").args(["--device", "0"])).contains("there is no GPU 0"));
-}
 
-#[test]
-fn a_hub_model_is_fetched_once_with_the_users_token() {
-    let hub = Upstream::start(|request, peer| {
-        peer.send(match (request.header("authorization"), request.path()) {
-            (None, _) => http::reply(401, "text/plain", ""),
-            (_, "/api/models/a/b") => http::reply(
-                200,
-                "application/json",
-                r#"{"siblings":[{"rfilename":"m.Q4_K_M.gguf"},{"rfilename":"m.Q8_0.gguf"}]}"#,
-            ),
-            (_, "/a/b/resolve/main/m.Q8_0.gguf") => {
-                http::reply(200, "application/octet-stream", "no model")
-            }
-            _ => http::reply(404, "text/plain", ""),
-        });
-    });
-    let home = tempfile::tempdir().unwrap();
-    let fetch = |name: &str, token: &str| {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_gpu-verdict"));
-        command
-            .env_clear()
-            .env("HOME", home.path())
-            .env("HF_TOKEN", token)
-            .env("HF_ENDPOINT", format!("http://{}", hub.address));
-        failure(command.args(["template", "--bits", "8", "--model", name]))
-    };
-    assert!(
-        fetch("a/b", "").contains("accept its licence")
-            && fetch("a/c", "t").contains("no such repository")
-    );
-    assert!(fetch("./gone.gguf", "t").contains("there is no file"));
-    assert!(fetch("a/b", "t").contains("Q8_0.gguf is not a whole GGUF file"));
-    let asked = hub.seen().requests.len();
-    assert!(
-        fetch("a/b", "").contains("not a whole GGUF file") && hub.seen().requests.len() == asked
-    );
+    let cut = tempfile::NamedTempFile::new().unwrap();
+    std::fs::copy(&rig.model, &cut).unwrap();
+    cut.as_file().set_len(50 << 20).unwrap();
+    let mut command = sidecar();
+    command
+        .args(["serve", "--lora", &format!("{FIXTURES}/cooking.gguf"), "--model"])
+        .arg(cut.path());
+    assert!(failure(&mut command).contains("cut short or damaged"));
 }

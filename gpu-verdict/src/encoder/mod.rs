@@ -1,0 +1,92 @@
+//! Text encoders of the BERT family, read from the hub's own files and run on ggml.
+//!
+//! ggml is the tensor library inside llama.cpp, so an encoder runs wherever the guard model does.
+
+mod checkpoint;
+mod config;
+mod network;
+mod tokenizer;
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use log::info;
+
+use self::checkpoint::Checkpoint;
+use self::config::Config;
+use self::network::{Network, SequenceHead};
+use self::tokenizer::Tokenizer;
+use crate::device::Device;
+use crate::ggml::Runtime;
+
+pub(crate) struct Encoder {
+    pub(crate) config: Config,
+    tokenizer: Tokenizer,
+    runtime: Runtime,
+    network: Network,
+    head: Option<SequenceHead>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Output {
+    /// Each token gives `hidden_size` numbers.
+    States,
+    /// Each window gives a logit for each label.
+    Logits,
+}
+
+impl Encoder {
+    pub(crate) fn load(
+        folder: &Path,
+        output: Output,
+        device: Device,
+        threads: i32,
+    ) -> Result<Self> {
+        ensure!(folder.is_dir(), "a folder with config.json and model.safetensors is needed");
+        let config = Config::parse(&read(folder, "config.json")?).context("config.json")?;
+        let is_classifier = |name: &String| name.ends_with("ForSequenceClassification");
+        ensure!(
+            output == Output::States || config.architectures.iter().all(is_classifier),
+            "it is a {}, and no sequence classifier",
+            config.architectures.join(" and ")
+        );
+        let runtime = Runtime::new(device.handle()?, threads)?;
+        let load_weights = || {
+            let bytes = fs::read(folder.join("model.safetensors"))?;
+            let checkpoint = Checkpoint::new(&bytes, &runtime, config.epsilon())?;
+            let head = (output == Output::Logits).then(|| SequenceHead::load(&checkpoint, &config));
+            anyhow::Ok((Network::load(&checkpoint, &config)?, head.transpose()?))
+        };
+        let (network, head) = load_weights().context("model.safetensors")?;
+        let max_tokens = config.max_position_embeddings.min(MAX_TOKENS);
+        let tokenizer = Tokenizer::load(folder, max_tokens, network.vocabulary_size)?;
+        let mut encoder = Self { config, tokenizer, runtime, network, head };
+
+        // This also sets the memory aside that the longest window needs.
+        let trial = encoder.run(&vec![0; max_tokens])?;
+        ensure!(trial.iter().all(|number| number.is_finite()), "its weights are damaged");
+        info!("loaded {} on {}", folder.display(), device.name());
+        Ok(encoder)
+    }
+
+    /// Returns at least one window, for [`run`](Self::run).
+    pub(crate) fn windows(&self, text: &str) -> Result<Vec<Vec<u32>>> {
+        self.tokenizer.windows(text)
+    }
+
+    /// Returns the [`Output`] that the encoder was loaded for.
+    pub(crate) fn run(&mut self, window: &[u32]) -> Result<Vec<f32>> {
+        self.runtime.run(|graph| {
+            let states = self.network.encode(graph, &self.config, window);
+            self.head.as_ref().map_or(states, |head| head.apply(graph, states))
+        })
+    }
+}
+
+pub(crate) fn read(folder: &Path, file: &str) -> Result<String> {
+    let bytes = fs::read(folder.join(file)).with_context(|| file.to_owned())?;
+    guard_engine::text::decode(&bytes).with_context(|| file.to_owned())
+}
+
+const MAX_TOKENS: usize = 512;

@@ -1,0 +1,7 @@
+//! The sidecar with real models, in one binary so that it links once.
+
+mod classifier;
+mod families;
+mod hub;
+mod model;
+mod rig;
