@@ -339,3 +339,37 @@ fn the_doctor_finds_an_unguarded_server_in_another_namespace() {
     service.ok("reload");
     assert!(!service.cli("doctor").1.contains("protect 8123"));
 }
+
+#[test]
+fn the_doctor_finds_the_other_doors_of_a_guarded_server_and_of_its_runner() {
+    let Some(network) = Network::new() else { return };
+    let service = Service::new("[[protect]]\nport = 8000");
+    let _guard = network.host.enter(|| service.start("run"));
+    let listener = |at| std::os::fd::OwnedFd::from(std::net::TcpListener::bind(at).unwrap());
+    let _server = Process(network.host.enter(|| {
+        // The shell stands for a server of an unknown kind, and its child for a runner.
+        let script = "(exec -a llama-server sleep 60 >&2 2>&-) & exec 2>&-; wait";
+        let mut shell = Command::new("bash");
+        shell.arg0("my-server").args(["-c", script]).process_group(0);
+        shell.stdin(listener("0.0.0.0:8000")).stdout(listener("0.0.0.0:8001"));
+        shell.stderr(listener("127.0.0.1:40123")).spawn().unwrap()
+    }));
+    let report = || network.host.enter(|| service.cli("doctor").1);
+    eventually("the runner is found", || {
+        let report = report();
+        let is_runner = |line: &str| line.contains("port 40123") && line.contains("any local user");
+        report.lines().any(is_runner)
+            && report.contains("my-server listens unprotected on port 8001")
+    });
+}
+
+#[test]
+fn a_gap_does_not_claim_that_new_containers_were_shut() {
+    let Some(network) = Network::new() else { return };
+    let table = format!("[[protect]]\nport = 8000\nnetns = '{}'", network.remote.path());
+    let service = Service::new(&format!("when_down = 'refuse'\n{table}"));
+    let start = || network.host.enter(|| service.start("run"));
+    start().stop();
+    let _guard = start();
+    service.wait_for_record("shut in the 1 namespaces known before, and open in any other");
+}

@@ -197,13 +197,19 @@ pub(super) fn status(status: &DaemonStatus, format: Format) -> Result<ExitCode> 
                 port.place.clone(),
                 namespace.unwrap_or_default(),
                 port.state.clone(),
-                port.detail.clone(),
+                if is_guarded(port) && port.nat == "unknown" {
+                    NAT_UNKNOWN.into()
+                } else {
+                    port.detail.clone()
+                },
             ]
         };
         format.list(&status.ports, ["PORT", "PLACE", "NAMESPACE", "STATE", "DETAIL"], row)?;
     }
     Ok(super::verdict(!status.ports.is_empty() && status.ports.iter().all(is_guarded)))
 }
+
+pub(super) const NAT_UNKNOWN: &str = "NAT is unknown without nft";
 
 pub(super) fn is_guarded(port: &Port) -> bool {
     matches!(port.state.as_str(), "protected" | "monitored")

@@ -4,6 +4,7 @@
 mod bans;
 mod discovery;
 mod drain;
+mod gap;
 mod handover;
 mod listeners;
 mod namespaces;

@@ -146,7 +146,7 @@ impl Namespaces {
             state: state.to_owned(),
             detail,
             tls: entry.tls.is_some(),
-            uncapped: Vec::new(),
+            ..Port::default()
         };
         let mut rows = Vec::new();
         for (&id, netns) in self.all.iter().filter(|(id, _)| !self.failures.contains_key(id)) {
@@ -159,7 +159,8 @@ impl Namespaces {
                 let state = netns
                     .problem(entry.port, &survey, &self.nat[&id].1)
                     .unwrap_or((super::status::guarded_state(policy), String::new()));
-                rows.push(Port { uncapped: netns.kernel.uncapped(), ..row(entry, id, state) });
+                let nat = self.nat[&id].1.state(entry.port).to_owned();
+                rows.push(Port { uncapped: netns.kernel.uncapped(), nat, ..row(entry, id, state) });
             }
         }
         for (&id, failure) in &self.failures {

@@ -11,6 +11,7 @@ use guard_engine::{Host, Policy, VerdictSettings};
 use log::{error, warn};
 use parking_lot::Mutex;
 
+use super::gap::Gap;
 use super::handover::Inheritance;
 use super::listeners::PROXY;
 use super::namespaces::Namespaces;
@@ -120,8 +121,14 @@ impl Plan {
             Some(address) if folder.is_some() => scrape_listener(address, &mut inheritance),
             _ => None,
         };
-        let was_shut =
-            state.as_ref().is_some_and(|state| !Pins::new(&state.folder).all().is_empty());
+        let gap = state.as_ref().filter(|state| state.saved.has_guarded).and_then(|state| {
+            let gap = Gap::find(&Pins::new(&state.folder), state.last_alive()?);
+            let entries = match &listeners {
+                Listeners::Namespaces(namespaces) => namespaces.entries(&policy),
+                Listeners::Proxy { .. } => Vec::new(),
+            };
+            Some(gap.describe(&entries, &state.saved.shut_ports))
+        });
 
         let predecessor = match &inheritance.predecessor {
             Some(peer) => Some(peer.exchange()?),
@@ -143,15 +150,10 @@ impl Plan {
 
         if let Some(state) = &state {
             bans::restore(&state.saved, &shared.host);
-            if let Some(since) =
-                state.last_alive().filter(|_| state.saved.has_guarded && predecessor.is_none())
-            {
-                let meanwhile =
-                    if was_shut { "the ports were shut" } else { "the ports were unguarded" };
-                let report = format!("no daemon ran from {since:.0} until now, and {meanwhile}");
-                warn!("{report}");
-                shared.audit.event("gap", None, &report);
-            }
+        }
+        if let Some(report) = gap.filter(|_| predecessor.is_none()) {
+            warn!("{report}");
+            shared.audit.event("gap", None, &report);
         }
 
         let mut daemon = Daemon {

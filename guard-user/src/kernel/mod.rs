@@ -6,6 +6,7 @@ pub(crate) mod interface;
 mod namespace;
 mod nat;
 mod pins;
+mod process;
 pub(crate) mod tcp;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
@@ -34,9 +35,10 @@ use socket2::Socket;
 
 pub(crate) use self::connections::{ConnectionTable, Exemption, TrackedConnection};
 use self::hooks::Hooks;
-pub(crate) use self::namespace::{Namespace, Process};
+pub(crate) use self::namespace::Namespace;
 pub(crate) use self::nat::Nat;
 pub(crate) use self::pins::Pins;
+pub(crate) use self::process::Process;
 
 /// Unless it is pinned, the steering is gone when this is dropped or the process dies.
 pub(crate) struct Kernel {

@@ -1,6 +1,6 @@
-//! Network namespaces, and the processes in them.
+//! Network namespaces.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -15,12 +15,6 @@ pub(crate) struct Namespace {
     pub(super) file: Arc<File>,
     /// The daemon's namespace, if that is another.
     home: Option<Arc<File>>,
-}
-
-/// A process that the daemon may look at.
-pub(crate) struct Process {
-    pub(crate) pid: u32,
-    pub(crate) namespace: u64,
 }
 
 impl Namespace {
@@ -60,63 +54,5 @@ impl Namespace {
         setns(&*self.file, CloneFlags::CLONE_NEWNET)?;
         let _return = Return(home);
         Ok(work())
-    }
-}
-
-impl Process {
-    pub(crate) fn all() -> io::Result<Vec<Self>> {
-        let process = |entry: fs::DirEntry| {
-            let pid = entry.file_name().to_str()?.parse().ok()?;
-            Some(Self { pid, namespace: fs::metadata(entry.path().join("ns/net")).ok()?.ino() })
-        };
-        Ok(fs::read_dir("/proc")?.flatten().filter_map(process).collect())
-    }
-
-    /// Fails if it has ended, or its number has gone to another.
-    pub(crate) fn open_namespace(&self) -> io::Result<Namespace> {
-        let namespace = Namespace::open(format!("/proc/{}/ns/net", self.pid))?;
-        if namespace.id == self.namespace {
-            Ok(namespace)
-        } else {
-            Err(io::ErrorKind::NotFound.into())
-        }
-    }
-
-    /// Returns what it runs: the program and, for Python, the script or the package.
-    pub(crate) fn names(&self) -> Vec<String> {
-        names(&String::from_utf8_lossy(
-            &fs::read(format!("/proc/{}/cmdline", self.pid)).unwrap_or_default(),
-        ))
-    }
-}
-
-fn names(command_line: &str) -> Vec<String> {
-    let base = |word: &str| word.rsplit('/').next().unwrap_or(word).to_lowercase();
-    let mut words = command_line.split(['\0', ' ']);
-    let mut names = Vec::from_iter(words.next().map(base));
-    if names.first().is_some_and(|program| program.starts_with("python")) {
-        let script = words.find(|word| !word.starts_with('-')).map(base).unwrap_or_default();
-        names.extend([script.split('.').next().unwrap_or_default().to_owned(), script]);
-    }
-    names
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_server_is_known_however_it_was_started_and_an_editor_is_not() {
-        for (command_line, is_vllm) in [
-            ("/opt/venv/bin/vllm\0serve\0", true),
-            ("/usr/bin/python3.12\0/usr/local/bin/vllm\0serve\0", true),
-            ("python3\0-u\0-m\0vllm.entrypoints.openai.api_server\0", true),
-            ("vim\0vllm\0", false),
-            ("python3\0client.py\0vllm\0", false),
-        ] {
-            assert_eq!(
-                super::names(command_line).contains(&"vllm".to_owned()),
-                is_vllm,
-                "{command_line}"
-            );
-        }
     }
 }

@@ -2,8 +2,12 @@
 
 use std::process::Command;
 
-/// This namespace's NAT rules, as text. Whatever has set any has brought one of these tools.
-pub(crate) struct Nat(String);
+/// This namespace's NAT rules.
+pub(crate) struct Nat {
+    rules: String,
+    /// Only `nft` lists every table, so without it there may be more.
+    is_complete: bool,
+}
 
 impl Nat {
     pub(crate) fn read() -> Self {
@@ -13,14 +17,20 @@ impl Nat {
                 .args(words)
                 .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
                 .output();
-            String::from_utf8(output.ok()?.stdout).ok()
+            String::from_utf8(output.ok().filter(|output| output.status.success())?.stdout).ok()
         };
-        Self(
-            ["nft -nn list ruleset", "iptables-save -t nat", "ip6tables-save -t nat"]
-                .into_iter()
-                .filter_map(list)
-                .collect(),
-        )
+        let lists =
+            ["nft -nn list ruleset", "iptables-save -t nat", "ip6tables-save -t nat"].map(list);
+        Self { is_complete: lists[0].is_some(), rules: lists.into_iter().flatten().collect() }
+    }
+
+    /// Returns the `nat` of a port's status.
+    pub(crate) fn state(&self, port: u16) -> &'static str {
+        match (self.diverts(port), self.is_complete) {
+            (true, _) => "diverted",
+            (false, true) => "none",
+            (false, false) => "unknown",
+        }
     }
 
     /// Whether a rule sends connections for this port elsewhere, before sk_lookup sees them.
@@ -41,7 +51,7 @@ impl Nat {
                 (rule.contains("dnat") || rule.contains("redirect")) && !rule.contains("udp");
             Some(is_nat && ports.split([' ', ',']).any(covers))
         };
-        self.0.to_lowercase().lines().any(|rule| diverts(rule) == Some(true))
+        self.rules.to_lowercase().lines().any(|rule| diverts(rule) == Some(true))
     }
 }
 
@@ -60,7 +70,9 @@ mod tests {
             ("udp dport 8000 dnat to 10.0.0.2", false),
             ("tcp dport 8000 accept", false),
         ] {
-            assert_eq!(super::Nat(rule.into()).diverts(8000), diverts, "{rule}");
+            let state = |is_complete| super::Nat { rules: rule.into(), is_complete }.state(8000);
+            let expected = if diverts { ["diverted"; 2] } else { ["none", "unknown"] };
+            assert_eq!([state(true), state(false)], expected, "{rule}");
         }
     }
 }

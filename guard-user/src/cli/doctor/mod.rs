@@ -1,7 +1,7 @@
 //! `streamguard doctor`: what is wrong, and the fix for each thing.
 
-use std::collections::BTreeSet;
-use std::fs;
+mod servers;
+
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
@@ -9,10 +9,10 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::Format;
-use super::operate::is_guarded;
+use super::operate::{NAT_UNKNOWN, is_guarded};
 use crate::control::client::Client;
 use crate::control::proto::{DaemonStatus, Empty};
-use crate::kernel::{self, Kernel, Namespace, Process, tcp};
+use crate::kernel::{self, Kernel, Namespace};
 use crate::plain;
 use crate::relay;
 
@@ -36,7 +36,7 @@ pub(super) fn run(state: &Path, format: Format) -> Result<ExitCode> {
             "systemctl start streamguard; `journalctl -u streamguard` says why it has stopped",
         )),
     }
-    checks.extend(servers(status.as_ref().ok())?);
+    checks.extend(servers::check(&status.map(|status| status.ports).unwrap_or_default())?);
     let mut out = io::stdout();
     for check in &checks {
         if format.json {
@@ -121,6 +121,11 @@ fn daemon(status: &DaemonStatus) -> Vec<Check> {
             ),
         });
     }
+    if status.ports.iter().any(|port| port.nat == "unknown") {
+        let detail =
+            format!("{NAT_UNKNOWN}, so a rule that takes a port elsewhere would be missed");
+        checks.push(Check { fix: Some("install nftables".into()), ..good("nat", detail) });
+    }
     if status.scorer.is_some_and(|scorer| !scorer.connected) {
         checks.push(bad(
             "verdict",
@@ -138,52 +143,6 @@ fn daemon(status: &DaemonStatus) -> Vec<Check> {
     checks
 }
 
-/// Checks the ports of known servers, in every namespace.
-fn servers(status: Option<&DaemonStatus>) -> Result<Vec<Check>> {
-    let host_namespace = Namespace::current()?.id;
-    let mut open = BTreeSet::new();
-    for process in Process::all()? {
-        let names = process.names();
-        let Some(name) = SERVERS.into_iter().find(|name| names.iter().any(|known| known == name))
-        else {
-            continue;
-        };
-        let files =
-            fs::read_dir(format!("/proc/{}/fd", process.pid)).into_iter().flatten().flatten();
-        let files: Vec<_> = files.filter_map(|file| fs::read_link(file.path()).ok()).collect();
-        for socket in
-            tcp::sockets(&process.pid.to_string()).into_iter().filter(|socket| socket.is_listening)
-        {
-            // Servers talk to their own workers on such ports.
-            let is_internal = socket.local.ip().is_loopback() && socket.local.port() >= 32_768;
-            let port = socket.local.port();
-            let is_known = status.iter().flat_map(|status| &status.ports).any(|guarded| {
-                (guarded.namespace, guarded.port) == (process.namespace, port.into())
-            });
-            if !is_internal
-                && !is_known
-                && files.iter().any(|file| *file == *format!("socket:[{}]", socket.inode))
-            {
-                open.insert((process.namespace, port, name));
-            }
-        }
-    }
-    let check = |(namespace, port, name)| {
-        let fix = format!(
-            "streamguard protect {port}{}",
-            if namespace == host_namespace { String::new() } else { format!(" --process {name}") }
-        );
-        bad(
-            "servers",
-            format!("{name} listens unprotected on port {port}, in namespace {namespace}"),
-            &fix,
-        )
-    };
-    let none =
-        open.is_empty().then(|| good("servers", "no known server listens unprotected".into()));
-    Ok(open.into_iter().map(check).chain(none).collect())
-}
-
 fn good(check: &'static str, detail: String) -> Check {
     Check { check, ok: true, detail: detail.trim_end().to_owned(), fix: None }
 }
@@ -191,13 +150,3 @@ fn good(check: &'static str, detail: String) -> Check {
 fn bad(check: &'static str, detail: String, fix: &str) -> Check {
     Check { check, ok: false, detail, fix: Some(fix.to_owned()) }
 }
-
-const SERVERS: [&str; 7] = [
-    "vllm",
-    "ollama",
-    "llama-server",
-    "text-generation-router",
-    "sglang",
-    "tritonserver",
-    "trtllm-serve",
-];
