@@ -37,7 +37,9 @@ pub use dialect::unlisted_fields;
 pub use exchange::{Exchange, Origin, Record, ServerEnd};
 pub use gate::Hold;
 pub use host::Host;
-pub use policy::{AuditSettings, Place, Protected, Service, Syslog, TlsFiles};
+pub use policy::{
+    AuditSettings, Place, PodSelector, Protected, ProtectedPods, Service, Syslog, TlsFiles,
+};
 pub use policy::{Policy, PolicyError, Protocol, Remote, Scorer, Topic, VerdictSettings};
 pub use rehearsal::{Reaction, Rehearsal};
 pub use session::{Allowance, Command, Session};

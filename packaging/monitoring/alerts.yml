@@ -14,6 +14,18 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "Traffic to port {{ $labels.port }} goes round the guard."
+      - alert: StreamguardGateDown
+        expr: streamguard_gate_up == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "The gate is not attached: a new container is open until it is found."
+      - alert: StreamguardApiServerAway
+        expr: streamguard_kubernetes_up == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The API server is out of reach: new pods stay shut."
       - alert: StreamguardServerNotFound
         expr: streamguard_ports{state=~"no_server|waiting"} > 0
         for: 30m

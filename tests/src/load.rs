@@ -19,7 +19,24 @@ pub struct Tally {
     pub broken: usize,
 }
 
-/// A stream takes about a second. That of `/flood` is unpaced, and has 20 MB.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outcome {
+    Masked,
+    Leaked,
+    Refused,
+    Broken,
+}
+
+/// Sets its flag when it is dropped.
+pub struct Stop<'a>(pub &'a AtomicBool);
+
+impl Drop for Stop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+/// A stream takes about a second. That of `/quick` is unpaced; so is that of `/flood`, with 20 MB.
 pub fn serve(address: SocketAddr) -> Upstream {
     Upstream::start_at(address, |request, peer| {
         if request.path() == "/flood" {
@@ -31,6 +48,10 @@ pub fn serve(address: SocketAddr) -> Upstream {
         let mut wire = [http::SSE_HEAD.into()]
             .into_iter()
             .chain(chat::stream(tokens).into_iter().chain([String::new()]).map(http::chunk));
+        if request.path() == "/quick" {
+            let _was_reset = peer.try_send(Vec::from_iter(wire.flatten()));
+            return;
+        }
         wire.all(|bytes: Vec<u8>| {
             thread::sleep(Duration::from_millis(40));
             peer.try_send(bytes).is_ok()
@@ -41,12 +62,6 @@ pub fn serve(address: SocketAddr) -> Upstream {
 /// Tallies what eight clients get while `work` runs, and for a moment before and after. Half of
 /// them keep their connections.
 pub fn during(address: SocketAddr, work: impl FnOnce()) -> Tally {
-    struct Stop<'a>(&'a AtomicBool);
-    impl Drop for Stop<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Ordering::Relaxed);
-        }
-    }
     let tally = &Mutex::new(Tally::default());
     let is_over = &AtomicBool::new(false);
     thread::scope(|scope| {
@@ -84,21 +99,44 @@ fn ask(address: SocketAddr, kept: Option<Peer>, tally: &Mutex<Tally>) -> Option<
     // A restart in an emulator takes long.
     let is_heard = peer.try_send(http::chat_request()).is_ok() && peer.read(6 * PATIENCE);
     let reply = is_heard.then(|| peer.message()).flatten().unwrap_or_default();
-    let tally = &mut *tally.lock();
-    match reply.text() {
-        text if leaks(text.as_bytes()) => tally.leaked += 1,
-        text if reply.is_complete
-            && text.contains(chat::DONE)
-            && reply.content().ends_with("] z z z z z z z z") =>
-        {
-            tally.masked += 1
-        }
-        _ => tally.broken += 1,
-    }
+    tally.lock().add(judge(&reply));
     (reply.is_complete && reply.header("connection") != Some("close")).then_some(peer)
 }
 
+/// Asks once on a new connection, and does not wait for a SYN to be sent again.
+pub fn ask_quickly(address: SocketAddr) -> Outcome {
+    let Ok(stream) = TcpStream::connect_timeout(&address, Duration::from_millis(200)) else {
+        return Outcome::Refused;
+    };
+    let mut peer = Peer::new(stream);
+    let is_heard = peer.try_send(http::post("/quick", "{}")).is_ok() && peer.read(PATIENCE / 4);
+    judge(&is_heard.then(|| peer.message()).flatten().unwrap_or_default())
+}
+
+fn judge(reply: &http::Message) -> Outcome {
+    let text = reply.text();
+    if leaks(text.as_bytes()) {
+        Outcome::Leaked
+    } else if reply.is_complete
+        && text.contains(chat::DONE)
+        && reply.content().ends_with("] z z z z z z z z")
+    {
+        Outcome::Masked
+    } else {
+        Outcome::Broken
+    }
+}
+
 impl Tally {
+    pub fn add(&mut self, outcome: Outcome) {
+        *match outcome {
+            Outcome::Masked => &mut self.masked,
+            Outcome::Leaked => &mut self.leaked,
+            Outcome::Refused => &mut self.refused,
+            Outcome::Broken => &mut self.broken,
+        } += 1;
+    }
+
     #[track_caller]
     pub fn assert_undisturbed(self) {
         assert!(self.masked >= 8 && self.leaked + self.refused + self.broken == 0, "{self:?}");

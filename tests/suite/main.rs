@@ -7,6 +7,7 @@ mod budget;
 mod cli;
 mod clients;
 mod colang;
+mod containers;
 mod contracts;
 mod control;
 mod detectors;

@@ -1,131 +1,49 @@
 //! Runs inside `cargo xtask vm`'s machine: as the server, or as the checks of each boot.
 
-use std::fs::{self, File};
-use std::net::SocketAddr;
+mod cost;
+mod docker;
+mod kubernetes;
+mod server;
+mod systemd;
+mod watch;
+
 use std::process::Command;
-use std::thread;
-use std::time::Duration;
-
-use guard_tests::MASK_CANARY;
-use guard_tests::load::{self, Tally};
-use nix::sched::{CloneFlags, setns};
-
-const POLICY: &str = "/etc/streamguard/policy.toml";
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 fn main() {
-    if std::env::args().nth(1).as_deref() == Some("serve") {
-        let _server = load::serve(([0, 0, 0, 0], 8000).into());
-        loop {
-            thread::park();
-        }
-    }
+    let boots: &[fn()] = match std::env::args().nth(1).as_deref() {
+        Some("systemd") => &systemd::BOOTS,
+        Some("docker") => &docker::BOOTS,
+        Some("kubernetes") => &kubernetes::BOOTS,
+        _ => server::run(),
+    };
     let boot = fs::read("/root/boots").map_or(1, |boots| boots.len() + 1);
     fs::write("/root/boots", vec![b'.'; boot]).unwrap();
-    if thread::spawn([first_boot, second_boot, third_boot][boot - 1]).join().is_err() {
-        return println!("{}", sh("journalctl -b -u streamguard --no-pager | tail -60"));
-    }
-    println!("vm: boot {boot} has passed");
-}
-
-fn first_boot() {
     println!("vm: Linux {}, {}", sh("uname -r"), sh("systemctl --version | head -1"));
-    let installed = step("install", || drop(sh("dpkg -i /root/streamguard.deb")));
-    assert!(installed.leaked > 0 && installed.masked == 0, "installing must divert nothing");
-    exposure("as installed");
-    fs::write(POLICY, fs::read_to_string(POLICY).unwrap() + MASK_CANARY).unwrap();
-    assert!(sh("streamguard doctor || true").contains("fix: streamguard protect 8000"));
-    step("protect", || assert!(sh("streamguard protect 8000").contains("protected")));
-    sh("streamguard doctor");
-
-    step("reload", || {
-        drop(sh(&format!("echo '# again' >> {POLICY}; systemctl reload streamguard")))
-    })
-    .assert_undisturbed();
-    let killed = step("kill -9", || await_another(|pid| drop(sh(&format!("kill -9 {pid}")))));
-    assert!(killed.leaked + killed.refused == 0 && killed.masked > 0);
-    let restarted = step("restart", || drop(sh("systemctl restart streamguard")));
-    assert!(restarted.leaked + restarted.refused == 0 && restarted.masked > 0);
-    step("upgrade", || await_another(|_| drop(sh("dpkg -i /root/streamguard.deb"))))
-        .assert_undisturbed();
-    assert_eq!(sh("tc filter show dev lo egress").matches("name sg_reply_tc").count(), 1);
-    await_another(|pid| drop(sh(&format!("kill -STOP {pid}; sleep 25"))));
-    step("after a freeze and the watchdog", || ()).assert_undisturbed();
-
-    sh(
-        "systemd-run --unit container -p PrivateNetwork=yes -p DynamicUser=yes /usr/local/bin/vllm serve; sleep 3",
-    );
-    assert_eq!(sh("streamguard protect 8000 --process vllm").matches(" protected").count(), 3);
-    exposure("with containers");
-    let namespace =
-        File::open(format!("/proc/{}/ns/net", sh("systemctl show --value -p MainPID container")))
-            .unwrap();
-    let inside = thread::spawn(move || {
-        setns(namespace, CloneFlags::CLONE_NEWNET).unwrap();
-        step("a container", || ()).assert_undisturbed();
-    });
-    inside.join().unwrap();
-
-    let stopped = step("stop", || drop(sh("systemctl stop streamguard")));
-    assert!(stopped.leaked == 0 && stopped.refused > 0);
+    match thread::spawn(boots[boot - 1]).join() {
+        Ok(()) => println!("vm: boot {boot} has passed"),
+        Err(_) => println!("{}", sh(LOGS)),
+    }
 }
 
-fn second_boot() {
-    let booted = step("reboot", || ());
-    assert!(booted.leaked == 0 && booted.masked > 0);
-    sh(&format!("cp {POLICY} /root; echo nonsense >> {POLICY}"));
-}
+const LOGS: &str =
+    "journalctl -b --no-pager | tail -80 | cut -c -400; journalctl -b -u 'streamguard*' | tail -60
+    docker logs --tail 60 streamguard 2>&1 || true; tail -n 40 /var/log/pods/*/*/*.log || true";
 
-fn third_boot() {
-    let shut = step("reboot with a bad policy", || drop(sh("systemctl is-active serve")));
-    assert!(shut.leaked + shut.masked == 0 && shut.refused > 0);
-    let mended = step("mend it", || {
-        await_another(|_| drop(sh(&format!("cat /root/policy.toml > {POLICY}"))))
-    });
-    assert!(mended.leaked == 0 && mended.masked > 0);
-    println!("vm: {}", sh("streamguard audit verify").split(',').next().unwrap());
-    assert!(sh("bpftool prog show").contains("sg_steer"));
-    sh("dpkg --purge streamguard; sleep 3");
-    let left = sh("bpftool prog show; tc filter show dev lo ingress; tc filter show dev lo egress");
-    let purged = step("purge", || ());
-    assert!(
-        !left.contains("sg_") && purged.leaked > 0 && purged.masked + purged.refused == 0,
-        "{left}"
-    );
-    println!("vm: nothing is attached");
-}
-
-fn step(name: &str, work: impl FnOnce()) -> Tally {
-    let tally = load::during(SocketAddr::from(([127, 0, 0, 1], 8000)), work);
-    println!("vm: {name}: {tally:?}");
-    tally
-}
-
-/// Returns once another process is the service's, and is ready.
-fn await_another(work: impl FnOnce(&str)) {
-    let pid = || {
-        sh(
-            "systemctl is-active --quiet streamguard && systemctl show --value -p MainPID streamguard || true",
-        )
-    };
-    let before = pid();
-    work(&before);
-    let is_back = |_| {
-        thread::sleep(Duration::from_secs(1));
-        !["", &before].contains(&pid().as_str())
-    };
-    assert!((0..40).any(is_back), "the daemon has not come back");
-}
-
-fn exposure(when: &str) {
-    let line =
-        sh("systemd-analyze security --offline=true --threshold=35 streamguard.service | tail -1");
-    let score: f32 = line.split(": ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap();
-    println!("vm: exposure {when}: {score}");
-    assert!(score <= 3.5);
-}
-
+#[track_caller]
 fn sh(script: &str) -> String {
     let output = Command::new("sh").args(["-ec", script]).output().unwrap();
     assert!(output.status.success(), "{script}: {output:?}");
     String::from_utf8_lossy(&output.stdout).trim().to_owned()
+}
+
+/// An emulator is slow, so this waits long and asks seldom.
+#[track_caller]
+fn until(what: &str, mut is_true: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !is_true() {
+        assert!(start.elapsed() < Duration::from_secs(600), "gave up waiting until {what}");
+        thread::sleep(Duration::from_secs(1) + start.elapsed().min(Duration::from_secs(40)) / 10);
+    }
 }

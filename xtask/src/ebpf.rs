@@ -1,4 +1,4 @@
-//! Builds the eBPF object. It is committed, so that `cargo install` works on stable Rust.
+//! Builds the eBPF objects. They are committed, so that `cargo install` works on stable Rust.
 
 use std::fs;
 use std::path::PathBuf;
@@ -10,25 +10,30 @@ use crate::shell::{self, Run, cargo};
 use crate::tools;
 
 pub(crate) fn rebuild() -> Result<()> {
-    let object = build()?;
-    fs::write(OBJECT, &object)?;
-    eprintln!("xtask: wrote {OBJECT}, {} bytes", object.len());
+    for_bpf("build")?.run()?;
+    for (program, path) in OBJECTS {
+        let object = stripped(program)?;
+        fs::write(path, &object)?;
+        eprintln!("xtask: wrote {path}, {} bytes", object.len());
+    }
     Ok(())
 }
 
-/// Lints the programs, and fails unless the source gives the committed object byte for byte.
+/// Lints the programs, and fails unless the source gives the committed objects byte for byte.
 pub(crate) fn check() -> Result<()> {
     for_bpf("clippy")?.args(["--", "-D", "warnings"]).run()?;
-    ensure!(
-        build()? == fs::read(OBJECT)?,
-        "{OBJECT} is stale: run `cargo xtask ebpf` and commit it"
-    );
+    for_bpf("build")?.run()?;
+    for (program, path) in OBJECTS {
+        ensure!(
+            stripped(program)? == fs::read(path)?,
+            "{path} is stale: run `cargo xtask ebpf` and commit it"
+        );
+    }
     Ok(())
 }
 
-fn build() -> Result<Vec<u8>> {
-    for_bpf("build")?.run()?;
-    let built = shell::target().join("bpfel-unknown-none/bpf/guard-ebpf");
+fn stripped(program: &str) -> Result<Vec<u8>> {
+    let built = shell::target().join("bpfel-unknown-none/bpf").join(program);
     let stripped = built.with_extension("o");
     let host = Command::new("rustc").args(["--print", "host-tuple"]).read()?;
     let objcopy = tools::sysroot()?.join("lib/rustlib").join(host).join("bin/rust-objcopy");
@@ -72,5 +77,8 @@ fn for_bpf(subcommand: &str) -> Result<Command> {
     Ok(command)
 }
 
-const OBJECT: &str = "guard-user/src/kernel/guard.bpf.o";
+const OBJECTS: [(&str, &str); 2] = [
+    ("guard-ebpf", "guard-user/src/kernel/guard.bpf.o"),
+    ("gate", "guard-user/src/kernel/gate.bpf.o"),
+];
 pub(crate) const RUST: &str = "1.95.0";

@@ -6,6 +6,7 @@ mod cuda;
 mod ebpf;
 mod eval;
 mod fuzz;
+mod image;
 mod kit;
 mod mutants;
 mod package;
@@ -32,7 +33,7 @@ enum Task {
     },
     /// Check that the released Rust API still stands
     Api(api::Options),
-    /// Rebuild the committed eBPF object
+    /// Rebuild the committed eBPF objects
     Ebpf,
     /// Make the tests' stand-in models again, and record their scores
     Adapter {
@@ -47,14 +48,17 @@ enum Task {
         #[arg(long)]
         no_cuda: bool,
     },
-    /// Build the .debs and a tarball
+    /// Build the .debs, a tarball, container images and the Helm chart
     Package {
         /// With the sidecar for NVIDIA GPUs
         #[arg(long)]
         cuda: bool,
     },
-    /// Take the package through its life in a virtual machine
-    Vm,
+    /// Take the packages through their life in a virtual machine; needs root
+    Vm {
+        #[arg(default_value = "systemd")]
+        scenario: vm::Scenario,
+    },
     /// Drive real vLLM, SGLang and Triton through the guard; needs root
     Servers(servers::Options),
     /// Record what nemoguardrails makes of the tests' Colang programs
@@ -93,7 +97,7 @@ fn main() -> anyhow::Result<()> {
         Task::Cuda => cuda::for_package().map(|binary| println!("{}", binary.display())),
         Task::GpuKit { no_cuda } => kit::build(!no_cuda),
         Task::Package { cuda } => package::all(cuda),
-        Task::Vm => vm::run(),
+        Task::Vm { scenario } => vm::run(scenario),
         Task::Servers(options) => servers::run(options),
         Task::Oracle => beside_nemo("record", "dev"),
         Task::Bench(bench::Options { part: Some(bench::Part::Flows), .. }) => {

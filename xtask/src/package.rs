@@ -1,4 +1,4 @@
-//! The .debs and the tarball.
+//! The .debs, the tarball, the container images and the Helm chart.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use crate::image::Image;
 use crate::shell::{self, Run, cargo};
 use crate::{cuda, tools};
 
@@ -40,6 +41,10 @@ pub(crate) fn all(has_cuda: bool) -> Result<()> {
             &name,
         ])
         .run()?;
+    daemon_image()?;
+    image(&Image { name: "gpu-verdict", program: &binary, arguments: &["serve"] })?;
+    let mut helm = Command::new(tools::helm()?);
+    helm.args(["package", "packaging/helm/streamguard", "--destination"]).arg(&folder).read()?;
     for file in fs::read_dir(folder)?.flatten() {
         println!("{}", file.path().display());
     }
@@ -47,8 +52,31 @@ pub(crate) fn all(has_cuda: bool) -> Result<()> {
 }
 
 pub(crate) fn daemon() -> Result<PathBuf> {
-    cargo("build --release --locked -p guard-user").run()?;
-    deb("guard-user", &shell::target().join("release/streamguard"), ("release", &shell::target()))
+    deb("guard-user", &build_daemon()?, ("release", &shell::target()))
+}
+
+pub(crate) fn daemon_image() -> Result<PathBuf> {
+    let arguments = &[
+        "run",
+        "--policy=/etc/streamguard/policy.toml",
+        "--watch",
+        "--take-over",
+        "--boot-unit=/run/streamguard/units",
+    ];
+    image(&Image { name: "streamguard", program: &build_daemon()?, arguments })
+}
+
+fn build_daemon() -> Result<PathBuf> {
+    cargo("build --release --locked -p guard-user --features kubernetes").run()?;
+    Ok(shell::target().join("release/streamguard"))
+}
+
+fn image(image: &Image<'_>) -> Result<PathBuf> {
+    let folder = shell::target().join("package");
+    fs::create_dir_all(&folder)?;
+    let archive = folder.join(format!("{}.oci.tar", image.tag().replace(':', "-")));
+    image.write(&archive)?;
+    Ok(archive)
 }
 
 fn deb(package: &str, binary: &Path, (profile, target): (&str, &Path)) -> Result<PathBuf> {

@@ -69,6 +69,7 @@ fn equipped_tests() -> Result<Command> {
     tests.env("STREAMGUARD_TEST_EMBEDDINGS", tools::model(tools::EMBEDDING_MODEL)?);
     tests.env("STREAMGUARD_TEST_TEMPLATES", tools::llama_guard_templates()?);
     tests.env("STREAMGUARD_TEST_LLAMA_SERVER", tools::llama_server()?);
+    tests.env("STREAMGUARD_TEST_HELM", tools::helm()?);
     tests.env("STREAMGUARD_TEST_PYTHON", python.join("python"));
     Ok(tests)
 }

@@ -92,18 +92,23 @@ pub(crate) fn released_daemon() -> Result<Option<PathBuf>> {
     Ok(Some(folder.join("streamguard")))
 }
 
-/// A root file system of Debian 12.
-pub(crate) fn debian() -> Result<PathBuf> {
-    install("debian", |folder| {
+/// A root file system of a Debian release that boots, with these further packages.
+pub(crate) fn debian(name: &str, release: &str, packages: &str) -> Result<PathBuf> {
+    const BASE: &str = "systemd,systemd-sysv,udev,linux-image-cloud-amd64,iproute2,bpftool";
+    install(name, |folder| {
         Command::new(system("debootstrap", "debootstrap")?)
             .args([
                 "--variant=minbase",
-                "--include=systemd,systemd-sysv,udev,linux-image-cloud-amd64,iproute2,bpftool",
-                "bookworm",
+                format!("--include={BASE},{packages}").trim_end_matches(','),
             ])
+            .arg(release)
             .arg(folder)
             .run()
     })
+}
+
+pub(crate) fn helm() -> Result<PathBuf> {
+    Ok(conda("helm", &["kubernetes-helm"])?.join("bin/helm"))
 }
 
 /// Unpacked and not installed, which would start a server.

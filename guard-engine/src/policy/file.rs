@@ -17,6 +17,7 @@ use crate::dialect::Role;
 pub(super) struct PolicyFile {
     pub(super) mode: Mode,
     pub(super) when_down: WhenDown,
+    pub(super) gate: Option<bool>,
     pub(super) xdp: Option<bool>,
     pub(super) defaults: Option<bool>,
     pub(super) disable: Option<Spanned<List<String>>>,

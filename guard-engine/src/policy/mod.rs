@@ -6,6 +6,7 @@ mod file;
 mod flows;
 mod limits;
 mod lists;
+mod pods;
 mod profile;
 mod rules;
 mod scope;
@@ -31,9 +32,12 @@ use self::file::{ClientEnding, Mode, PolicyFile, ScopeTable, TokenIds, UnknownSt
 pub(crate) use self::flows::FlowConfig;
 pub(crate) use self::limits::Limits;
 use self::limits::{Routes, Timeouts};
+pub use self::pods::PodSelector;
 pub(crate) use self::profile::{CheckConfig, Profile};
 use self::scope::Selector;
-pub use self::service::{AuditSettings, Place, Protected, Service, Syslog, TlsFiles};
+pub use self::service::{
+    AuditSettings, Place, Protected, ProtectedPods, Service, Syslog, TlsFiles,
+};
 pub(crate) use self::tools::{Exemption, Tools};
 pub use self::verdict::{Protocol, Remote, Scorer, Topic, Verdict, VerdictSettings};
 use crate::caller::Caller;

@@ -1,5 +1,6 @@
 //! What the policy says about the daemon itself: where it guards, and what it keeps.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::num::NonZeroU16;
 
@@ -7,16 +8,21 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::file::{Mode, PolicyFile};
+use super::pods::PodSelector;
 use super::values::{Between, Size};
 use super::{ReadFile, SpannedError, read_text};
 
 /// The settings that a driver acts on.
 #[non_exhaustive]
 pub struct Service {
-    /// The `[[protect]]` tables.
+    /// The `[[protect]]` tables, apart from those with `pods`.
     pub protected: Vec<Protected>,
+    /// The `[[protect]]` tables with `pods`.
+    pub protected_pods: Vec<ProtectedPods>,
     /// Whether the ports stay shut while the daemon is down. Never in monitor mode.
     pub refuses_when_down: bool,
+    /// Whether a new listener on a followed port is shut until the daemon has looked at it.
+    pub has_gate: bool,
     /// Whether requests over a veth are capped in XDP, and not in tc.
     pub uses_xdp: bool,
     /// The `[audit]` table.
@@ -33,6 +39,18 @@ pub struct Protected {
     pub port: u16,
     /// The network namespaces that it is in.
     pub place: Place,
+    /// These are present if the server ends TLS itself.
+    pub tls: Option<TlsFiles>,
+}
+
+/// One port to guard in Kubernetes pods.
+#[derive(Clone, PartialEq)]
+#[non_exhaustive]
+pub struct ProtectedPods {
+    /// This is the container's port, and not a service's.
+    pub port: u16,
+    /// The pods that it is in.
+    pub pods: PodSelector,
     /// These are present if the server ends TLS itself.
     pub tls: Option<TlsFiles>,
 }
@@ -94,6 +112,7 @@ pub(super) struct ProtectTable {
     port: NonZeroU16,
     process: Option<String>,
     netns: Option<String>,
+    pods: Option<PodSelector>,
     tls: Option<TlsTable>,
 }
 
@@ -141,16 +160,23 @@ enum WhenFull {
 
 impl Service {
     pub(super) fn new(file: &PolicyFile, read: ReadFile<'_>) -> Result<Self, SpannedError> {
-        let mut protected: Vec<Protected> = Vec::new();
+        let mut protected = Vec::new();
+        let mut protected_pods = Vec::new();
+        let mut tls_by_port = HashMap::new();
         for table in &file.protect {
+            let fail = |message| SpannedError::new(table.span(), message);
             let entry = Protected::new(table, read)?;
-            if protected.iter().any(|other| other.port == entry.port && other.tls != entry.tls) {
-                return Err(SpannedError::new(
-                    table.span(),
-                    "tables for one port must agree on tls",
-                ));
+            if *tls_by_port.entry(entry.port).or_insert_with(|| entry.tls.clone()) != entry.tls {
+                return Err(fail("tables for one port must agree on tls"));
             }
-            protected.push(entry);
+            match table.get_ref().pods.clone() {
+                None => protected.push(entry),
+                Some(_) if entry.place != Place::Host => return Err(fail(ONE_SELECTOR)),
+                Some(pods) => {
+                    pods.check().map_err(fail)?;
+                    protected_pods.push(ProtectedPods { port: entry.port, pods, tls: entry.tls });
+                }
+            }
         }
         let metrics = match &file.metrics.listen {
             None => Some(([127, 0, 0, 1], 9464).into()),
@@ -174,13 +200,23 @@ impl Service {
                 .map(|url| Syslog::new(url, optional(&audit.syslog_ca_file, read)?))
                 .transpose()?,
         };
+        let refuses_when_down = enforces && file.when_down == WhenDown::Refuse;
         Ok(Self {
             protected,
-            refuses_when_down: enforces && file.when_down == WhenDown::Refuse,
+            protected_pods,
+            refuses_when_down,
+            has_gate: refuses_when_down && file.gate.unwrap_or(true),
             uses_xdp: file.xdp.unwrap_or(true),
             audit,
             metrics,
         })
+    }
+
+    /// Returns the ports whose servers end TLS, each with its files.
+    pub fn tls(&self) -> impl Iterator<Item = (u16, &TlsFiles)> {
+        let places = self.protected.iter().map(|entry| (entry.port, &entry.tls));
+        let pods = self.protected_pods.iter().map(|entry| (entry.port, &entry.tls));
+        places.chain(pods).filter_map(|(port, tls)| Some((port, tls.as_ref()?)))
     }
 }
 
@@ -205,7 +241,7 @@ impl Protected {
                 return fail("netns is a whole path, such as \"/run/netns/NAME\"");
             }
             (None, Some(path)) => Place::Namespace(path.clone()),
-            _ => return fail("give either process or netns"),
+            _ => return fail(ONE_SELECTOR),
         };
         let Some(tls) = &table.tls else {
             return Ok(Self { place, ..Self::on_host(table.port.get()) });
@@ -248,3 +284,5 @@ fn optional(
 ) -> Result<Option<String>, SpannedError> {
     path.as_ref().map(|path| read_text(path, read)).transpose()
 }
+
+const ONE_SELECTOR: &str = "give either process or netns or pods";

@@ -41,13 +41,22 @@ pub(crate) struct Operator {
 }
 
 enum Message {
-    Record(Timestamp, Box<Record>),
+    Record(Timestamp, Box<PlacedRecord>),
     Event(String),
     /// The writer drops `done` when it has ended.
     Finish {
         syslog_timeout: Duration,
         done: mpsc::Sender<()>,
     },
+}
+
+/// An exchange's record, with what only the daemon knows of it.
+#[derive(Serialize)]
+struct PlacedRecord {
+    #[serde(flatten)]
+    record: Record,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pod: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -88,11 +97,12 @@ impl Audit {
     }
 
     /// The record is counted here, so that the metrics do not depend on the disk.
-    pub(crate) fn add(&self, record: Record) {
+    pub(crate) fn add(&self, record: Record, pod: Option<&str>) {
         self.metrics.count(&record);
         let now = Timestamp::now();
         let began = now.checked_sub(record.duration()).unwrap_or(now);
         let has_released = record.outcome() != "withheld";
+        let record = PlacedRecord { record, pod: pod.map(str::to_owned) };
         self.post(Message::Record(began, Box::new(record)), has_released);
     }
 

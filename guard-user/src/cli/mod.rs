@@ -5,6 +5,7 @@ mod doctor;
 mod manual;
 mod operate;
 mod policy;
+mod probe;
 mod protect;
 mod rehearse;
 mod scan;
@@ -20,7 +21,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use clap::{Args, Parser, Subcommand, value_parser};
 
 use crate::control::client::NotRunning;
-use crate::daemon::{self, Mode, Plan, Source};
+use crate::daemon::{self, ContainerOptions, Mode, Plan, Source};
 use crate::logging::{self, LogQueue};
 use crate::{demo, relay};
 
@@ -49,6 +50,8 @@ enum Command {
         policy: Source,
         #[command(flatten)]
         relay: relay::Options,
+        #[command(flatten)]
+        container: ContainerOptions,
     },
     /// Guard a server as an ordinary reverse proxy; needs no privileges
     Proxy {
@@ -88,6 +91,10 @@ enum Command {
     Doctor(Format),
     /// Open the ports that a stopped daemon has left shut
     Detach,
+    /// Shut the ports that the last daemon has kept shut; a boot opens them
+    Shut,
+    /// Check a container's daemon, for the kubelet or Docker
+    Probe { probe: probe::Probe },
     /// Write manual pages and shell completions
     #[command(hide = true)]
     Manual { folder: PathBuf },
@@ -131,21 +138,21 @@ fn report(error: &anyhow::Error, queue: Option<&LogQueue>) -> ExitCode {
 
 impl Command {
     fn run(self, state: Option<PathBuf>) -> Result<ExitCode> {
-        let serve = |mode, source, relay| {
+        let serve = |mode, source, relay, container| {
             let state = state
                 .clone()
                 .map(|folder| (folder, true))
                 .or(user_state().map(|folder| (folder, false)));
-            Plan { mode, source, relay, state }.start(Source::load)?.serve()
+            Plan { mode, source, relay, container, state }.start(Source::load)?.serve()
         };
         let found = || state.clone().unwrap_or_else(daemons_state);
         match self {
             Self::Demo => demo::run()?,
-            Self::Run { protect, policy, relay } => {
-                serve(Mode::Transparent(protect), policy, relay)?
+            Self::Run { protect, policy, relay, container } => {
+                serve(Mode::Transparent(protect), policy, relay, container)?
             }
             Self::Proxy { listen, upstream, policy, relay } => {
-                serve(Mode::Proxy { listen, upstream }, policy, relay)?
+                serve(Mode::Proxy { listen, upstream }, policy, relay, ContainerOptions::default())?
             }
             Self::Scan { jsonl, file, policy } => {
                 return scan::run(&*policy.load()?, file.as_deref(), jsonl);
@@ -158,8 +165,10 @@ impl Command {
             Self::Doctor(format) => return doctor::run(&found(), format),
             Self::Detach => match daemon::detach(&found())? {
                 0 => println!("no port was shut"),
-                count => println!("the ports of {count} namespaces are open, and unguarded"),
+                _ => println!("the ports are open, and unguarded"),
             },
+            Self::Shut => daemon::shut(&found())?,
+            Self::Probe { probe } => probe::run(&found(), probe)?,
             Self::Manual { folder } => manual::write(&folder)?,
         }
         Ok(ExitCode::SUCCESS)

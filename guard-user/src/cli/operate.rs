@@ -172,6 +172,17 @@ pub(super) fn status(status: &DaemonStatus, format: Format) -> Result<ExitCode> 
                 if scorer.connected { "connected" } else { "out of reach" }
             )?;
         }
+        match &status.gate {
+            Some(gate) if gate.attached => {
+                writeln!(out, "gate: new listeners are shut until seen")?
+            }
+            Some(gate) => writeln!(out, "gate: {NO_GATE}: {}", gate.detail)?,
+            None => {}
+        }
+        if let Some(api) = &status.kubernetes {
+            let state = if api.connected { "watching" } else { "out of reach:" };
+            writeln!(out, "API server: {state} {}", crate::plain::text(&api.detail))?;
+        }
         if status.audit_dropped + status.syslog_dropped > 0 {
             writeln!(
                 out,
@@ -194,7 +205,7 @@ pub(super) fn status(status: &DaemonStatus, format: Format) -> Result<ExitCode> 
             let namespace = (port.namespace > 0).then(|| port.namespace.to_string());
             [
                 format!("{}{tls}", port.port),
-                port.place.clone(),
+                place(port),
                 namespace.unwrap_or_default(),
                 port.state.clone(),
                 if is_guarded(port) && port.nat == "unknown" {
@@ -209,6 +220,11 @@ pub(super) fn status(status: &DaemonStatus, format: Format) -> Result<ExitCode> 
     Ok(super::verdict(!status.ports.is_empty() && status.ports.iter().all(is_guarded)))
 }
 
+pub(super) fn place(port: &Port) -> String {
+    if port.pod.is_empty() { port.place.clone() } else { format!("pod {}", port.pod) }
+}
+
+pub(super) const NO_GATE: &str = "not attached, so a new container is open until it is found";
 pub(super) const NAT_UNKNOWN: &str = "NAT is unknown without nft";
 
 pub(super) fn is_guarded(port: &Port) -> bool {

@@ -6,7 +6,7 @@ mod draining;
 mod predecessors;
 mod scrape;
 mod server;
-mod socket;
+pub(crate) mod socket;
 
 use std::io::{Read, Write};
 use std::net::TcpListener;

@@ -32,6 +32,10 @@ pub(super) fn control(state: &Path) -> PathBuf {
     state.join("control.sock")
 }
 
+pub(crate) fn handover(state: &Path) -> PathBuf {
+    state.join("handover.sock")
+}
+
 pub(super) fn draining(state: &Path, pid: u32) -> PathBuf {
     state.join(DRAINING).join(format!("{pid}.sock"))
 }
@@ -46,20 +50,32 @@ pub(super) fn draining_pids(state: &Path) -> Vec<u32> {
     pids
 }
 
-/// The socket appears in one step, with its mode and listening, and replaces any that was there.
 pub(super) fn listen(path: &Path, mode: u32) -> Result<UnixListenerStream> {
+    let socket = bind(path, Type::STREAM, mode)?;
+    Ok(UnixListenerStream::new(tokio::net::UnixListener::from_std(socket.into())?))
+}
+
+pub(crate) fn connect(path: &Path, kind: Type) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::UNIX, kind, None)?;
+    let short = ShortPath::of(path)?;
+    socket.connect(&SockAddr::unix(&short.path)?)?;
+    Ok(socket)
+}
+
+/// The socket appears in one step, with its mode and listening, and replaces any that was there.
+pub(crate) fn bind(path: &Path, kind: Type, mode: u32) -> Result<Socket> {
     let bind = || -> io::Result<_> {
         if let Some(folder) = path.parent().filter(|folder| folder.ends_with(DRAINING)) {
             let _exists_already = DirBuilder::new().mode(0o700).create(folder);
         }
-        let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+        let socket = Socket::new(Domain::UNIX, kind.nonblocking(), None)?;
         let partial = ShortPath::of(&path.with_added_extension("new"))?;
         let _none_was_left = fs::remove_file(&partial.path);
         socket.bind(&SockAddr::unix(&partial.path)?)?;
         fs::set_permissions(&partial.path, fs::Permissions::from_mode(mode))?;
         socket.listen(64)?;
         fs::rename(&partial.path, path)?;
-        Ok(UnixListenerStream::new(tokio::net::UnixListener::from_std(socket.into())?))
+        Ok(socket)
     };
     bind().with_context(|| format!("cannot listen on {}", path.display()))
 }

@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
-use guard_engine::{Host, Offender, Place};
+use guard_engine::{Host, Offender};
 use jiff::Timestamp;
 
+use super::Daemon;
 use super::state::{SAVE_TIMEOUT, Saved};
-use super::{Daemon, Listeners};
 use crate::control::proto::Ban;
 
 impl Daemon {
@@ -74,17 +74,16 @@ impl Daemon {
             (Timestamp::now().as_second() + (end - now).as_secs() as i64) / 60 * 60 + 60
         };
         bans.sort_by_cached_key(|(offender, _)| offender.to_string());
-        let entries = if let Listeners::Namespaces(namespaces) = &self.listeners {
-            namespaces.entries(&policy)
-        } else {
-            Vec::new()
-        };
-        let shut = entries
+        let namespaces = self.listeners.in_place();
+        let targets = namespaces.map(|namespaces| namespaces.targets(&policy)).unwrap_or_default();
+        let shut = targets
             .iter()
-            .filter(|entry| entry.place == Place::Host && policy.service().refuses_when_down);
+            .filter(|target| !target.is_followed() && policy.service().refuses_when_down);
         let saved = Saved {
-            has_guarded: !entries.is_empty(),
-            shut_ports: shut.map(|entry| entry.port).collect(),
+            has_guarded: !targets.is_empty(),
+            shut_ports: shut.map(|target| target.port).collect(),
+            gated_ports: namespaces.map(|it| it.gatekeeper.gated_ports()).unwrap_or_default(),
+            pods: namespaces.map(|it| (*it.pods.known()).clone()).unwrap_or_default(),
             bans: bans
                 .iter()
                 .map(|(offender, end)| (offender.to_string(), to_date(*end)))

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use guard_engine::Offender;
-use log::warn;
+use log::{info, warn};
 
 use super::Daemon;
 use super::bans::{decode_ban, encode_ban};
@@ -25,6 +25,26 @@ pub(super) struct Drain {
     /// When each ban was first offered to the daemon, or 0 for one that the daemon has listed.
     offered_at: HashMap<Offender, u64>,
     reload_failure: String,
+    pub(super) exit: Exit,
+}
+
+/// When a draining process exits.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Exit {
+    /// It exits when its streams have ended, or at once if it is told to stop.
+    #[default]
+    DrainedOrStopped,
+    /// A container is told to stop as soon as its successor is ready. If it exited before that, it
+    /// would be restarted, and take over again.
+    DrainedAndStopped,
+    /// It has been told to stop, and goes on until its streams have ended.
+    Drained,
+}
+
+impl Drain {
+    pub(super) fn in_container() -> Self {
+        Self { exit: Exit::DrainedAndStopped, ..Self::default() }
+    }
 }
 
 impl Daemon {
@@ -38,6 +58,11 @@ impl Daemon {
             && start.elapsed() < LAST_SYNC_TIMEOUT
             && self.turn(signals)?
         {}
+        if self.drain_mut()?.exit == Exit::DrainedAndStopped {
+            self.control = None;
+            info!("the last stream has ended; waiting to be stopped");
+            signals.clear_stop()?;
+        }
         Ok(())
     }
 

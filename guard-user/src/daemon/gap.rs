@@ -2,19 +2,21 @@
 
 use std::time::Duration;
 
-use guard_engine::{Place, Protected};
 use jiff::Timestamp;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::kernel::{Namespace, Pins};
+use super::state::Saved;
+use super::target::Target;
+use crate::kernel::{Gate, Namespace, Pins};
 
 /// What a daemon finds at its start.
 pub(super) struct Gap {
     /// The last daemon was seen alive then.
     since: Timestamp,
     booted: Timestamp,
-    /// The host's steering was pinned then.
+    /// Each of these is when that link was pinned.
     host_pin: Option<Timestamp>,
+    gate_pin: Option<Timestamp>,
     /// This many other namespaces have their steering pinned.
     other_pins: usize,
 }
@@ -29,7 +31,7 @@ impl Gap {
             path.metadata().ok()?.modified().ok()?.try_into().ok()
         };
         let mut others = Vec::from_iter(all.iter().map(|(namespace, _)| *namespace));
-        others.retain(|namespace| *namespace != host);
+        others.retain(|namespace| ![host, Gate::PIN].contains(namespace));
         others.sort();
         others.dedup();
         let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
@@ -37,25 +39,33 @@ impl Gap {
             since,
             booted: Timestamp::now() - uptime,
             host_pin: pinned(host),
+            gate_pin: pinned(Gate::PIN),
             other_pins: others.len(),
         }
     }
 
-    /// `shut_ports` are those that the host's pin was for.
-    pub(super) fn describe(&self, entries: &[Protected], shut_ports: &[u16]) -> String {
-        let (host, followed): (Vec<_>, Vec<_>) =
-            entries.iter().partition(|entry| entry.place == Place::Host);
-        let covers_all = host.iter().all(|entry| shut_ports.contains(&entry.port));
-        let which = if covers_all { String::new() } else { format!(", but only {shut_ports:?}") };
-        let of_host = match self.host_pin {
-            None => UNGUARDED.into(),
-            Some(pinned) if pinned <= self.since => format!("shut{which}"),
-            Some(pinned) => format!("shut from {pinned:.0}{which}"),
+    /// `saved` tells which ports the pins were for.
+    pub(super) fn describe(&self, targets: &[Target], saved: &Saved) -> String {
+        let (followed, host): (Vec<_>, Vec<_>) = targets.iter().partition(|it| it.is_followed());
+        let state = |targets: &[&Target], pin: Option<Timestamp>, shut: &[u16]| {
+            let covers_all = targets.iter().all(|target| shut.contains(&target.port));
+            let which =
+                if covers_all { String::new() } else { format!(" only as far as {shut:?}") };
+            pin.map(|pinned| match pinned <= self.since {
+                true => format!("shut{which}"),
+                false => format!("shut{which} from {pinned:.0}"),
+            })
         };
-        let of_followed = match self.other_pins {
-            0 => UNGUARDED.into(),
-            count => format!("shut in the {count} namespaces known before, and open in any other"),
-        };
+        let of_host = state(&host, self.host_pin, &saved.shut_ports).unwrap_or(UNGUARDED.into());
+        let of_followed =
+            state(&followed, self.gate_pin, &saved.gated_ports).unwrap_or_else(|| {
+                match self.other_pins {
+                    0 => UNGUARDED.into(),
+                    count => format!(
+                        "shut in the {count} namespaces known before, and open in any other"
+                    ),
+                }
+            });
         let ports = if followed.is_empty() || of_host == of_followed {
             format!("the ports were {of_host}")
         } else if host.is_empty() {
@@ -77,32 +87,40 @@ const UNGUARDED: &str = "unguarded";
 
 #[cfg(test)]
 mod tests {
+    use super::super::target::Selector;
     use super::*;
 
     #[test]
     fn only_what_a_pin_shows_is_claimed() {
         let at = |second| Timestamp::from_second(second).unwrap();
-        let [old, new, mut followed] = [80, 81, 8000].map(Protected::on_host);
-        followed.place = Place::Process("vllm".into());
-        let entries = [new, old, followed];
-        let ending = |booted, pinned, other_pins, entries: &[Protected]| {
-            let gap =
-                Gap { since: at(20), booted: at(booted), host_pin: Some(at(pinned)), other_pins };
-            gap.describe(entries, &[80]).split_once("until now").unwrap().1.to_owned()
+        let target = |port, selector| Target { port, selector, has_tls: false };
+        let both = [target(80, Selector::Host), target(8000, Selector::Process("vllm".into()))];
+        let saved = Saved { shut_ports: vec![80], gated_ports: vec![8000], ..Saved::default() };
+        let ending = |booted, gate_pin: Option<i64>, other_pins, targets: &[Target]| {
+            let gate_pin = gate_pin.map(at);
+            let gap = Gap {
+                since: at(20),
+                booted: at(booted),
+                host_pin: Some(at(10)),
+                gate_pin,
+                other_pins,
+            };
+            gap.describe(targets, &saved).split_once("until now").unwrap().1.to_owned()
         };
-        assert_eq!(ending(0, 10, 0, &entries[1..2]), ", and the ports were shut");
-        assert_eq!(ending(0, 10, 0, &entries[..2]), ", and the ports were shut, but only [80]");
+        assert_eq!(ending(0, Some(10), 1, &both), ", and the ports were shut");
         assert_eq!(
-            ending(0, 10, 2, &entries[2..]),
+            ending(0, None, 2, &both[1..]),
             ", and the ports were shut in the 2 namespaces known before, and open in any other"
         );
         assert_eq!(
-            ending(0, 10, 0, &entries[1..]),
+            ending(0, None, 0, &both),
             ", and the host's ports were shut, and the followed ports were unguarded"
         );
         assert_eq!(
-            ending(30, 40, 0, &entries[1..2]),
+            ending(30, Some(40), 0, &both[1..]),
             "; the host booted at 1970-01-01T00:00:30Z, and after that the ports were shut from 1970-01-01T00:00:40Z"
         );
+        let added = [both[0].clone(), target(81, Selector::Host)];
+        assert_eq!(ending(0, None, 0, &added), ", and the ports were shut only as far as [80]");
     }
 }

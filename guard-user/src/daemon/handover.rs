@@ -1,7 +1,8 @@
 //! Sockets that pass from one daemon to the next: through systemd's store after a crash or a
 //! restart, and from hand to hand in an upgrade.
 //!
-//! In an upgrade the old daemon starts the new one and sends it the listeners. Then:
+//! In an upgrade the old daemon starts the new one, or a new container's daemon calls the old one
+//! on a socket in the state folder. The old one sends the listeners, and then:
 //!
 //! 1. the new one loads everything, and says that it is ready;
 //! 2. the old one stops accepting, so that connections queue;
@@ -30,6 +31,8 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use sd_notify::NotifyState;
 use socket2::{Domain, Socket, Type};
 
+use crate::control::socket;
+
 #[derive(Default)]
 pub(crate) struct Inheritance {
     files: HashMap<String, Vec<OwnedFd>>,
@@ -53,10 +56,25 @@ impl Inheritance {
             inheritance.files.entry(name).or_default().push(file);
         }
         // A restart by systemd does not bring the variable.
-        if std::env::var_os(SUCCEEDS).is_none() {
-            return Ok(inheritance);
+        if std::env::var_os(SUCCEEDS).is_some() {
+            inheritance.receive_from(Peer(io::stdout().as_fd().try_clone_to_owned()?.into()))?;
         }
-        let peer = Peer(io::stdout().as_fd().try_clone_to_owned()?.into());
+        Ok(inheritance)
+    }
+
+    /// Asks the daemon of this state folder to hand over, if one runs.
+    pub(super) fn ask_running_daemon(&mut self, state: &Path) -> Result<()> {
+        if self.predecessor.is_some() {
+            return Ok(());
+        }
+        let Ok(socket) = socket::connect(&socket::handover(state), Type::SEQPACKET) else {
+            return Ok(());
+        };
+        socket.set_read_timeout(Some(Duration::from_secs(STEP_SECONDS)))?;
+        self.receive_from(Peer(socket)).context("the running daemon does not hand over")
+    }
+
+    fn receive_from(&mut self, peer: Peer) -> Result<()> {
         loop {
             let mut name = [0; 64];
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -69,10 +87,10 @@ impl Inheritance {
             )?
             .bytes;
             let Some(RecvAncillaryMessage::ScmRights(files)) = control.drain().next() else {
-                return Ok(Self { predecessor: Some(peer), ..inheritance });
+                self.predecessor = Some(peer);
+                return Ok(());
             };
-            inheritance
-                .files
+            self.files
                 .entry(String::from_utf8_lossy(&name[..length]).into())
                 .or_default()
                 .extend(files);
@@ -107,7 +125,7 @@ impl Inheritance {
 impl Peer {
     /// Starts `program` with this process's arguments. A shell stands in between and leaves, so
     /// that the new daemon becomes systemd's child and its death is noticed.
-    pub(super) fn start(program: &Path, files: &[(String, BorrowedFd<'_>)]) -> Result<Self> {
+    pub(super) fn start(program: &Path) -> Result<Self> {
         let (ours, theirs) = Socket::pair(Domain::UNIX, Type::SEQPACKET, None)?;
         let mut shell = Command::new("/bin/sh");
         shell
@@ -122,16 +140,28 @@ impl Peer {
             "cannot start {}",
             program.display()
         );
-        drop(shell);
-        ours.set_write_timeout(Some(Duration::from_secs(10)))?;
+        Ok(Self(ours))
+    }
+
+    /// Opens the socket on which a new container's daemon calls.
+    pub(super) fn listen(state: &Path) -> Result<Socket> {
+        socket::bind(&socket::handover(state), Type::SEQPACKET, 0o600)
+    }
+
+    pub(super) fn accept(listener: &Socket) -> Option<Self> {
+        listener.accept().ok().map(|(socket, _)| Self(socket))
+    }
+
+    pub(super) fn send(&self, files: &[(String, BorrowedFd<'_>)]) -> Result<()> {
+        self.0.set_write_timeout(Some(Duration::from_secs(10)))?;
         for (name, file) in files {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
             let mut control = SendAncillaryBuffer::new(&mut space);
             control.push(SendAncillaryMessage::ScmRights(std::slice::from_ref(file)));
-            sendmsg(&ours, &[IoSlice::new(name.as_bytes())], &mut control, SendFlags::NOSIGNAL)
+            sendmsg(&self.0, &[IoSlice::new(name.as_bytes())], &mut control, SendFlags::NOSIGNAL)
                 .context(FAILED)?;
         }
-        Ok(Self(ours))
+        Ok(())
     }
 
     /// Says that this side has done its step. Every such message is its sender's process id.
@@ -146,7 +176,7 @@ impl Peer {
     pub(super) fn exchange(&self) -> Result<u32> {
         self.tell()?;
         self.0.set_read_timeout(Some(Duration::from_secs(1)))?;
-        for _ in 0..120 {
+        for _ in 0..STEP_SECONDS {
             let mut pid = [0; 4];
             match (&self.0).read(&mut pid) {
                 Ok(4) => return Ok(u32::from_ne_bytes(pid)),
@@ -187,6 +217,7 @@ pub(super) fn unstore(name: &str) {
         sd_notify::notify(&[NotifyState::FdStoreRemove, NotifyState::FdName(name)]);
 }
 
+const STEP_SECONDS: u64 = 120;
 const SUCCEEDS: &str = "STREAMGUARD_SUCCEEDS";
 const FAILED: &str = "the other daemon has failed; the log says why";
 

@@ -8,7 +8,8 @@ use guard_engine::Policy;
 use socket2::Socket;
 
 use super::namespaces::Namespaces;
-use super::netns::{self, NetnsState};
+use super::netns::NetnsState;
+use super::target;
 use crate::relay::{Relay, Route};
 
 pub(super) enum Listeners {
@@ -24,7 +25,7 @@ impl Listeners {
             }
             Self::Namespaces(namespaces) => {
                 let ports: Vec<_> =
-                    netns::ports(&namespaces.entries(policy)).iter().map(u16::to_string).collect();
+                    target::ports(&namespaces.targets(policy)).iter().map(u16::to_string).collect();
                 format!("protecting port {}", ports.join(", "))
             }
         }
@@ -62,21 +63,26 @@ impl Listeners {
     /// Closes the listeners, and detaches the steering unless it is pinned.
     pub(super) fn close(&mut self) {
         match self {
-            Self::Namespaces(namespaces) => namespaces.all.clear(),
+            Self::Namespaces(namespaces) => namespaces.close(),
             Self::Proxy { sockets, .. } => sockets.clear(),
         }
     }
 
+    /// Returns `None` for a proxy.
+    pub(super) fn in_place(&self) -> Option<&Namespaces> {
+        if let Self::Namespaces(namespaces) = self { Some(namespaces) } else { None }
+    }
+
+    pub(super) fn in_place_mut(&mut self) -> Option<&mut Namespaces> {
+        if let Self::Namespaces(namespaces) = self { Some(namespaces) } else { None }
+    }
+
     pub(super) fn namespaces(&self) -> impl Iterator<Item = &NetnsState> {
-        let namespaces =
-            if let Self::Namespaces(namespaces) = self { Some(&namespaces.all) } else { None };
-        namespaces.into_iter().flat_map(|all| all.values())
+        self.in_place().into_iter().flat_map(|namespaces| namespaces.all.values())
     }
 
     pub(super) fn namespaces_mut(&mut self) -> impl Iterator<Item = &mut NetnsState> {
-        let namespaces =
-            if let Self::Namespaces(namespaces) = self { Some(&mut namespaces.all) } else { None };
-        namespaces.into_iter().flat_map(|all| all.values_mut())
+        self.in_place_mut().into_iter().flat_map(|namespaces| namespaces.all.values_mut())
     }
 }
 

@@ -2,14 +2,18 @@
 //! operators and systemd ask.
 
 mod bans;
+mod boot_unit;
 mod discovery;
 mod drain;
 mod gap;
+mod gatekeeper;
 mod handover;
 mod listeners;
 mod namespaces;
 mod netns;
 mod operate;
+mod pods;
+mod port_states;
 mod predecessors;
 mod reload;
 mod shut_ports;
@@ -18,6 +22,7 @@ mod source;
 mod start;
 mod state;
 mod status;
+mod target;
 mod upgrade;
 
 use std::net::{SocketAddr, TcpListener};
@@ -31,17 +36,19 @@ use log::{error, info, warn};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use sd_notify::NotifyState;
+use socket2::Socket;
 
-use self::drain::Drain;
+use self::drain::{Drain, Exit};
 use self::handover::{Peer, notify};
 use self::listeners::Listeners;
 pub(crate) use self::predecessors::LEGACY_DETAIL;
 use self::predecessors::Predecessors;
 pub(crate) use self::reload::validate;
-pub(crate) use self::shut_ports::detach;
+pub(crate) use self::shut_ports::{detach, shut};
 use self::signals::Signals;
 pub(crate) use self::source::Source;
-pub(crate) use self::start::{Mode, Plan};
+use self::source::Watch;
+pub(crate) use self::start::{ContainerOptions, Mode, Plan};
 use self::state::State;
 use crate::control::Control;
 use crate::relay::{Relay, Shared};
@@ -62,7 +69,12 @@ pub(crate) struct Daemon {
     handover: Option<Peer>,
     /// It is there once a successor has taken over.
     drain: Option<Drain>,
+    watch: Option<Watch>,
+    /// Whether a new container's daemon may take over. It then calls on `successors`.
+    takes_successors: bool,
+    successors: Option<Socket>,
     ticked_at: Instant,
+    followed_at: Instant,
 }
 
 impl Daemon {
@@ -86,6 +98,7 @@ impl Daemon {
         let scrape = self.scrape.as_ref().map(TcpListener::try_clone).transpose()?;
         let folder = self.state.as_ref().map(|state| &*state.folder);
         self.control = Some(Control::start(folder, scrape, self.shared.audit.clone())?);
+        self.successors = folder.filter(|_| self.takes_successors).map(Peer::listen).transpose()?;
         self.announce()?;
         while !self.is_draining() && self.turn(&signals)? {}
         if self.is_draining() {
@@ -143,12 +156,21 @@ impl Daemon {
         }
         if reloads {
             signals.clear_reload()?;
-            let result = self.reload();
-            self.shared.audit.action("reload", None, &result);
+            self.reload_and_record();
         }
         if stops {
-            return Ok(false);
+            match &mut self.drain {
+                Some(drain) if drain.exit != Exit::DrainedOrStopped => drain.exit = Exit::Drained,
+                _ => return Ok(false),
+            }
+            signals.clear_stop()?;
         }
+        let has_listener =
+            self.listeners.in_place_mut().is_some_and(|it| it.gatekeeper.poll_events());
+        if has_listener && self.followed_at.elapsed() >= REST {
+            self.follow_in_force();
+        }
+        self.answer_successor();
         for call in self.control.as_ref().map(Control::take).unwrap_or_default() {
             call(self);
         }
@@ -164,14 +186,18 @@ impl Daemon {
 
     /// Returns whether a stop signal, a relay thread's failure and a reload signal have come.
     fn wait(&self, signals: &Signals) -> Result<[bool; 3]> {
+        let gatekeeper = self.listeners.in_place().map(|namespaces| &namespaces.gatekeeper);
+        let timeout = if gatekeeper.is_some_and(|it| it.is_woken()) { REST } else { TICK };
         let mut polled: Vec<_> =
             [signals.stop.as_fd(), self.relay.failure(), signals.reload.as_fd()]
                 .into_iter()
                 .chain(self.listeners.namespaces().flat_map(|netns| netns.kernel.descriptors()))
+                .chain(gatekeeper.and_then(|gatekeeper| gatekeeper.descriptor()))
+                .chain(self.successors.as_ref().map(Socket::as_fd))
                 .chain(self.control.as_ref().map(Control::as_fd))
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
                 .collect();
-        match poll(&mut polled, Some(&TICK.try_into()?)) {
+        match poll(&mut polled, Some(&timeout.try_into()?)) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(error).context("cannot wait for events"),
         }
@@ -183,10 +209,23 @@ impl Daemon {
         if let Some(control) = &mut self.control {
             control.restore_socket();
         }
+        if self.watch.as_mut().is_some_and(|watch| watch.has_changed(&self.source)) {
+            self.reload_and_record();
+        }
+        self.follow_in_force();
+        self.apply_bans(Duration::ZERO);
+    }
+
+    fn reload_and_record(&mut self) {
+        let result = self.reload();
+        self.shared.audit.action("reload", None, &result);
+    }
+
+    fn follow_in_force(&mut self) {
         if let Err(error) = self.follow(&self.shared.host.policy()) {
             warn!("{error:#}");
         }
-        self.apply_bans(Duration::ZERO);
+        self.followed_at = Instant::now();
     }
 
     /// Feeds systemd's watchdog, but only while every relay thread turns its loop.
@@ -215,4 +254,6 @@ impl Daemon {
 const METRICS: &str = "metrics";
 /// Also how often containers are looked for.
 const TICK: Duration = Duration::from_millis(500);
+/// However many events come, the processes are not looked through again sooner than this.
+const REST: Duration = Duration::from_millis(50);
 const SYSLOG_TIMEOUT: Duration = Duration::from_secs(2);

@@ -1,60 +1,65 @@
 //! Follows the policy's servers into whatever namespaces they are in.
 
-use std::collections::{BTreeMap, HashMap};
-
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use guard_common::Counter;
-use guard_engine::{Place, Policy, Protected};
+use guard_engine::Policy;
 use log::{info, warn};
 
-use super::discovery;
+use super::discovery::{self, Discovery, Wanted};
+use super::gatekeeper::Gatekeeper;
 use super::handover::Inheritance;
-use super::netns::{self, NetnsState};
+use super::netns::NetnsState;
+use super::pods::Pods;
+use super::state::State;
+use super::target::{self, Target};
 use crate::audit::Audit;
-use crate::control::proto::Port;
-use crate::kernel::{Namespace, Nat, Pins};
+use crate::kernel::{Gate, Nat, Pins};
 use crate::relay::Relay;
 
 pub(super) struct Namespaces {
     pub(super) all: BTreeMap<u64, NetnsState>,
+    pub(super) gatekeeper: Gatekeeper,
+    pub(super) pods: Pods,
+    pub(super) failures: HashMap<u64, Failure>,
+    /// These may have a server in a namespace that cannot be found, for the reason given.
+    pub(super) unplaced: Vec<(Target, String)>,
+    /// Listing NAT rules takes other programs, which is too slow for each scrape.
+    pub(super) nat: HashMap<u64, (Instant, Nat)>,
     /// These ports come from the command line.
     ports: Vec<u16>,
     pins: Option<Pins>,
-    failures: HashMap<u64, Failure>,
-    /// Listing NAT rules takes other programs, which is too slow for each scrape.
-    nat: HashMap<u64, (Instant, Nat)>,
+    has_followed: bool,
     /// The kernel's counters of the namespaces that have been left.
     counted: [u64; Counter::ALL.len()],
 }
 
-struct Failure {
+pub(super) struct Failure {
     at: Instant,
-    cause: String,
-    entries: Vec<Protected>,
+    pub(super) cause: String,
+    pub(super) targets: Vec<Target>,
 }
 
 impl Namespaces {
-    pub(super) fn new(ports: Vec<u16>, pins: Option<Pins>) -> Self {
+    pub(super) fn new(ports: Vec<u16>, state: Option<&State>) -> Self {
         Self {
             all: BTreeMap::new(),
-            ports,
-            pins,
+            gatekeeper: Gatekeeper::default(),
+            pods: Pods::new(state.map(|state| state.saved.pods.clone()).unwrap_or_default()),
             failures: HashMap::new(),
+            unplaced: Vec::new(),
             nat: HashMap::new(),
+            ports,
+            pins: state.map(|state| Pins::new(&state.folder)),
+            has_followed: false,
             counted: Default::default(),
         }
     }
 
-    pub(super) fn entries(&self, policy: &Policy) -> Vec<Protected> {
-        let mut entries = policy.service().protected.clone();
-        for &port in &self.ports {
-            if !entries.iter().any(|entry| entry.port == port && entry.place == Place::Host) {
-                entries.push(Protected::on_host(port));
-            }
-        }
-        entries
+    pub(super) fn targets(&self, policy: &Policy) -> Vec<Target> {
+        target::all(policy, &self.ports)
     }
 
     /// Does step 1 of an upgrade. A container that fails here is tried again, and reported, later.
@@ -65,19 +70,20 @@ impl Namespaces {
         inheritance: &mut Inheritance,
     ) -> Result<()> {
         let succeeds = inheritance.predecessor.is_some();
-        for (id, (namespace, entries)) in discovery::find(&self.entries(policy), &self.all)? {
-            let is_current = namespace.is_current();
+        for (id, wanted) in self.discover(&self.targets(policy))?.wanted {
+            let is_current = wanted.namespace.is_current();
             if !is_current && self.all.len() >= MAX_NAMESPACES {
                 continue;
             }
             let load = |mut netns: NetnsState| {
+                let ports = target::ports(&wanted.targets);
                 // A predecessor still has the locks.
                 if !succeeds {
-                    netns.kernel.lock(&netns::ports(&entries))?;
+                    netns.kernel.lock(&ports)?;
                 }
-                netns.configure(entries, policy).map(|()| netns)
+                netns.configure(&wanted, &ports, policy).map(|()| netns)
             };
-            match NetnsState::load(namespace, threads, inheritance).and_then(load) {
+            match NetnsState::load(wanted.namespace.clone(), threads, inheritance).and_then(load) {
                 Ok(netns) => drop(self.all.insert(id, netns)),
                 Err(error) if is_current || succeeds => return Err(error),
                 Err(_) => {}
@@ -92,96 +98,50 @@ impl Namespaces {
             netns.kernel.attach()?;
             netns.set_lasting(self.pins.as_ref(), policy)?;
         }
-        if let Some(pins) = &self.pins {
-            pins.remove(|namespace, _| !self.all.contains_key(&namespace))?;
-        }
         Ok(())
     }
 
-    /// Brings the namespaces in line with the policy and the running processes. Only a failure in the
-    /// daemon's own namespace is an error.
+    /// Brings the namespaces in line with the policy and the running processes. Of the failures to
+    /// guard one, only that in the daemon's own namespace is an error.
     pub(super) fn follow(&mut self, policy: &Policy, relay: &Relay, audit: &Audit) -> Result<()> {
-        let wanted = discovery::find(&self.entries(policy), &self.all)?;
-        for (id, netns) in self.all.extract_if(.., |id, _| !wanted.contains_key(id)) {
-            info!("leaving namespace {id}");
-            for (sum, counter) in self.counted.iter_mut().zip(Counter::ALL) {
-                *sum += netns.kernel.count(counter);
-            }
-            netns.retire(relay, self.pins.as_ref());
-        }
-        self.failures.retain(|id, _| wanted.contains_key(id));
-        self.nat.retain(|id, _| wanted.contains_key(id));
-        for (id, (namespace, entries)) in wanted {
-            let is_current = namespace.is_current();
-            if !is_current
-                && self.failures.get(&id).is_some_and(|failure| failure.at.elapsed() < RETRY)
-            {
+        let targets = self.targets(policy);
+        let is_gated = |target: &&Target| target.is_followed() && policy.service().has_gate;
+        let gated = target::ports(targets.iter().filter(is_gated));
+        self.gatekeeper.list(&gated, &self.all)?;
+        let discovery = self.discover(&targets)?;
+        self.leave_unwanted(&discovery, relay);
+        let mut result = Ok(());
+        for (&id, wanted) in &discovery.wanted {
+            let is_current = wanted.namespace.is_current();
+            let has_just_failed = self.failures.get(&id).is_some_and(|it| it.at.elapsed() < RETRY);
+            if has_just_failed && !is_current {
                 continue;
             }
-            match self.guard(namespace, entries.clone(), policy, relay, audit) {
+            match self.guard(wanted, policy, relay, audit) {
                 Ok(()) => drop(self.failures.remove(&id)),
-                Err(error) if is_current => return Err(error),
+                Err(error) if is_current => result = Err(error),
                 Err(error) => {
-                    let failure =
-                        Failure { at: Instant::now(), cause: format!("{error:#}"), entries };
+                    let cause = format!("{error:#}");
+                    let targets = wanted.targets.clone();
+                    let failure = Failure { at: Instant::now(), cause, targets };
                     if self.failures.insert(id, failure).is_none() {
                         warn!("cannot guard namespace {id}: {error:#}");
                     }
                 }
             }
         }
-        Ok(())
+        self.gatekeeper.release(&gated, &self.all, &discovery, self.pins.as_ref())?;
+        // An earlier daemon's steering goes only once this one's gate stands in its place.
+        if let Some(pins) = self.pins.as_ref().filter(|_| !self.has_followed) {
+            pins.remove(|id, _| id != Gate::PIN && !self.all.contains_key(&id))?;
+        }
+        self.has_followed = true;
+        result
     }
 
-    /// Unless `is_fresh`, NAT rules may be a little old.
-    pub(super) fn status(&mut self, policy: &Policy, is_fresh: bool) -> Result<Vec<Port>> {
-        let row = |entry: &Protected, namespace, (state, detail): (&str, String)| Port {
-            port: entry.port.into(),
-            place: match &entry.place {
-                Place::Host => "host".to_owned(),
-                Place::Process(name) => format!("process {name}"),
-                Place::Namespace(path) => format!("netns {path}"),
-            },
-            namespace,
-            state: state.to_owned(),
-            detail,
-            tls: entry.tls.is_some(),
-            ..Port::default()
-        };
-        let mut rows = Vec::new();
-        for (&id, netns) in self.all.iter().filter(|(id, _)| !self.failures.contains_key(id)) {
-            let is_stale = self.nat.get(&id).is_none_or(|(at, _)| {
-                at.elapsed() > if is_fresh { Duration::ZERO } else { NAT_AGE }
-            });
-            let mut survey = netns.survey(is_stale)?;
-            self.nat.extend(survey.nat.take().map(|nat| (id, (Instant::now(), nat))));
-            for entry in &netns.entries {
-                let state = netns
-                    .problem(entry.port, &survey, &self.nat[&id].1)
-                    .unwrap_or((super::status::guarded_state(policy), String::new()));
-                let nat = self.nat[&id].1.state(entry.port).to_owned();
-                rows.push(Port { uncapped: netns.kernel.uncapped(), nat, ..row(entry, id, state) });
-            }
-        }
-        for (&id, failure) in &self.failures {
-            rows.extend(
-                failure
-                    .entries
-                    .iter()
-                    .map(|entry| row(entry, id, ("failed", failure.cause.clone()))),
-            );
-        }
-        for entry in self.entries(policy) {
-            let waiting =
-                row(&entry, 0, ("waiting", "there is no such process or namespace yet".into()));
-            if !rows
-                .iter()
-                .any(|known| (known.port, &known.place) == (waiting.port, &waiting.place))
-            {
-                rows.push(waiting);
-            }
-        }
-        Ok(rows)
+    /// Lets go of everything that a successor has taken over. What is pinned stays.
+    pub(super) fn close(&mut self) {
+        *self = Self::new(std::mem::take(&mut self.ports), None);
     }
 
     pub(super) fn counters(&self) -> impl Iterator<Item = (String, u64)> {
@@ -191,43 +151,75 @@ impl Namespaces {
                 gone + self.all.values().map(|netns| netns.kernel.count(counter)).sum::<u64>(),
             )
         };
-        Counter::ALL.into_iter().zip(self.counted).map(total)
+        let gated = self.gatekeeper.dropped().map(|count| ("Gated".to_owned(), count));
+        Counter::ALL.into_iter().zip(self.counted).map(total).chain(gated)
+    }
+
+    fn discover(&mut self, targets: &[Target]) -> Result<Discovery> {
+        self.pods.set_watching(targets.iter().any(Target::is_pods))?;
+        let discovery = discovery::find(targets, &self.all, &self.pods.known())?;
+        let unplaced = discovery.unplaced_doubts();
+        self.unplaced =
+            unplaced.map(|doubt| (doubt.target.clone(), doubt.reason.clone())).collect();
+        Ok(discovery)
+    }
+
+    fn leave_unwanted(&mut self, Discovery { wanted, .. }: &Discovery, relay: &Relay) {
+        for (id, netns) in self.all.extract_if(.., |id, _| !wanted.contains_key(id)) {
+            info!("leaving namespace {id}");
+            for (sum, counter) in self.counted.iter_mut().zip(Counter::ALL) {
+                *sum += netns.kernel.count(counter);
+            }
+            netns.retire(relay, self.pins.as_ref());
+        }
+        self.failures.retain(|id, _| wanted.contains_key(id));
+        self.nat.retain(|id, _| wanted.contains_key(id));
     }
 
     fn guard(
         &mut self,
-        namespace: Namespace,
-        entries: Vec<Protected>,
+        wanted: &Wanted,
         policy: &Policy,
         relay: &Relay,
         audit: &Audit,
     ) -> Result<()> {
-        let id = namespace.id;
-        let ports = netns::ports(&entries);
+        let id = wanted.namespace.id;
+        let ports = target::ports(&wanted.targets);
         if !self.all.contains_key(&id) {
-            anyhow::ensure!(
+            ensure!(
                 self.all.len() < MAX_NAMESPACES,
                 "{MAX_NAMESPACES} namespaces are guarded already"
             );
+            let namespace = wanted.namespace.clone();
             let mut netns =
                 NetnsState::load(namespace, relay.threads(), &mut Inheritance::default())?;
             netns.kernel.attach()?;
             netns.listen(relay);
             self.all.insert(id, netns);
-            let report = format!("guarding {ports:?} in namespace {id}");
+            let pod = wanted.pods.values().next().map(|pod| format!(", of pod {pod}"));
+            let report = format!("guarding {ports:?} in namespace {id}{}", pod.unwrap_or_default());
             info!("{report}");
             audit.event("attach", None, &report);
         }
+        let steered = self.ports_to_steer(wanted);
         let Some(netns) = self.all.get_mut(&id) else { return Ok(()) };
         netns.kernel.lock(&ports)?;
-        netns.configure(entries, policy)?;
+        netns.configure(wanted, &steered, policy)?;
         netns.set_lasting(self.pins.as_ref(), policy)?;
         netns.kernel.poll_events();
         netns.sweep(policy, audit)
     }
+
+    /// The daemon accepts whatever is steered, which would pass the kubelet's TCP probe of a server
+    /// that does not listen yet. Such a port is left to the gate.
+    fn ports_to_steer(&self, wanted: &Wanted) -> BTreeSet<u16> {
+        let is_left = |target: &Target| {
+            target.is_pods() && self.gatekeeper.is_vacant(wanted.namespace.id, target.port)
+        };
+        target::ports(wanted.targets.iter().filter(|target| !is_left(target)))
+    }
 }
 
 const RETRY: Duration = Duration::from_secs(2);
-const NAT_AGE: Duration = Duration::from_secs(30);
 /// Each takes about 10 MiB of the kernel's memory.
 const MAX_NAMESPACES: usize = 256;

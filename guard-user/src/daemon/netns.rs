@@ -5,11 +5,13 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use guard_engine::{Allowance, Policy, Protected};
+use guard_engine::{Allowance, Policy};
 use log::{info, warn};
 use socket2::Socket;
 
+use super::discovery::Wanted;
 use super::handover::{self, Inheritance};
+use super::target::{self, Target};
 use crate::audit::Audit;
 use crate::kernel::{Kernel, Namespace, Nat, Pins, tcp};
 use crate::relay::{self, Relay, Route};
@@ -17,8 +19,9 @@ use crate::relay::{self, Relay, Route};
 pub(super) struct NetnsState {
     pub(super) kernel: Kernel,
     pub(super) listeners: Vec<Arc<Socket>>,
-    /// The policy's tables that mean this namespace.
-    pub(super) entries: Vec<Protected>,
+    /// The targets that mean this namespace.
+    pub(super) targets: Vec<Target>,
+    steered: BTreeSet<u16>,
     /// The ports whose connections have all been steered, or been dealt with.
     swept: BTreeSet<u16>,
     /// An earlier daemon's connections may be open, which this one's maps do not know.
@@ -59,7 +62,8 @@ impl NetnsState {
         Ok(Self {
             kernel,
             listeners,
-            entries: Vec::new(),
+            targets: Vec::new(),
+            steered: BTreeSet::new(),
             swept: BTreeSet::new(),
             is_inherited,
             unguarded: Vec::new(),
@@ -71,17 +75,30 @@ impl NetnsState {
         name(self.kernel.namespace.id)
     }
 
-    pub(super) fn ports(&self) -> BTreeSet<u16> {
-        ports(&self.entries)
+    pub(super) fn has(&self, target: &Target) -> bool {
+        self.targets.iter().any(|known| known.is_same(target))
     }
 
-    pub(super) fn configure(&mut self, entries: Vec<Protected>, policy: &Policy) -> Result<()> {
-        self.entries = entries;
+    /// Whether no client reaches this port's server directly, even if the daemon dies.
+    pub(super) fn steers(&self, port: u16) -> bool {
+        self.steered.contains(&port) && self.is_stored == Some(true)
+    }
+
+    pub(super) fn configure(
+        &mut self,
+        wanted: &Wanted,
+        steered: &BTreeSet<u16>,
+        policy: &Policy,
+    ) -> Result<()> {
+        self.targets.clone_from(&wanted.targets);
+        self.kernel.connections().set_pods(&wanted.pods);
         let first = Allowance::first(policy);
-        let has_tls = self.entries.iter().any(|entry| entry.tls.is_some());
+        let has_tls = self.targets.iter().any(|target| target.has_tls);
         self.kernel.set_first_ceiling(if has_tls { first.with_overhead() } else { first })?;
         self.kernel.use_xdp(policy.service().uses_xdp)?;
-        self.kernel.set_ports(&self.ports())
+        self.kernel.set_ports(steered)?;
+        self.steered.clone_from(steered);
+        Ok(())
     }
 
     /// Makes the steering outlive the daemon, or not.
@@ -115,7 +132,7 @@ impl NetnsState {
     /// Resets the connections that were open before their port was steered. A pooled client would
     /// otherwise stay unguarded.
     pub(super) fn sweep(&mut self, policy: &Policy, audit: &Audit) -> Result<()> {
-        let ports = self.ports();
+        let ports = target::ports(&self.targets);
         let known = self.unguarded.len();
         let new = &ports - &std::mem::replace(&mut self.swept, ports.clone());
         if (new.is_empty() && known == 0) || std::mem::take(&mut self.is_inherited) {
@@ -196,10 +213,6 @@ impl NetnsState {
             warn!("cannot unpin the steering: {error:#}");
         }
     }
-}
-
-pub(super) fn ports(entries: &[Protected]) -> BTreeSet<u16> {
-    entries.iter().map(|entry| entry.port).collect()
 }
 
 fn name(namespace: u64) -> String {

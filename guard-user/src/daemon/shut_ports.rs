@@ -9,15 +9,41 @@ use anyhow::{Context, Result};
 use guard_engine::Host;
 use log::warn;
 
-use super::Source;
 use super::handover::Inheritance;
 use super::state::{Saved, State};
+use super::{Source, boot_unit};
 use crate::audit::{Audit, Operator};
-use crate::kernel::{self, Kernel, Namespace, Pins};
+use crate::kernel::{self, Gate, Kernel, Namespace, Pins};
 use crate::metrics::Metrics;
 
 /// After a boot nothing is pinned, and a daemon that cannot start must not leave the ports open.
-pub(super) fn keep_shut(pins: &Pins, ports: &[u16]) -> Result<()> {
+pub(super) fn keep_shut(pins: &Pins, saved: &Saved) -> Result<()> {
+    let of_host = shut_host_ports(pins, &saved.shut_ports);
+    shut_followed_ports(pins, &saved.gated_ports).and(of_host)
+}
+
+/// Shuts the ports that the last daemon has kept shut, as a boot needs.
+pub(crate) fn shut(folder: &Path) -> Result<()> {
+    kernel::ensure_privileges()?;
+    match State::claim(folder, &mut Inheritance::default())? {
+        Some(state) => keep_shut(&Pins::new(folder), &state.saved),
+        // A daemon runs, and sees to that itself.
+        None => Ok(()),
+    }
+}
+
+fn shut_followed_ports(pins: &Pins, ports: &[u16]) -> Result<()> {
+    if ports.is_empty() || pins.all().iter().any(|(id, _)| *id == Gate::PIN) {
+        return Ok(());
+    }
+    let mut gate = Gate::load()?;
+    gate.set_ports(&ports.iter().copied().collect())?;
+    gate.attach(pins)?;
+    warn!("{ports:?} stay shut in every namespace; `streamguard detach` opens them");
+    Ok(())
+}
+
+fn shut_host_ports(pins: &Pins, ports: &[u16]) -> Result<()> {
     let namespace = Namespace::current()?;
     let ports = ports.iter().copied().collect::<BTreeSet<_>>();
     if ports.is_empty() || pins.all().iter().any(|(id, _)| *id == namespace.id) {
@@ -32,15 +58,17 @@ pub(super) fn keep_shut(pins: &Pins, ports: &[u16]) -> Result<()> {
     Ok(())
 }
 
-/// Opens the ports that a daemon has left shut, and returns in how many namespaces.
+/// Opens the ports that a daemon has left shut, and returns how many links there were.
 pub(crate) fn detach(folder: &Path) -> Result<usize> {
     kernel::ensure_privileges()?;
     if folder.exists() {
         let state = State::claim(folder, &mut Inheritance::default())?;
         let mut state =
             state.context("the daemon runs; stop it first, with `systemctl stop streamguard`")?;
-        let saved = Saved { shut_ports: Vec::new(), ..state.saved.clone() };
+        let saved =
+            Saved { shut_ports: Vec::new(), gated_ports: Vec::new(), ..state.saved.clone() };
         state.save(saved, Duration::MAX);
+        boot_unit::remove(folder)?;
     }
     let count = Pins::new(folder).remove(|_, _| true)?;
     if count > 0 && folder.exists() {

@@ -16,6 +16,10 @@ impl Signals {
         Ok(Self { stop: pipe(&[SIGINT, SIGTERM])?, reload: pipe(&[SIGHUP])? })
     }
 
+    pub(super) fn clear_stop(&self) -> io::Result<()> {
+        (&self.stop).read(&mut [0; 64]).map(drop)
+    }
+
     pub(super) fn clear_reload(&self) -> io::Result<()> {
         (&self.reload).read(&mut [0; 64]).map(drop)
     }

@@ -1,6 +1,7 @@
 //! Where the policy comes from.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,7 +16,36 @@ pub(crate) struct Source {
     pub(crate) policy: Option<PathBuf>,
 }
 
+/// Notices that the policy's file has changed.
+pub(super) struct Watch {
+    loaded: Option<Stamp>,
+    seen: Option<Stamp>,
+}
+
+/// A file's inode, size and time of change. Kubernetes writes all files of a ConfigMap anew.
+type Stamp = (u64, u64, i64, i64);
+
+impl Watch {
+    /// Call it before the policy is loaded.
+    pub(super) fn new(source: &Source) -> Self {
+        let stamp = source.stamp();
+        Self { loaded: stamp, seen: stamp }
+    }
+
+    /// A change counts once it has stayed from one call to the next, so that a file is read whole.
+    pub(super) fn has_changed(&mut self, source: &Source) -> bool {
+        let stamp = source.stamp();
+        let has_stayed = std::mem::replace(&mut self.seen, stamp) == stamp;
+        has_stayed && std::mem::replace(&mut self.loaded, stamp) != stamp
+    }
+}
+
 impl Source {
+    fn stamp(&self) -> Option<Stamp> {
+        let file = fs::metadata(self.policy.as_ref()?).ok()?;
+        Some((file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
+    }
+
     pub(crate) fn load(&self) -> Result<Arc<Policy>> {
         self.parse(&self.text()?)
     }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
+use clap::Args;
 use guard_engine::{Host, Policy, VerdictSettings};
-
 use log::{error, warn};
 use parking_lot::Mutex;
 
@@ -17,8 +17,9 @@ use super::listeners::PROXY;
 use super::namespaces::Namespaces;
 use super::predecessors::Predecessors;
 use super::shut_ports::keep_shut;
+use super::source::Watch;
 use super::state::State;
-use super::{Daemon, Listeners, Source, bans, validate};
+use super::{Daemon, Listeners, Source, bans, boot_unit, validate};
 use crate::audit::Audit;
 use crate::control;
 use crate::kernel::{self, Pins};
@@ -31,8 +32,23 @@ pub(crate) struct Plan {
     pub(crate) mode: Mode,
     pub(crate) source: Source,
     pub(crate) relay: relay::Options,
+    pub(crate) container: ContainerOptions,
     /// The state folder, and whether it was asked for. The default may be out of reach.
     pub(crate) state: Option<(PathBuf, bool)>,
+}
+
+/// These do in a container what systemd and the package do on a host.
+#[derive(Args, Default)]
+pub(crate) struct ContainerOptions {
+    /// Reload whenever the policy's file changes
+    #[arg(long, requires = "policy")]
+    watch: bool,
+    /// Take over from a daemon that has this option and the same state folder, as in an upgrade
+    #[arg(long)]
+    take_over: bool,
+    /// The host's /etc/systemd/system; it gets a unit that shuts the ports at boot
+    #[arg(long, value_name = "DIR")]
+    boot_unit: Option<PathBuf>,
 }
 
 pub(crate) enum Mode {
@@ -47,16 +63,25 @@ pub(crate) enum Mode {
 impl Plan {
     pub(crate) fn start(self, load: impl FnOnce(&Source) -> Result<Arc<Policy>>) -> Result<Daemon> {
         let mut inheritance = Inheritance::receive()?;
+        if let Some((folder, _)) = self.state.as_ref().filter(|_| self.container.take_over) {
+            inheritance.ask_running_daemon(folder)?;
+        }
         let (folder, state) = self.claim(&mut inheritance)?;
+        ensure!(
+            state.is_some() || !self.container.take_over,
+            "the state folder cannot be used, or another daemon has it and does not hand over"
+        );
+        let watch = self.container.watch.then(|| Watch::new(&self.source));
         let shut = state.as_ref().filter(|_| {
             inheritance.predecessor.is_none() && matches!(self.mode, Mode::Transparent(_))
         });
-        let shut = shut.map(|state| (Pins::new(&state.folder), state.saved.shut_ports.clone()));
+        let shut = shut.map(|state| (Pins::new(&state.folder), state.saved.clone()));
         let daemon = load(&self.source)
-            .and_then(|policy| self.build(policy, folder.as_deref(), state, inheritance));
+            .and_then(|policy| self.build(policy, folder.as_deref(), state, inheritance))
+            .map(|daemon| Daemon { watch, ..daemon });
         if daemon.is_err()
-            && let Some((pins, ports)) = &shut
-            && let Err(error) = keep_shut(pins, ports)
+            && let Some((pins, saved)) = &shut
+            && let Err(error) = keep_shut(pins, saved)
         {
             error!("cannot keep the ports shut: {error:#}");
         }
@@ -123,12 +148,14 @@ impl Plan {
         };
         let gap = state.as_ref().filter(|state| state.saved.has_guarded).and_then(|state| {
             let gap = Gap::find(&Pins::new(&state.folder), state.last_alive()?);
-            let entries = match &listeners {
-                Listeners::Namespaces(namespaces) => namespaces.entries(&policy),
-                Listeners::Proxy { .. } => Vec::new(),
-            };
-            Some(gap.describe(&entries, &state.saved.shut_ports))
+            let targets = listeners.in_place().map(|namespaces| namespaces.targets(&policy));
+            Some(gap.describe(&targets.unwrap_or_default(), &state.saved))
         });
+        if let (Some(units), Some(state)) = (&self.container.boot_unit, &state)
+            && let Err(error) = boot_unit::install(units, &state.folder)
+        {
+            warn!("after a boot, servers will be open until this container runs: {error:#}");
+        }
 
         let predecessor = match &inheritance.predecessor {
             Some(peer) => Some(peer.exchange()?),
@@ -168,6 +195,10 @@ impl Plan {
             predecessors,
             handover: inheritance.predecessor,
             drain: None,
+            watch: None,
+            takes_successors: self.container.take_over,
+            successors: None,
+            followed_at: Instant::now(),
             ticked_at: Instant::now(),
         };
         daemon.listeners.listen(&daemon.relay);
@@ -184,10 +215,9 @@ impl Plan {
         let (listen, upstream) = match &self.mode {
             &Mode::Proxy { listen, upstream } => (listen, upstream),
             Mode::Transparent(ports) => {
-                let mut namespaces =
-                    Namespaces::new(ports.clone(), state.map(|state| Pins::new(&state.folder)));
+                let mut namespaces = Namespaces::new(ports.clone(), state);
                 ensure!(
-                    !namespaces.entries(policy).is_empty(),
+                    !namespaces.targets(policy).is_empty(),
                     "no port to guard: pass --protect PORT, or add [[protect]] to the policy"
                 );
                 kernel::ensure_privileges()?;
@@ -202,9 +232,8 @@ impl Plan {
             !same_host || listen.port() != upstream.port(),
             "--listen and --upstream are the same, so the proxy would call itself"
         );
-        let mut with_tls =
-            policy.service().protected.iter().filter(|entry| entry.tls.is_some()).peekable();
-        if with_tls.peek().is_some() && with_tls.all(|entry| entry.port != upstream.port()) {
+        let mut with_tls = policy.service().tls().peekable();
+        if with_tls.peek().is_some() && with_tls.all(|(port, _)| port != upstream.port()) {
             warn!("{listen} is plain text: no tls table is for the upstream's port");
         }
         let mut sockets = inheritance.listeners(PROXY);

@@ -14,6 +14,7 @@ use log::{info, warn};
 use serde::{Deserialize, Serialize};
 
 use super::handover::Inheritance;
+use super::pods::KnownPods;
 
 /// A folder that this daemon alone controls.
 pub(super) struct State {
@@ -35,6 +36,10 @@ pub(super) struct Saved {
     pub(super) has_guarded: bool,
     /// The host's ports that must stay shut, even if the policy cannot be read any more.
     pub(super) shut_ports: Vec<u16>,
+    /// The same for the ports that are followed into other namespaces.
+    pub(super) gated_ports: Vec<u16>,
+    /// With these, pods stay guarded through a restart while the API server is away.
+    pub(super) pods: KnownPods,
     /// Each caller comes with the end of its ban, in seconds since 1970.
     pub(super) bans: Vec<(String, i64)>,
 }

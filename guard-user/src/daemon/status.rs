@@ -60,6 +60,8 @@ impl Daemon {
             syslog_dropped: counts.syslog_dropped,
             log_dropped: counts.log_dropped,
             metrics_address: metrics_address.map(|address| address.to_string()).unwrap_or_default(),
+            gate: self.listeners.in_place().and_then(|it| it.gatekeeper.status()),
+            kubernetes: self.listeners.in_place().and_then(|it| it.pods.status()),
             draining: self.predecessors.processes.clone(),
         })
     }
@@ -89,7 +91,7 @@ impl Daemon {
 
     fn ports(&mut self, policy: &Policy, is_fresh: bool) -> Result<Vec<Port>> {
         match &mut self.listeners {
-            Listeners::Namespaces(namespaces) => namespaces.status(policy, is_fresh),
+            Listeners::Namespaces(namespaces) => namespaces.port_states(policy, is_fresh),
             Listeners::Proxy { address, upstream, .. } => Ok(vec![Port {
                 port: address.port().into(),
                 place: format!("proxy {address}"),

@@ -14,12 +14,24 @@ use super::{Daemon, Listeners, METRICS};
 impl Daemon {
     pub(crate) fn upgrade(&mut self) -> Result<String> {
         self.compile().context(STAYS)?;
+        self.hand_over(Peer::start(&self.program)?, Drain::default())
+    }
+
+    /// Hands over to a new container's daemon, if one has called.
+    pub(super) fn answer_successor(&mut self) {
+        if let Some(successor) = self.successors.as_ref().and_then(Peer::accept) {
+            let result = self.hand_over(successor, Drain::in_container());
+            self.shared.audit.action("upgrade", None, &result);
+        }
+    }
+
+    fn hand_over(&mut self, successor: Peer, drain: Drain) -> Result<String> {
         self.apply_bans(SAVE_TIMEOUT);
         if let Some(control) = &mut self.control {
             control.listen_for_successors().context(STAYS)?;
         }
-        let (successor, pid) = match self.start_successor() {
-            Ok(started) => started,
+        let pid = match self.prepare(&successor) {
+            Ok(pid) => pid,
             Err(error) => {
                 if let Some(control) = &mut self.control {
                     control.close_for_successors();
@@ -28,25 +40,25 @@ impl Daemon {
             }
         };
         notify(NotifyState::MainPid(pid));
-        self.step_down();
+        self.step_down(drain);
         successor.exchange()?;
         Ok(format!("process {pid} has taken over, and {} finishes its streams", std::process::id()))
     }
 
     /// Does steps 1 to 3. After an error this daemon accepts connections as before.
-    fn start_successor(&self) -> Result<(Peer, u32)> {
-        let successor = Peer::start(&self.program, &self.handover_fds())?;
+    fn prepare(&self, successor: &Peer) -> Result<u32> {
+        successor.send(&self.handover_fds())?;
         let pid = successor.exchange()?;
         self.listeners.unlisten(&self.relay);
         if let Err(error) = self.relay.confirm().and_then(|()| successor.exchange()) {
             self.listeners.listen(&self.relay);
             return Err(error);
         }
-        Ok((successor, pid))
+        Ok(pid)
     }
 
     /// Does step 4.
-    fn step_down(&mut self) {
+    fn step_down(&mut self, drain: Drain) {
         if let Listeners::Namespaces(namespaces) = &self.listeners {
             self.shared.audit.metrics.counts.lock().kernel = namespaces.counters().collect();
         }
@@ -57,7 +69,9 @@ impl Daemon {
         self.state = None;
         self.scrape = None;
         self.predecessors = Predecessors::default();
-        self.drain = Some(Drain::default());
+        self.successors = None;
+        self.watch = None;
+        self.drain = Some(drain);
         self.shared.host.drain();
     }
 

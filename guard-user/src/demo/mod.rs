@@ -32,8 +32,13 @@ pub(crate) fn run() -> Result<()> {
     } else {
         Mode::Proxy { listen: (Ipv4Addr::LOCALHOST, 0).into(), upstream: server }
     };
-    let plan =
-        Plan { mode, source: Source::default(), relay: relay::Options::default(), state: None };
+    let plan = Plan {
+        mode,
+        source: Source::default(),
+        relay: relay::Options::default(),
+        container: Default::default(),
+        state: None,
+    };
     let daemon = plan.start(|source| source.parse(POLICY))?;
     match daemon.address() {
         None => {

@@ -1,6 +1,6 @@
 //! The kernel's entries for single connections. Each is removed when its owner is dropped.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::io;
 use std::net::{Shutdown, SocketAddr};
 use std::sync::{Arc, Weak};
@@ -21,6 +21,8 @@ pub(crate) struct ConnectionTable {
 
 struct Tables {
     ports: BTreeSet<u16>,
+    /// The pods that serve the ports.
+    pods: BTreeMap<u16, Arc<str>>,
     exempt: maps::HashMap<MapData, FlowKey, u8>,
     ceilings: maps::HashMap<MapData, FlowKey, Ceiling>,
     steered: maps::HashMap<MapData, FlowKey, [u8; FLOW_BYTES]>,
@@ -34,6 +36,7 @@ pub(crate) struct TrackedConnection {
     connections: Arc<ConnectionTable>,
     key: FlowKey,
     has_moved: bool,
+    pub(crate) pod: Option<Arc<str>>,
 }
 
 /// Lets one connection of the daemon's own reach the server.
@@ -53,6 +56,7 @@ impl ConnectionTable {
             namespace,
             tables: Mutex::new(Tables {
                 ports: BTreeSet::new(),
+                pods: BTreeMap::new(),
                 exempt,
                 ceilings,
                 steered,
@@ -75,7 +79,16 @@ impl ConnectionTable {
         }
         let key = FlowKey::new(client, server);
         tables.clients.insert(key, Arc::downgrade(socket));
-        Some(TrackedConnection { connections: self.clone(), key, has_moved: false })
+        let pod = tables.pods.get(&server.port()).cloned();
+        Some(TrackedConnection { connections: self.clone(), key, has_moved: false, pod })
+    }
+
+    pub(crate) fn pod(&self, port: u16) -> Option<Arc<str>> {
+        self.tables.lock().pods.get(&port).cloned()
+    }
+
+    pub(crate) fn set_pods(&self, pods: &BTreeMap<u16, Arc<str>>) {
+        self.tables.lock().pods.clone_from(pods);
     }
 
     pub(super) fn is_steered(&self, key: &FlowKey) -> bool {

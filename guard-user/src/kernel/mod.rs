@@ -1,6 +1,7 @@
 //! Loads the eBPF programs for one network namespace, and listens to what they report.
 
 mod connections;
+mod gate;
 mod hooks;
 pub(crate) mod interface;
 mod namespace;
@@ -15,7 +16,7 @@ use std::mem::offset_of;
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -34,6 +35,7 @@ use rustix::thread::CapabilitySet;
 use socket2::Socket;
 
 pub(crate) use self::connections::{ConnectionTable, Exemption, TrackedConnection};
+pub(crate) use self::gate::Gate;
 use self::hooks::Hooks;
 pub(crate) use self::namespace::Namespace;
 pub(crate) use self::nat::Nat;
@@ -114,12 +116,8 @@ impl Kernel {
     }
 
     pub(crate) fn set_ports(&mut self, ports: &BTreeSet<u16>) -> Result<()> {
-        let mut bitmap: Array<_, u64> = Array::try_from(map(&mut self.programs, "PORTS")?)?;
-        for &port in self.connections.replace_ports(ports.clone()).symmetric_difference(ports) {
-            let (word, mask) = port_bit(port);
-            bitmap.set(word, bitmap.get(&word, 0)? ^ mask, 0)?;
-        }
-        Ok(())
+        let before = self.connections.replace_ports(ports.clone());
+        toggle_ports(&mut self.programs, before.symmetric_difference(ports))
     }
 
     /// Sets the ceiling of the connections whose ceiling has not been moved.
@@ -160,11 +158,6 @@ impl Kernel {
         if is_pinned && self.pin.is_none() {
             let place = pins.place(self.namespace.id)?;
             let link = self.steering.take().context("nothing is attached")?;
-            // A dead daemon's number may have come round again.
-            let place = (0..)
-                .map(|number| PathBuf::from(format!("{}-{number}", place.display())))
-                .find(|path| !path.exists());
-            let place = place.context("there is no free name")?;
             match link.pin(&place) {
                 Ok(pinned) => {
                     self.steering = Some(pinned.into());
@@ -178,9 +171,7 @@ impl Kernel {
                 }
             }
         }
-        let name = self.pin.as_deref().and_then(Path::file_name);
-        pins.remove(|namespace, pin| namespace == self.namespace.id && pin.file_name() != name)
-            .map(drop)
+        pins.remove_all_but(self.namespace.id, self.pin.as_deref())
     }
 
     /// Lists the connections to these ports that have gone straight to the server.
@@ -284,6 +275,16 @@ fn has(wanted: CapabilitySet) -> bool {
 
 fn steering(programs: &mut Ebpf) -> Result<&mut SkLookup> {
     hooks::program(programs, "sg_steer")
+}
+
+/// Flips these ports' bits in the map `PORTS`.
+fn toggle_ports<'a>(programs: &mut Ebpf, ports: impl Iterator<Item = &'a u16>) -> Result<()> {
+    let mut bitmap: Array<_, u64> = Array::try_from(map(programs, "PORTS")?)?;
+    for &port in ports {
+        let (word, mask) = port_bit(port);
+        bitmap.set(word, bitmap.get(&word, 0)? ^ mask, 0)?;
+    }
+    Ok(())
 }
 
 fn map<'a>(programs: &'a mut Ebpf, name: &str) -> Result<&'a mut Map> {

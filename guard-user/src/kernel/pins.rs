@@ -1,4 +1,4 @@
-//! Steering links that outlive the daemon. With no daemon behind it, one refuses every connection.
+//! Links that outlive the daemon. With no daemon behind it, steering refuses every connection.
 
 use std::ffi::CString;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -45,7 +45,10 @@ impl Pins {
                 }
             };
             fs::create_dir_all(root)?;
-            Ok(Path::new(root).join(format!("{}-{namespace}-{}", self.0, std::process::id())))
+            // A dead daemon's number may have come round again.
+            let name = format!("{root}/{}-{namespace}-{}", self.0, std::process::id());
+            let mut places = (0..).map(|number| PathBuf::from(format!("{name}-{number}")));
+            places.find(|place| !place.exists()).ok_or(io::ErrorKind::AlreadyExists.into())
         };
         make().context("when_down = \"refuse\" needs a bpffs; mount one at /sys/fs/bpf")
     }
@@ -70,6 +73,12 @@ impl Pins {
             .flatten()
             .filter_map(pin)
             .collect()
+    }
+
+    /// Takes out a namespace's links, apart from the one that is pinned at `kept`.
+    pub(crate) fn remove_all_but(&self, namespace: u64, kept: Option<&Path>) -> Result<()> {
+        let kept = kept.and_then(Path::file_name);
+        self.remove(|id, pin| id == namespace && pin.file_name() != kept).map(drop)
     }
 
     /// Takes out the links that `is_unwanted`, and returns how many there were.

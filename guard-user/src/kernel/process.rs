@@ -6,40 +6,54 @@ use std::os::unix::fs::MetadataExt;
 
 use super::Namespace;
 
-/// A process that ends while it is looked at has no names.
+/// A process that ends while it is looked at has no names and is in no pod.
 pub(crate) struct Process {
     pub(crate) pid: u32,
-    pub(crate) namespace: u64,
+    /// It is `None` if the daemon may not look, as AppArmor can decide.
+    pub(crate) namespace: Option<u64>,
 }
 
 impl Process {
-    /// Lists those that the daemon may look at.
     pub(crate) fn all() -> io::Result<Vec<Self>> {
-        let process = |entry: fs::DirEntry| {
-            let pid = entry.file_name().to_str()?.parse().ok()?;
-            Some(Self { pid, namespace: fs::metadata(entry.path().join("ns/net")).ok()?.ino() })
-        };
-        Ok(fs::read_dir("/proc")?.flatten().filter_map(process).collect())
+        let mut all = Vec::new();
+        for entry in fs::read_dir("/proc")? {
+            let entry = entry?;
+            let Some(pid) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else {
+                continue;
+            };
+            match fs::metadata(entry.path().join("ns/net")) {
+                Err(error) if has_ended(&error) => {}
+                found => all.push(Self { pid, namespace: found.ok().map(|file| file.ino()) }),
+            }
+        }
+        Ok(all)
     }
 
-    /// Fails if it has ended, or its number has gone to another.
-    pub(crate) fn open_namespace(&self) -> io::Result<Namespace> {
-        let namespace = Namespace::open(format!("/proc/{}/ns/net", self.pid))?;
-        if namespace.id == self.namespace { Ok(namespace) } else { Err(ErrorKind::NotFound.into()) }
+    /// Returns `None` if it has ended or moved, or its number has gone to another.
+    pub(crate) fn open_namespace(&self) -> io::Result<Option<Namespace>> {
+        match Namespace::open(format!("/proc/{}/ns/net", self.pid)) {
+            Err(error) if has_ended(&error) => Ok(None),
+            opened => Ok(Some(opened?).filter(|namespace| Some(namespace.id) == self.namespace)),
+        }
     }
 
     /// Returns what it runs: the program and, for Python, the script or the package.
-    pub(crate) fn names(&self) -> Vec<String> {
-        names(&self.read("cmdline"))
+    pub(crate) fn names(&self) -> io::Result<Vec<String>> {
+        Ok(names(&self.read("cmdline")?))
     }
 
     pub(crate) fn has_argument(&self, wanted: &str) -> bool {
-        self.read("cmdline").split('\0').any(|word| word == wanted)
+        self.read("cmdline").is_ok_and(|line| line.split('\0').any(|word| word == wanted))
+    }
+
+    /// Returns the UID of the Kubernetes pod that it belongs to.
+    pub(crate) fn pod(&self) -> io::Result<Option<String>> {
+        Ok(pod(&self.read("cgroup")?))
     }
 
     pub(crate) fn parent(&self) -> Option<u32> {
         // The name before the parenthesis may have spaces.
-        self.read("stat").rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()
+        self.read("stat").ok()?.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()
     }
 
     /// Returns the inodes of the sockets that it has open.
@@ -52,10 +66,16 @@ impl Process {
         files.into_iter().flatten().flatten().filter_map(inode).collect()
     }
 
-    fn read(&self, file: &str) -> String {
-        let bytes = fs::read(format!("/proc/{}/{file}", self.pid)).unwrap_or_default();
-        String::from_utf8_lossy(&bytes).into_owned()
+    fn read(&self, file: &str) -> io::Result<String> {
+        match fs::read(format!("/proc/{}/{file}", self.pid)) {
+            Err(error) if has_ended(&error) => Ok(String::new()),
+            bytes => Ok(String::from_utf8_lossy(&bytes?).into_owned()),
+        }
     }
+}
+
+fn has_ended(error: &io::Error) -> bool {
+    error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(libc::ESRCH)
 }
 
 fn names(command_line: &str) -> Vec<String> {
@@ -67,6 +87,15 @@ fn names(command_line: &str) -> Vec<String> {
         names.extend([script.split('.').next().unwrap_or_default().to_owned(), script]);
     }
     names
+}
+
+/// The kubelet names a pod's cgroup by its UID, with underscores for hyphens under systemd.
+fn pod(cgroups: &str) -> Option<String> {
+    cgroups.split(['/', '\n', ':']).find_map(|name| {
+        let uid = name.rsplit_once("pod")?.1.trim_end_matches(".slice").replace('_', "-");
+        let is_uid = uid.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
+        (is_uid && uid.len() >= 32).then_some(uid)
+    })
 }
 
 #[cfg(test)]
@@ -86,5 +115,21 @@ mod tests {
                 "{command_line}"
             );
         }
+    }
+
+    #[test]
+    fn a_pod_is_found_under_either_cgroup_driver() {
+        let uid = "0b5e7a52-1c3d-4e6f-8a9b-0c1d2e3f4a5b";
+        let slice = format!("kubepods-burstable-pod{}.slice", uid.replace('-', "_"));
+        for cgroups in [
+            format!("0::/kubepods/besteffort/pod{uid}/77ab\n"),
+            format!("0::/kubepods.slice/kubepods-burstable.slice/{slice}/crio-77ab.scope\n"),
+            format!("0::/../../{slice}/cri-containerd-77ab.scope\n"),
+            format!("4:memory:/system.slice/{slice}:cri-containerd:77ab\n0::/\n"),
+        ] {
+            assert_eq!(super::pod(&cgroups).as_deref(), Some(uid), "{cgroups}");
+        }
+        let podman = format!("0::/machine.slice/libpod-{}.scope\n", "ab".repeat(32));
+        assert_eq!([super::pod(&podman), super::pod("0::/kubepods\n")], [None, None]);
     }
 }

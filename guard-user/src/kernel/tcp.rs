@@ -13,6 +13,13 @@ pub(crate) struct Entry {
     pub(crate) inode: u64,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Listener {
+    pub(crate) port: u16,
+    /// The kernel gives each socket this number, and never gives it to another.
+    pub(crate) cookie: u64,
+}
+
 /// Lists the sockets that listen or can send, in the namespace of a process id or `thread-self`.
 pub(crate) fn sockets(process: &str) -> Vec<Entry> {
     let entry = |line: &str| {
@@ -35,43 +42,60 @@ pub(crate) fn sockets(process: &str) -> Vec<Entry> {
     tables.iter().flat_map(|table| table.lines()).filter_map(entry).collect()
 }
 
-/// Resets a connection of this thread's namespace.
-pub(super) fn destroy(connection: &Entry) -> io::Result<()> {
-    const FIND: u16 = 20;
-    const DESTROY: u16 = 21;
-    const LISTEN: u8 = 10;
-    // For a connection that has just ended the kernel takes the listener. The cookie prevents that.
-    match diagnose(FIND, connection, &[0xff; 8])? {
-        Some(found) if found[17] != LISTEN => diagnose(DESTROY, connection, &found[60..]).map(drop),
-        _ => Ok(()),
+/// Lists the listeners of this thread's namespace.
+pub(crate) fn listeners() -> io::Result<Vec<Listener>> {
+    let mut listeners = Vec::new();
+    for family in [libc::AF_INET, libc::AF_INET6] {
+        for found in diagnose(FIND, libc::NLM_F_DUMP, family, 1 << LISTEN, &[0; 48])? {
+            let word = |at: usize| u32::from_ne_bytes(std::array::from_fn(|byte| found[at + byte]));
+            let cookie = u64::from(word(COOKIE)) | u64::from(word(COOKIE + 4)) << 32;
+            listeners.push(Listener { port: u16::from_be_bytes([found[4], found[5]]), cookie });
+        }
     }
+    Ok(listeners)
 }
 
-/// Gives the kernel's `inet_diag_msg` up to its cookie, unless there is none.
-fn diagnose(
-    operation: u16,
-    Entry { local, remote, .. }: &Entry,
-    cookie: &[u8],
-) -> io::Result<Option<[u8; 68]>> {
+/// Resets a connection of this thread's namespace.
+pub(super) fn destroy(Entry { local, remote, .. }: &Entry) -> io::Result<()> {
     let octets = |address: &SocketAddr| match address.ip() {
         IpAddr::V4(ip) => [&ip.octets()[..], &[0; 12]].concat(),
         IpAddr::V6(ip) => ip.octets().to_vec(),
     };
     let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
-    // The request is a `nlmsghdr`, and an `inet_diag_req_v2` for any state and interface.
-    let request: [&[u8]; 12] = [
+    let ask = |operation, cookie: &[u8]| {
+        let ports = [local.port(), remote.port()].map(u16::to_be_bytes).concat();
+        let id = [&ports, &octets(local), &octets(remote), &[0; 4][..], cookie].concat();
+        match diagnose(operation, libc::NLM_F_ACK, family, u32::MAX, &id) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESTALE)) => {
+                Ok(Vec::new())
+            }
+            result => result,
+        }
+    };
+    // For a connection that has just ended the kernel takes the listener. The cookie prevents that.
+    match ask(FIND, &[0xff; 8])?.pop() {
+        Some(found) if found[1] != LISTEN => ask(DESTROY, &found[COOKIE..]).map(drop),
+        _ => Ok(()),
+    }
+}
+
+/// Sends an `inet_diag_req_v2`, and returns each `inet_diag_msg` up to the end of its cookie.
+fn diagnose(
+    operation: u16,
+    flags: i32,
+    family: i32,
+    states: u32,
+    socket_id: &[u8],
+) -> io::Result<Vec<[u8; COOKIE + 8]>> {
+    const HEADER: usize = 16;
+    let request: [&[u8]; 7] = [
         &72_u32.to_ne_bytes(),
         &operation.to_ne_bytes(),
-        &((libc::NLM_F_REQUEST | libc::NLM_F_ACK) as u16).to_ne_bytes(),
+        &((libc::NLM_F_REQUEST | flags) as u16).to_ne_bytes(),
         &[0; 8],
         &[family as u8, libc::IPPROTO_TCP as u8, 0, 0],
-        &[0xff; 4],
-        &local.port().to_be_bytes(),
-        &remote.port().to_be_bytes(),
-        &octets(local),
-        &octets(remote),
-        &[0; 4],
-        cookie,
+        &states.to_ne_bytes(),
+        socket_id,
     ];
     let socket = Socket::new(
         Domain::from(libc::AF_NETLINK),
@@ -79,13 +103,23 @@ fn diagnose(
         Some(libc::NETLINK_SOCK_DIAG.into()),
     )?;
     socket.send(&request.concat())?;
-    let mut reply = [0; 68];
-    if (&socket).read(&mut reply)? == reply.len() && reply[4..6] == operation.to_ne_bytes() {
-        return Ok(Some(reply));
-    }
-    match -i32::from_ne_bytes([reply[16], reply[17], reply[18], reply[19]]) {
-        0 | libc::ENOENT | libc::ESTALE => Ok(None),
-        code => Err(io::Error::from_raw_os_error(code)),
+    let mut found = Vec::new();
+    let mut buffer = [0; 32 * 1024];
+    loop {
+        let length = (&socket).read(&mut buffer)?;
+        let mut rest = &buffer[..length];
+        while let Some(start) = rest.first_chunk::<{ HEADER + 4 }>() {
+            let word = |at: usize| i32::from_ne_bytes(std::array::from_fn(|byte| start[at + byte]));
+            // The last message has an error's code, or 0.
+            if start[4..6] != FIND.to_ne_bytes() {
+                return match word(HEADER) {
+                    0.. => Ok(found),
+                    code => Err(io::Error::from_raw_os_error(-code)),
+                };
+            }
+            found.extend(rest[HEADER..].first_chunk());
+            rest = rest.get((word(0) as usize).max(HEADER).next_multiple_of(4)..).unwrap_or(&[]);
+        }
     }
 }
 
@@ -101,9 +135,27 @@ fn address(text: &str) -> Option<SocketAddr> {
     Some(SocketAddr::new(ip.ok()?, u16::from_str_radix(port, 16).ok()?))
 }
 
+const FIND: u16 = 20;
+const DESTROY: u16 = 21;
+const LISTEN: u8 = 10;
+/// The cookie lies this far into an `inet_diag_msg`.
+const COOKIE: usize = 44;
+
 #[cfg(test)]
 mod tests {
     use std::net::{TcpListener, TcpStream};
+
+    #[test]
+    fn listeners_are_listed_with_the_cookies_that_their_sockets_have() {
+        let open = |_| socket2::Socket::from(TcpListener::bind("127.0.0.1:0").unwrap());
+        // So many do not fit into one of the kernel's replies.
+        let sockets = Vec::from_iter((0..400).map(open));
+        let listed = super::listeners().unwrap();
+        for socket in sockets {
+            let port = socket.local_addr().unwrap().as_socket().unwrap().port();
+            assert!(listed.contains(&super::Listener { port, cookie: socket.cookie().unwrap() }));
+        }
+    }
 
     #[test]
     fn closing_a_connection_that_has_ended_spares_the_listener() {

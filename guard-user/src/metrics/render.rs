@@ -37,6 +37,14 @@ pub(crate) fn render(status: &DaemonStatus, counts: Counts) -> String {
     ] {
         registry.register(name, help, ConstCounter::new(value));
     }
+    if let Some(gate) = &status.gate {
+        let value = ConstGauge::new(u64::from(gate.attached));
+        registry.register("gate_up", "Whether new listeners are shut until seen", value);
+    }
+    if let Some(kubernetes) = &status.kubernetes {
+        let value = ConstGauge::new(u64::from(kubernetes.connected));
+        registry.register("kubernetes_up", "Whether the API server is being watched", value);
+    }
     let hold_seconds = counts.hold_seconds.unwrap_or_default();
     registry.register("hold_seconds", "How long each reply was held in all", hold_seconds);
     if let Some(scorer) = status.scorer {

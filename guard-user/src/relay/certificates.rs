@@ -34,12 +34,7 @@ impl Certificates {
     /// A server that `is_local` is known by its socket, whatever its certificate.
     pub(crate) fn renewed(&self, policy: &Policy, is_local: bool) -> Result<Self> {
         let mut all = HashMap::new();
-        for (port, files) in policy
-            .service()
-            .protected
-            .iter()
-            .filter_map(|entry| Some((entry.port, entry.tls.as_ref()?)))
-        {
+        for (port, files) in policy.service().tls() {
             let known = self.0.get(&port).map(|configs| configs.known.clone()).unwrap_or_default();
             all.insert(
                 port,

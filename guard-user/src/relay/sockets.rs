@@ -152,7 +152,7 @@ impl Client {
                 let level = if record.is_fault() { Level::Warn } else { Level::Info };
                 log!(level, "{} {record}", self.address);
             }
-            audit.add(record);
+            audit.add(record, self.tracked.as_ref().and_then(|tracked| tracked.pod.as_deref()));
         }
     }
 }

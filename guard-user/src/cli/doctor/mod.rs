@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::Format;
-use super::operate::{NAT_UNKNOWN, is_guarded};
+use super::operate::{NAT_UNKNOWN, NO_GATE, is_guarded, place};
 use crate::control::client::Client;
 use crate::control::proto::{DaemonStatus, Empty};
 use crate::kernel::{self, Kernel, Namespace};
@@ -100,7 +100,7 @@ fn daemon(status: &DaemonStatus) -> Vec<Check> {
     }];
     for port in &status.ports {
         let detail =
-            format!("port {} of {}: {} {}", port.port, port.place, port.state, port.detail);
+            format!("port {} of {}: {} {}", port.port, place(port), port.state, port.detail);
         let uncapped = format!(
             "{}; on {} only the daemon's own limits apply",
             detail.trim_end(),
@@ -113,7 +113,7 @@ fn daemon(status: &DaemonStatus) -> Vec<Check> {
             "bypassed" if port.detail.contains("predate") => {
                 bad("hooks", detail, "restart the server or those clients")
             }
-            "failed" => bad("hooks", detail, "remove the cause; the daemon keeps trying"),
+            "failed" | "shut" => bad("hooks", detail, "remove the cause; the daemon keeps trying"),
             _ => bad(
                 "hooks",
                 detail,
@@ -126,6 +126,22 @@ fn daemon(status: &DaemonStatus) -> Vec<Check> {
             format!("{NAT_UNKNOWN}, so a rule that takes a port elsewhere would be missed");
         checks.push(Check { fix: Some("install nftables".into()), ..good("nat", detail) });
     }
+    checks.extend(status.gate.as_ref().map(|gate| match gate.attached {
+        true => good("gate", "new listeners on followed ports are shut until seen".into()),
+        false => bad(
+            "gate",
+            format!("{NO_GATE}: {}", gate.detail),
+            "remove the cause, or accept that with `gate = false` in the policy",
+        ),
+    }));
+    checks.extend(status.kubernetes.as_ref().map(|api| match api.connected {
+        true => good("kubernetes", format!("watching the pods of {}", api.detail)),
+        false => bad(
+            "kubernetes",
+            format!("the API server is out of reach: {}", api.detail),
+            "check the network, and that the daemon may list and watch pods",
+        ),
+    }));
     if status.scorer.is_some_and(|scorer| !scorer.connected) {
         checks.push(bad(
             "verdict",

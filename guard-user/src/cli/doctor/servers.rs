@@ -39,7 +39,7 @@ fn doors<'a>(processes: &'a [Process], ports: &[Port]) -> BTreeMap<(u64, u16), D
     let mut listeners = Vec::new();
     let mut guarded_ports = HashMap::new();
     for process in processes {
-        let namespace = process.namespace;
+        let Some(namespace) = process.namespace else { continue };
         let table = tables.entry(namespace).or_insert_with(|| {
             let sockets = tcp::sockets(&process.pid.to_string()).into_iter();
             Vec::from_iter(sockets.filter(|socket| socket.is_listening))
@@ -59,7 +59,7 @@ fn doors<'a>(processes: &'a [Process], ports: &[Port]) -> BTreeMap<(u64, u16), D
         processes.iter().filter_map(|process| Some((process.pid, process.parent()?))).collect();
     let mut doors = BTreeMap::new();
     for (process, namespace, address) in listeners {
-        let names = process.names();
+        let names = process.names().unwrap_or_default();
         let known = names.iter().find(|name| SERVERS.contains(&name.as_str()));
         let lineage = std::iter::successors(Some(process.pid), |pid| parents.get(pid).copied());
         let guarded_port = lineage.take(MAX_DEPTH).find_map(|pid| guarded_ports.get(&pid).copied());
