@@ -73,11 +73,8 @@ impl Injections {
         let name = options.classifier.as_deref().context("no classifier is named")?;
         let folder = hub::encoder(name)?;
         let load = || {
-            let mut encoder = Encoder::load(&folder, Output::Logits, device, threads)?;
-            let count = encoder.run(&encoder.windows("")?[0])?.len();
-            let label =
-                |id| encoder.config.id2label.get(&id).cloned().unwrap_or(format!("LABEL_{id}"));
-            let labels: Vec<_> = (0..count).map(label).collect();
+            let encoder = Encoder::load(&folder, Output::Logits, device, threads)?;
+            let labels = encoder.labels();
             let is_attack = attack_labels(&labels, &options.classifier_label)?;
             let attacks = labels.iter().zip(&is_attack).filter(|(_, is_attack)| **is_attack);
             info!(

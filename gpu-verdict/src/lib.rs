@@ -1,10 +1,11 @@
-//! streamguard's sidecar: a guard model, an injection classifier and a sentence embedder, on llama.cpp.
+//! streamguard's sidecar: a guard model, and small models for injections, topics and entities.
 
 mod cache;
 mod classifier;
 mod device;
 mod embedder;
 mod encoder;
+mod entities;
 mod eval;
 mod ggml;
 mod guard;
@@ -26,7 +27,7 @@ pub use self::model::{Files, ModelOptions};
 #[command(name = "gpu-verdict", version)]
 enum Command {
     /// Judge what streamguard daemons ask
-    Serve(serve::Options),
+    Serve(Box<serve::Options>),
     /// Print catch rate, false-positive rate and latency on labelled rows
     Eval(eval::Options),
     /// Print how likely texts are to be prompt injections, from 0 to 1

@@ -15,6 +15,7 @@ use tonic::transport::{Identity, Server, ServerTlsConfig};
 
 use crate::classifier::{ClassifierOptions, Injections};
 use crate::device::Device;
+use crate::entities::{Entities, EntityOptions};
 use crate::{Guard, ModelOptions, embedder};
 
 #[derive(Args)]
@@ -23,6 +24,8 @@ pub(crate) struct Options {
     model: ModelOptions,
     #[command(flatten)]
     classifier: ClassifierOptions,
+    #[command(flatten)]
+    entities: EntityOptions,
     /// A sentence model for the policy's topics, such as sentence-transformers/all-MiniLM-L6-v2
     #[arg(long, value_name = "FOLDER|FILE|HUB-NAME")]
     embeddings: Option<String>,
@@ -65,9 +68,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         (options.model.model != "none").then(|| options.model.files().map(Arc::new)).transpose()?;
     let has_embeddings = options.embeddings.is_some();
     let has_classifier = options.classifier.classifier.is_some();
+    let has_entities = options.entities.entities.is_some();
     ensure!(
-        files.is_some() || has_embeddings || has_classifier,
-        "--model none needs --embeddings or --classifier"
+        files.is_some() || has_embeddings || has_classifier || has_entities,
+        "--model none needs --embeddings or --classifier or --entities"
     );
     let devices = Device::choose(&options.model.device)?;
     let default_capacities = devices
@@ -100,6 +104,17 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             let mut classifier = Injections::load(&classifier, device, cores)?;
             ready();
             service.run_classifier(&mut classifier);
+            Ok(())
+        })?;
+    }
+    if has_entities {
+        service.add_tagger();
+        let service = service.clone();
+        let entities = options.entities.clone();
+        threads.start("entities", move |ready| {
+            let mut tagger = Entities::load(&entities, device, cores)?;
+            ready();
+            service.run_tagger(&mut tagger);
             Ok(())
         })?;
     }

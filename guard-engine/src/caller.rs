@@ -25,6 +25,13 @@ pub enum Offender {
 }
 
 impl Caller {
+    /// Returns its keys or, if it shows none, its address.
+    pub(crate) fn identity(&self) -> String {
+        let mut keys = self.keys.clone();
+        keys.sort();
+        if keys.is_empty() { self.address.to_string() } else { keys.concat() }
+    }
+
     pub(crate) fn add_key(&mut self, key: &[u8]) {
         let hash = hex::encode(Sha256::digest(key));
         if !key.is_empty() && self.keys.len() <= MAX_KEYS && !self.keys.contains(&hash) {

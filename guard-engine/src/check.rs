@@ -4,8 +4,9 @@
 //! the answers of all checks.
 
 use std::sync::Arc;
-use std::task::Waker;
+use std::task::{Poll, Waker};
 
+pub use crate::detect::{Entity, EntityKind};
 pub use crate::dialect::Turn;
 use crate::policy::Policy;
 pub use crate::policy::Verdict;
@@ -33,6 +34,15 @@ pub trait Inquiry: Send {
     /// Asks for the intent that is nearest to a text. It is the one category of a pass, if any is
     /// near enough. A check that knows no intents need not answer.
     fn find_intent(&mut self, _number: usize, _text: &str) {}
+
+    /// Asks for the entities in a text, whose windows are separated by NULs and are to be read each
+    /// by itself. The text is not masked. No other question is asked until this one is answered.
+    fn find_entities(&mut self, _windows: &str) {}
+
+    /// The answer to [`find_entities`](Self::find_entities), which is `None` if it cannot tell.
+    fn poll_entities(&mut self) -> Poll<Option<Vec<Entity>>> {
+        Poll::Ready(None)
+    }
 
     /// The next answer, if one has come.
     fn poll(&mut self) -> Option<(Subject, Verdict)>;

@@ -56,6 +56,11 @@ pub(crate) enum ClientFault {
     FlowsOnSocket,
     #[error("flows need the whole conversation in each request (see server_history in the policy)")]
     PartialHistory,
+    #[error(
+        "pseudonyms cannot be restored in a conversation that the server holds; send all of it in \
+         each request, without previous_response_id, conversation, item_reference or context"
+    )]
+    StoredHistory,
     #[error("the request repeats a key, so flows cannot tell what it asks")]
     RepeatedKey,
     #[error("the request shows more than {MAX_KEYS} API keys")]
@@ -103,6 +108,7 @@ impl ClientFault {
             | Self::TokenReply
             | Self::Resumes
             | Self::FlowsOnSocket
+            | Self::StoredHistory
             | Self::PartialHistory => Status::NOT_INSPECTABLE,
             Self::Filtered => Status::FILTERED,
             Self::Expectation => Status(417, "Expectation Failed", "bad_request"),
@@ -153,6 +159,10 @@ pub(crate) enum ServerFault {
     TooManyRevisions(usize),
     #[error("the reply has more than {0} separate texts")]
     TooManyChannels(usize),
+    #[error("the exchange has more than {0} different names, addresses, places and organizations")]
+    TooManyEntities(usize),
+    #[error("more than {0} bytes of values would be restored")]
+    RestoredTooMuch(usize),
     #[error("the reply cannot be inspected: {0}")]
     Json(#[from] JsonError),
     #[error("the reply cannot be inspected: its cumulative text changed what it had already sent")]
@@ -186,6 +196,8 @@ pub(crate) enum Breach {
     CallUnapproved,
     #[error("masking would alter a tool call's arguments")]
     CallMasked,
+    #[error("a restored value gives a tool call a link that the policy does not allow")]
+    CallLink,
     #[error("the reply was asked for as JSON, and is not, or repeats a key")]
     JsonSyntax,
     #[error("the reply, after masking, does not fit the schema that was asked for")]

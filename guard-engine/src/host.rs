@@ -7,6 +7,7 @@ use std::task::Waker;
 use std::time::{Instant, SystemTime};
 
 use arc_swap::ArcSwap;
+use sha2::{Digest, Sha256};
 
 use crate::caller::Offender;
 use crate::check::Check;
@@ -31,6 +32,8 @@ pub struct Host {
     executor: Option<Arc<dyn Executor>>,
     pub(crate) is_draining: AtomicBool,
     pub(crate) is_unrecorded: AtomicBool,
+    /// A policy's own key takes its place.
+    pub(crate) pseudonym_key: [u8; 32],
     id_key: RandomState,
     ids: AtomicU64,
 }
@@ -51,6 +54,7 @@ impl Host {
             executor: None,
             is_draining: AtomicBool::new(false),
             is_unrecorded: AtomicBool::new(false),
+            pseudonym_key: std::array::from_fn(|index| RandomState::new().hash_one(index) as u8),
             id_key: RandomState::new(),
             ids: AtomicU64::new(0),
         }
@@ -68,6 +72,14 @@ impl Host {
     #[must_use]
     pub fn with_executor(mut self, executor: Arc<dyn Executor>) -> Self {
         self.executor = Some(executor);
+        self
+    }
+
+    /// Makes stand-ins from this secret, so that they outlast the process. Without one, and without
+    /// `key_file` in the policy, each host has a random one.
+    #[must_use]
+    pub fn with_pseudonym_key(mut self, secret: &[u8]) -> Self {
+        self.pseudonym_key = Sha256::digest(secret).into();
         self
     }
 

@@ -4,6 +4,7 @@
 //! [`Service`] turns them into prompts and batches those for its [`Scorer`]s, which are local
 //! models in the sidecar, or [`remote`] servers.
 
+pub mod entities;
 mod family;
 mod fast;
 pub mod grpc;
@@ -13,13 +14,15 @@ pub mod remote;
 mod scorer;
 mod service;
 mod template;
+mod tls;
 mod windows;
 
 pub use self::family::Family;
 pub use self::fast::Embedder;
 pub use self::scorer::{Job, Score, Scorer, SelfTest, parse_categories, probability};
-pub use self::service::{Classifier, Connection, Service};
+pub use self::service::{Classifier, Connection, ENTITIES_MARK, ENTITIES_TEXT, Service};
 pub use self::template::{Prompt, Taxonomy, Template};
+pub use self::tls::tls_provider;
 
 #[allow(unreachable_pub, clippy::all)]
 pub mod proto {

@@ -112,7 +112,7 @@ fn rows_with_strays(rows: &[Row], findings: &[Vec<Span>], options: Option<&Optio
     count
 }
 
-fn overlap(a: &Span, b: &Span) -> bool {
+pub(crate) fn overlap(a: &Span, b: &Span) -> bool {
     a.start < b.end && b.start < a.end
 }
 

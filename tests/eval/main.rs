@@ -3,6 +3,7 @@
 mod accuracy;
 mod damage;
 mod data;
+mod entities;
 mod generated;
 mod gitleaks;
 mod identifiers;
@@ -11,6 +12,7 @@ mod latency;
 mod peers;
 mod secrets;
 mod speed;
+mod stand_ins;
 
 use std::io;
 use std::path::PathBuf;
@@ -27,6 +29,9 @@ struct Options {
     /// The folder with the labelled sets that docs/detection.md lists
     #[arg(long, value_name = "DIR", default_value = "../shared/data")]
     data: PathBuf,
+    /// The model that finds entities
+    #[arg(long, value_name = "FOLDER|HUB-NAME", default_value = "dslim/distilbert-NER")]
+    entities: String,
     /// Print each miss and each stray finding
     #[arg(long)]
     verbose: bool,
@@ -37,6 +42,8 @@ enum Part {
     Secrets,
     Gitleaks,
     Personal,
+    Entities,
+    StandIns,
     Identifiers,
     Damage,
     Injection,
@@ -53,6 +60,8 @@ fn main() -> Result<()> {
             Part::Secrets => secrets::report(options),
             Part::Gitleaks => gitleaks::report(options),
             Part::Personal => accuracy::report(options),
+            Part::Entities => entities::report(options),
+            Part::StandIns => stand_ins::report(options),
             Part::Identifiers => identifiers::report(options),
             Part::Damage => damage::report(options),
             Part::Injection => injection::report(options),

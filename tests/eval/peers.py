@@ -4,6 +4,7 @@ Usage: peers.py TASK FILE. Prints JSON, as a rule a list with one entry for each
 """
 
 import json
+import os
 import sys
 import sysconfig
 import tempfile
@@ -41,6 +42,22 @@ def presidio_patterns(texts: list[str]) -> Spans:
     return presidio(texts, [*names, "Phone"])
 
 
+def presidio_spacy(texts: list[str]) -> Spans:
+    """Its default model finds people and places. It knows no addresses."""
+    from presidio_analyzer import AnalyzerEngine
+    from presidio_analyzer.nlp_engine import SpacyNlpEngine
+
+    models = [{"lang_code": "en", "model_name": os.environ["STREAMGUARD_EVAL_SPACY"]}]
+    analyzer = AnalyzerEngine(nlp_engine=SpacyNlpEngine(models))
+    return [
+        [
+            {"type": result.entity_type, "start": result.start, "end": result.end}
+            for result in analyzer.analyze(text, "en", ["PERSON", "LOCATION"])
+        ]
+        for text in texts
+    ]
+
+
 def detect_secrets(texts: list[str]) -> list[int]:
     """Counts the lines that it flags. Its default settings verify nothing over the network."""
     from detect_secrets.core.scan import scan_file
@@ -69,6 +86,7 @@ TASKS: dict[str, Callable[[list[str]], object]] = {
     ),
     "presidio-cards": lambda texts: presidio(texts, ["CreditCard"]),
     "presidio-patterns": presidio_patterns,
+    "presidio-spacy": presidio_spacy,
     "detect-secrets": detect_secrets,
     "tokens": tokens,
     "packages": lambda _: sysconfig.get_path("purelib"),

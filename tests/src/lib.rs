@@ -19,6 +19,7 @@ pub mod script;
 pub mod service;
 pub mod sidecar;
 pub mod simulation;
+pub mod tagger;
 pub mod upstream;
 pub mod websocket;
 pub mod workers;

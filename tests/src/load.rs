@@ -38,21 +38,20 @@ impl Drop for Stop<'_> {
 
 /// A stream takes about a second. That of `/quick` is unpaced; so is that of `/flood`, with 20 MB.
 pub fn serve(address: SocketAddr) -> Upstream {
-    Upstream::start_at(address, |request, peer| {
+    let tokens = ["a "; 8].into_iter().chain([&CANARY[..7], &CANARY[7..]]).chain([" z"; 8]);
+    let events = chat::stream(tokens).into_iter().chain([String::new()]).map(http::chunk);
+    let wire = Vec::from_iter([http::SSE_HEAD.into()].into_iter().chain(events));
+    Upstream::start_at(address, move |request, peer| {
         if request.path() == "/flood" {
             let event = http::chunk(chat::token(&format!("{CANARY}{:2000}", "")));
             let _was_reset = peer.try_send([http::SSE_HEAD.into(), event.repeat(10_000)].concat());
             return;
         }
-        let tokens = ["a "; 8].into_iter().chain([&CANARY[..7], &CANARY[7..]]).chain([" z"; 8]);
-        let mut wire = [http::SSE_HEAD.into()]
-            .into_iter()
-            .chain(chat::stream(tokens).into_iter().chain([String::new()]).map(http::chunk));
         if request.path() == "/quick" {
-            let _was_reset = peer.try_send(Vec::from_iter(wire.flatten()));
+            let _was_reset = peer.try_send(wire.concat());
             return;
         }
-        wire.all(|bytes: Vec<u8>| {
+        wire.iter().all(|bytes| {
             thread::sleep(Duration::from_millis(40));
             peer.try_send(bytes).is_ok()
         });

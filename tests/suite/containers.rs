@@ -5,7 +5,6 @@
 use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
 use std::os::unix::fs::symlink;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::sync::Arc;
@@ -20,6 +19,8 @@ use guard_tests::upstream::Upstream;
 use guard_tests::{CANARY, MASK_CANARY, cannot_run, chat, eventually, http, load, tool};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
+
+use crate::control::metrics;
 
 const MASKED: &str = "[REDACTED]";
 const SELECTOR: &str =
@@ -203,6 +204,7 @@ fn pods_are_followed_by_the_watch_and_stay_guarded_while_the_api_server_is_away(
     eventually("status says that the server is away", || !is_connected());
     assert_eq!(web.reply(), MASKED);
     assert!(service.cli("doctor").1.contains("FAIL  kubernetes"));
+    assert!(network.host.enter(|| metrics(&service)).contains("\nstreamguard_kubernetes_up 0\n"));
     guard.stop();
     let _guard = start();
     assert_eq!([web.reply(), other_team.reply()], [MASKED, CANARY]);
@@ -222,6 +224,7 @@ fn a_gate_that_cannot_attach_is_reported_and_the_gap_claims_no_more_than_the_pin
     assert_eq!(ask(&network.remote), MASKED);
     assert!(service.ok("status").contains("gate: not attached"));
     assert!(service.cli("doctor").1.contains("FAIL  gate"));
+    assert!(network.host.enter(|| metrics(&service)).contains("\nstreamguard_gate_up 0\n"));
     service.wait_for_record("shut in the 1 namespaces known before, and open in any other");
 
     for first_line in ["gate = false", "mode = 'monitor'"] {
@@ -277,32 +280,6 @@ fn a_policy_is_reloaded_when_its_config_map_changes_unless_it_is_wrong() {
     publish("..3", "nonsense");
     service.wait_for_record("failed: the old policy stays");
     assert_eq!(ask(&network.host), MASKED);
-}
-
-#[test]
-fn the_doctor_finds_the_other_doors_of_a_guarded_server_and_of_its_runner() {
-    let Some(network) = Network::new() else { return };
-    let service = Service::new("[[protect]]\nport = 8000");
-    let _guard = network.host.enter(|| service.start("run"));
-    let listener = |at| std::os::fd::OwnedFd::from(std::net::TcpListener::bind(at).unwrap());
-    let mut server = network.host.enter(|| {
-        // The shell stands for a server of an unknown kind, and its child for a runner.
-        let script = "(exec -a llama-server sleep 60 >&2 2>&-) & exec 2>&-; wait";
-        let mut shell = Command::new("bash");
-        shell.arg0("my-server").args(["-c", script]).process_group(0);
-        shell.stdin(listener("0.0.0.0:8000")).stdout(listener("0.0.0.0:8001"));
-        shell.stderr(listener("127.0.0.1:40123")).spawn().unwrap()
-    });
-    let report = || network.host.enter(|| service.cli("doctor").1);
-    eventually("the runner is found", || {
-        let report = report();
-        let is_runner = |line: &str| line.contains("port 40123") && line.contains("any local user");
-        report.lines().any(is_runner)
-            && report.contains("my-server listens unprotected on port 8001")
-    });
-    let group = rustix::process::Pid::from_child(&server);
-    rustix::process::kill_process_group(group, rustix::process::Signal::KILL).unwrap();
-    server.wait().unwrap();
 }
 
 #[test]

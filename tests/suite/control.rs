@@ -236,10 +236,11 @@ fn the_metrics_have_all_that_the_alerts_and_the_dashboard_use() {
     let [alerts, dashboard] = ["alerts.yml", "dashboard.json"]
         .map(|name| std::fs::read_to_string(folder.join(name)).unwrap());
     for name in regex::Regex::new(r"streamguard_\w+").unwrap().find_iter(&(alerts + &dashboard)) {
-        // A proxy has no kernel counters.
+        // A proxy has none of these.
+        let in_place = ["kernel_total", "gate_up", "kubernetes_up"];
         assert!(
             metrics.contains(&format!("\n{}", name.as_str()))
-                || name.as_str() == "streamguard_kernel_total",
+                || in_place.contains(&&name.as_str()["streamguard_".len()..]),
             "{name:?}"
         );
     }

@@ -8,9 +8,12 @@ use guard_engine::check::Verdict;
 use guard_engine::{Host, Policy};
 use guard_tests::memory::{Link, policy};
 use guard_tests::script::Script;
+use guard_tests::tagger::Tagger;
 use guard_tests::{ABORT_CANARY, CANARY, CHECK_OFF, MASK_CANARY, chat, http, websocket};
 use regex::Regex;
-use serde_json::Value;
+use serde_json::{Value, json};
+
+use crate::pseudonyms::stand_ins;
 
 #[test]
 fn no_field_of_any_dialect_lets_the_canary_out() {
@@ -30,9 +33,8 @@ fn no_field_of_any_dialect_lets_the_canary_out() {
             masked.assert_has_no_fragment(&pieces);
             // Where it was text, the rest of the text is still there.
             let views = readings(&masked.events, &pieces);
-            let is_text = !case.name.contains("alternatives") && !case.script.contains("\"x\"");
             let is_kept = views.iter().any(|view| view.contains("say [REDACTED] now"));
-            assert!(is_kept || !is_text, "{}", masked.context);
+            assert!(is_kept || !case.is_text(), "{}", masked.context);
 
             let aborted = case.run(&aborts, &pieces);
             aborted.assert_has_no_fragment(&pieces);
@@ -81,6 +83,55 @@ fn no_field_of_any_dialect_gets_past_a_check() {
     }
 }
 
+/// The model for entities reads neither a tool's name, nor the tokens that might have been.
+#[test]
+fn no_field_of_any_dialect_lets_a_name_out() {
+    let names = policy("unknown_streams = 'scan'\n[[rule]]\ndetect = 'name'");
+    let tagger = Tagger::finding(&[("", CANARY)]);
+    let is_read = |case: &&Case| case.is_text() && !case.script.contains(r#""name":"$text""#);
+    for case in cases().iter().filter(is_read) {
+        for pieces in cuts(CANARY).into_iter().step_by(4) {
+            let masked = case.run_on(&tagger.host(&names), "", &pieces, || ());
+            assert!(masked.is_complete, "{}", masked.context);
+            masked.assert_has_no_fragment(&pieces);
+        }
+        let clean = case.run_on(&tagger.host(&names), "", &cuts("DEMO_CANARY_7Q8")[0], || ());
+        // What is still held when a server fails is dropped.
+        let has_failed = clean.log.contains("reported an error");
+        assert!(has_failed || clean.events.len() == clean.sent.len(), "{}", clean.context);
+    }
+}
+
+#[test]
+fn a_stand_in_is_restored_whole_or_not_at_all_in_every_dialect() {
+    let rule =
+        "name = 'x'\nliterals = 'maria'\naction = 'pseudonymize'\nrestore = ['text', 'tools']";
+    // At an unlisted path, a stand-in's digits could be token ids.
+    let source = format!("unknown_streams = 'scan'\ntoken_ids = 'pass'\n[[rule]]\n{rule}");
+    let host = Arc::new(Host::new(policy(&source)));
+    let mut link = Link::to(&host);
+    let stand_in = stand_ins(&link.client_sends(prompted("maria")).request().text()).remove(0);
+    let mut restored = 0;
+    for case in cases() {
+        let results = cuts(&stand_in).into_iter().map(|pieces| {
+            let outcome = case.run_on(&host, "maria", &pieces, || ());
+            let views = readings(&outcome.events, &pieces);
+            let is_restored = views.iter().any(|view| view.contains("say maria now"));
+            assert!(is_restored || outcome.events == outcome.sent, "{}", outcome.context);
+            is_restored
+        });
+        let results = Vec::from_iter(results);
+        assert!(results.iter().all(|&it| it == results[0]), "{}: {}", case.name, case.script);
+        restored += usize::from(results[0]);
+    }
+    // The others are unlisted fields, errors, logprobs, and stand-ins that are written with escapes.
+    assert!(restored >= 135, "{restored}");
+}
+
+fn prompted(prompt: &str) -> Vec<u8> {
+    crate::pseudonyms::request(&[("user", prompt)])
+}
+
 /// Returns the text in two pieces and in four for each cut, and a character at a time.
 fn cuts(secret: &str) -> Vec<Vec<String>> {
     let mut cuts = vec![chat::pieces(&format!("say {secret} now"), 1)];
@@ -124,24 +175,46 @@ fn cases() -> Vec<Case> {
 }
 
 impl Case {
+    fn is_text(&self) -> bool {
+        !self.name.contains("alternatives") && !self.script.contains("\"x\"")
+    }
+
     fn run(&self, policy: &Arc<Policy>, pieces: &[String]) -> Outcome {
-        let mut sent = self.events(pieces);
-        let is_socket = self.transport == "socket";
-        let request = if is_socket { websocket::REQUEST.into() } else { http::chat_request() };
         let check = Script::new(1);
-        let mut link =
-            Link::to(&Arc::new(Host::new(policy.clone()).with_check("a", check.clone())));
-        link.client_sends(&request);
+        let host = Arc::new(Host::new(policy.clone()).with_check("a", check.clone()));
+        // A model would read through the escapes of a tool call's JSON.
+        let judge = |text: &str| match text.replace(r"\u005f", "_").contains(CANARY) {
+            true => Verdict::Fail(Vec::new()),
+            false => Verdict::Pass(Vec::new()),
+        };
+        self.run_on(&host, "", pieces, || check.answer(usize::MAX, judge))
+    }
+
+    fn run_on(
+        &self,
+        host: &Arc<Host>,
+        prompt: &str,
+        pieces: &[String],
+        answer: impl Fn(),
+    ) -> Outcome {
+        let mut sent = self.events(pieces);
+        let mut link = Link::to(host);
+        if self.transport == "socket" {
+            link.client_sends(websocket::REQUEST).server_sends(websocket::accept(""));
+            if !prompt.is_empty() {
+                let message = json!({"item": {"role": "user", "content": prompt}}).to_string();
+                link.client_sends(websocket::masked_frame(websocket::TEXT, message));
+            }
+        } else {
+            link.client_sends(if prompt.is_empty() {
+                http::chat_request()
+            } else {
+                prompted(prompt)
+            });
+        }
         for bytes in self.wire(&sent).chunks(97) {
             link.server_sends(bytes);
-            // A model would read through the escapes of a tool call's JSON.
-            check.answer(usize::MAX, |text| {
-                if text.replace(r"\u005f", "_").contains(CANARY) {
-                    Verdict::Fail(Vec::new())
-                } else {
-                    Verdict::Pass(Vec::new())
-                }
-            });
+            answer();
             link.wake();
         }
 
@@ -178,9 +251,7 @@ impl Case {
             "text" => http::chunked("text/plain", each),
             "json" => http::reply(200, "application/json", events.concat()),
             "error" => http::reply(400, "application/json", events.concat()),
-            "socket" => (websocket::accept("").into_bytes().into_iter())
-                .chain(each.flat_map(|event| websocket::fragmented(event)))
-                .collect(),
+            "socket" => each.flat_map(|event| websocket::fragmented(event)).collect(),
             other => panic!("no transport {other}"),
         }
     }

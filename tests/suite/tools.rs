@@ -39,7 +39,7 @@ fn pieces(index: usize, name: &str, arguments: &str) -> Vec<String> {
 }
 
 /// Returns one call as each dialect sends it.
-fn replies(name: &str, arguments: &str) -> Vec<(&'static str, Vec<u8>)> {
+pub(crate) fn replies(name: &str, arguments: &str) -> Vec<(&'static str, Vec<u8>)> {
     let sse = |events: Vec<Value>| http::sse(events.iter().map(http::event));
     let document = |value: Value| http::reply(200, "application/json", value.to_string());
     let deltas =
@@ -81,6 +81,22 @@ fn replies(name: &str, arguments: &str) -> Vec<(&'static str, Vec<u8>)> {
     replies
 }
 
+/// Returns the arguments that have been streamed, and then the whole reply.
+pub(crate) fn received(link: &Link) -> String {
+    let events = link.reply().events();
+    let paths = [
+        "/choices/0/delta/tool_calls/0/function/arguments",
+        "/delta/partial_json",
+        "/delta",
+        "/delta/message/tool_calls/function/arguments",
+    ];
+    let joined: String = events
+        .iter()
+        .flat_map(|event| paths.iter().filter_map(|path| event.pointer(path)?.as_str()))
+        .collect();
+    format!("{joined} {}", link.reply().text())
+}
+
 /// Returns each dialect's reply as it is received, with the reason why it was ended.
 fn run(source: &str, name: &str, arguments: &str) -> Vec<(String, Value)> {
     let schema = br#"{"properties": {"amount": {"maximum": 100}}}"#;
@@ -89,18 +105,7 @@ fn run(source: &str, name: &str, arguments: &str) -> Vec<(String, Value)> {
         let mut link = Link::asked(&policy, &request());
         link.server_trickles(&wire, 50);
         assert!(link.reply().is_complete, "{dialect}");
-        let events = link.reply().events();
-        let paths = [
-            "/choices/0/delta/tool_calls/0/function/arguments",
-            "/delta/partial_json",
-            "/delta",
-            "/delta/message/tool_calls/function/arguments",
-        ];
-        let joined: String = events
-            .iter()
-            .flat_map(|event| paths.iter().filter_map(|path| event.pointer(path)?.as_str()))
-            .collect();
-        (format!("{dialect}: {joined} {}", link.reply().text()), link.record()["cause"].clone())
+        (format!("{dialect}: {}", received(&link)), link.record()["cause"].clone())
     };
     replies(name, arguments).into_iter().map(each).collect()
 }

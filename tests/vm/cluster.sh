@@ -26,6 +26,8 @@ kind: KubeletConfiguration
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 resolvConf: ""
 imageGCHighThresholdPercent: 100
+localStorageCapacityIsolation: false
+syncFrequency: 10s
 evictionHard: {memory.available: 10Mi}
 authentication: {webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
@@ -58,8 +60,8 @@ END
 unit() {
     name=$1 after=$2 service=$3
     shift 3
-    printf '[Unit]\nAfter=%s\nStartLimitIntervalSec=0\n[Service]\nWorkingDirectory=/etc/cluster\nTimeoutStopSec=1\n%s\nExecStart=%s\n[Install]\nWantedBy=multi-user.target\n' \
-        "$after" "$service" "$*" > "/etc/systemd/system/cluster-$name.service"
+    printf '[Unit]\nWants=%s\nAfter=%s\nStartLimitIntervalSec=0\n[Service]\nWorkingDirectory=/etc/cluster\nTimeoutStopSec=1\n%s\nExecStart=%s\n[Install]\nWantedBy=multi-user.target\n' \
+        "$after" "$after" "$service" "$*" > "/etc/systemd/system/cluster-$name.service"
 }
 always=Restart=always
 client=--kubeconfig=/etc/cluster/kubeconfig
@@ -71,10 +73,10 @@ unit api cluster-etcd.service $always kube-apiserver --etcd-servers=http://127.0
     --service-account-issuer=https://node --service-account-key-file=node.pub \
     --service-account-signing-key-file=node.key --enable-priority-and-fairness=false
 # The others would only take the core from the API server while that starts.
-echo 'until curl -sf -m 60 --cacert ca.crt -H "Authorization: Bearer $(cat token)" https://127.0.0.1:6443/readyz; do sleep 5; done' > ready.sh
+echo 'until curl -sf -m 60 --cacert ca.crt -H "Authorization: Bearer $(cat token)" https://127.0.0.1:6443/readyz; do sleep 2; done' > ready.sh
 unit ready cluster-api.service Type=oneshot sh ready.sh
 unit kubelet cluster-ready.service $always kubelet $client --config=kubelet.yaml \
-    --node-ip=10.200.0.1 --hostname-override=node
+    --node-ip=10.200.0.1 --hostname-override=node --housekeeping-interval=60s
 unit controllers cluster-ready.service $always kube-controller-manager $client --leader-elect=false \
     --secure-port=0 --root-ca-file=ca.crt \
     --controllers=daemonset,statefulset,endpointslice,serviceaccount,root-ca-cert-publisher

@@ -1,10 +1,13 @@
-//! What the gate costs traffic on other ports. The machine's clock must count instructions.
+//! What the gate costs other traffic, and a new server's first client.
+//!
+//! The machine's clock counts instructions, so a small cost can be measured.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
-use crate::sh;
+use crate::server::REPORTS;
+use crate::{sh, until};
 
 type Work = fn(&TcpListener);
 
@@ -32,6 +35,19 @@ pub(super) fn measure() {
     for (((name, _), with), without) in loads.iter().zip(with).zip(without) {
         println!("vm: the gate adds {:.2}% to {name}", (with / without - 1.0) * 100.0);
     }
+    first_connection();
+}
+
+/// A SYN is sent again after one second, and then after three.
+fn first_connection() {
+    sh(&format!(
+        "cp /usr/local/bin/vm-guest /usr/local/bin/vllm; : > {REPORTS}/local
+         systemd-run -p PrivateNetwork=yes /usr/local/bin/vllm"
+    ));
+    let line = || sh(&format!("grep connected {REPORTS}/local || true"));
+    until("the server's own client has connected", || !line().is_empty());
+    println!("vm: a client that calls as soon as the server listens has {}", line());
+    assert!(line().split(' ').nth(2).unwrap().parse::<f32>().unwrap() < 2.0);
 }
 
 /// One thread is both ends, so that no switch between tasks hides the cost.

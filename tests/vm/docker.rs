@@ -72,6 +72,7 @@ fn with_package() {
             sh(RESTART);
             watch.until_masked();
         }
+        watch.until_leaked();
     });
     step("with the gate off, a stopped daemon", ROUTES, |watch| {
         sh(&format!("systemctl stop streamguard; {RESTART}"));

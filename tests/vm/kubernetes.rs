@@ -74,7 +74,6 @@ fn helm(first_line: &str, memory: &str) {
     let values = json!({
         "policy": format!("{first_line}\n{MASK_CANARY}{table}"),
         "resources": {"requests": {"memory": memory}},
-        "probes": {"periodSeconds": 20, "timeoutSeconds": 120},
     });
     fs::write("/root/values.json", values.to_string()).unwrap();
     sh("HOME=/root helm upgrade --install guard /root/chart -f /root/values.json \

@@ -23,7 +23,10 @@ fn main() {
     println!("vm: Linux {}, {}", sh("uname -r"), sh("systemctl --version | head -1"));
     match thread::spawn(boots[boot - 1]).join() {
         Ok(()) => println!("vm: boot {boot} has passed"),
-        Err(_) => println!("{}", sh(LOGS)),
+        Err(_) => {
+            println!("{}", sh(LOGS));
+            std::process::exit(1);
+        }
     }
 }
 
@@ -38,12 +41,14 @@ fn sh(script: &str) -> String {
     String::from_utf8_lossy(&output.stdout).trim().to_owned()
 }
 
-/// An emulator is slow, so this waits long and asks seldom.
+/// Asking often starts a program, which is slow in an emulator, so this asks ever more seldom.
 #[track_caller]
 fn until(what: &str, mut is_true: impl FnMut() -> bool) {
     let start = Instant::now();
     while !is_true() {
-        assert!(start.elapsed() < Duration::from_secs(600), "gave up waiting until {what}");
-        thread::sleep(Duration::from_secs(1) + start.elapsed().min(Duration::from_secs(40)) / 10);
+        assert!(start.elapsed() < Duration::from_secs(300), "gave up waiting until {what}");
+        thread::sleep(
+            Duration::from_millis(200) + start.elapsed().min(Duration::from_secs(10)) / 4,
+        );
     }
 }

@@ -59,9 +59,10 @@ impl Watch {
     /// Asserts that for a while no route serves anything.
     pub(super) fn assert_shut(&self) {
         let before = *self.tally.lock();
-        thread::sleep(Duration::from_secs(6));
-        let after = *self.tally.lock();
-        assert!(after.masked == before.masked && after.refused > before.refused, "{after:?}");
+        thread::sleep(Duration::from_secs(3));
+        // A client that a frozen daemon has accepted takes longer than that to give up.
+        until("the routes refuse", || self.tally.lock().refused > before.refused + 10);
+        assert_eq!(self.tally.lock().masked, before.masked);
     }
 
     fn forget_masked(&self) {
@@ -76,7 +77,7 @@ impl Watch {
             self.tally.lock().add(outcome);
             masked.fetch_add(usize::from(outcome == Outcome::Masked), Ordering::Relaxed);
             // The one emulated core must also start containers, and a reply takes much of it.
-            let pause = if outcome == Outcome::Refused { 50 } else { 250 };
+            let pause = if outcome == Outcome::Refused { 10 } else { 100 };
             thread::sleep(Duration::from_millis(pause));
         }
     }

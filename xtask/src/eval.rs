@@ -3,15 +3,23 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use crate::shell::Run;
+use crate::shell::{Run, cargo};
 use crate::tools;
 
 /// Tells `evaluation` where everything is. It reports what could not be had as not run.
 pub(crate) fn equip(evaluation: &mut Command) -> Result<&mut Command> {
     let python = tools::venv("peers", "tests/eval/requirements.txt")?.join("python");
     evaluation.env("STREAMGUARD_EVAL_GARAK", garak(&python)?);
+    evaluation.env("STREAMGUARD_EVAL_SPACY", spacy_model()?);
+    evaluation.env("STREAMGUARD_EVAL_LLAMA_SERVER", tools::llama_server()?);
+    evaluation.env("STREAMGUARD_EVAL_MODEL", tools::model(tools::CHAT_MODEL)?);
+    tools::llama_build_tools()?;
+    cargo(
+        "build --profile tool --locked -p gpu-verdict -p guard-tests --bin gpu-verdict --bin guard",
+    )
+    .run()?;
     for (variable, repository, commit) in REPOSITORIES {
         match checkout(repository, commit) {
             Ok(folder) => {
@@ -32,6 +40,16 @@ fn garak(python: &Path) -> Result<PathBuf> {
             .arg(format!("garak=={GARAK}"))
             .run()
     })
+}
+
+/// Returns the folder of Presidio's default model, which is not on PyPI.
+fn spacy_model() -> Result<PathBuf> {
+    let environment =
+        tools::conda("spacy-model", &["--no-deps", "spacy-model-en_core_web_lg=3.8.0"])?;
+    let mut find = Command::new("find");
+    let folders =
+        find.arg(environment).args(["-type", "d", "-name", "en_core_web_lg-3.8.0"]).read()?;
+    Ok(folders.lines().next().context("the package has no model")?.into())
 }
 
 fn checkout(repository: &str, commit: &str) -> Result<PathBuf> {

@@ -8,6 +8,7 @@ mod network;
 mod tokenizer;
 
 use std::fs;
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -15,7 +16,7 @@ use log::info;
 
 use self::checkpoint::Checkpoint;
 use self::config::Config;
-use self::network::{Network, SequenceHead};
+use self::network::{Head, Network};
 use self::tokenizer::Tokenizer;
 use crate::device::Device;
 use crate::ggml::Runtime;
@@ -25,7 +26,7 @@ pub(crate) struct Encoder {
     tokenizer: Tokenizer,
     runtime: Runtime,
     network: Network,
-    head: Option<SequenceHead>,
+    head: Option<Head>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,6 +35,8 @@ pub(crate) enum Output {
     States,
     /// Each window gives a logit for each label.
     Logits,
+    /// Each token gives a logit for each label.
+    TokenLogits,
 }
 
 impl Encoder {
@@ -45,17 +48,23 @@ impl Encoder {
     ) -> Result<Self> {
         ensure!(folder.is_dir(), "a folder with config.json and model.safetensors is needed");
         let config = Config::parse(&read(folder, "config.json")?).context("config.json")?;
-        let is_classifier = |name: &String| name.ends_with("ForSequenceClassification");
+        let (class, purpose) = match output {
+            Output::States => ("", ""),
+            Output::Logits => ("ForSequenceClassification", "sequence classifier"),
+            Output::TokenLogits => ("ForTokenClassification", "token classifier"),
+        };
         ensure!(
-            output == Output::States || config.architectures.iter().all(is_classifier),
-            "it is a {}, and no sequence classifier",
+            config.architectures.iter().all(|name| name.ends_with(class)),
+            "it is a {}, and no {purpose}",
             config.architectures.join(" and ")
         );
         let runtime = Runtime::new(device.handle()?, threads)?;
         let load_weights = || {
             let bytes = fs::read(folder.join("model.safetensors"))?;
             let checkpoint = Checkpoint::new(&bytes, &runtime, config.epsilon())?;
-            let head = (output == Output::Logits).then(|| SequenceHead::load(&checkpoint, &config));
+            let is_pooled = output == Output::Logits;
+            let head =
+                (output != Output::States).then(|| Head::load(&checkpoint, &config, is_pooled));
             anyhow::Ok((Network::load(&checkpoint, &config)?, head.transpose()?))
         };
         let (network, head) = load_weights().context("model.safetensors")?;
@@ -72,7 +81,36 @@ impl Encoder {
 
     /// Returns at least one window, for [`run`](Self::run).
     pub(crate) fn windows(&self, text: &str) -> Result<Vec<Vec<u32>>> {
-        self.tokenizer.windows(text)
+        Ok(self
+            .tokenizer
+            .frame(&self.tokenizer.encode(text)?.0)
+            .into_iter()
+            .map(|(_, window)| window)
+            .collect())
+    }
+
+    /// Returns the name of each logit.
+    pub(crate) fn labels(&self) -> Vec<String> {
+        let label = |id| self.config.id2label.get(&id).cloned().unwrap_or(format!("LABEL_{id}"));
+        (0..self.head.as_ref().map_or(0, |head| head.labels)).map(label).collect()
+    }
+
+    pub(crate) fn is_one_token(&self, word: &str) -> bool {
+        self.tokenizer.encode(word).is_ok_and(|(ids, _)| ids.len() == 1)
+    }
+
+    /// Returns each token's bytes in the text, and its row of the [`Output`].
+    pub(crate) fn run_by_token(&mut self, text: &str) -> Result<Vec<(Range<usize>, Vec<f32>)>> {
+        let (ids, ranges) = self.tokenizer.encode(text)?;
+        let mut rows: Vec<Vec<f32>> = Vec::new();
+        for (start, window) in self.tokenizer.frame(&ids) {
+            let output = self.run(&window)?;
+            // Where two windows overlap, each has the half in which it sees more context.
+            rows.truncate(start.midpoint(rows.len()));
+            let own = output.chunks(output.len() / window.len()).take(window.len() - 1);
+            rows.extend(own.skip(1 + rows.len() - start).map(<[f32]>::to_vec));
+        }
+        Ok(ranges.into_iter().zip(rows).collect())
     }
 
     /// Returns the [`Output`] that the encoder was loaded for.

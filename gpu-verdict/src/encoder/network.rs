@@ -34,11 +34,12 @@ struct Layer {
     output_norm: LayerNorm,
 }
 
-/// Turns the first token's state into a logit for each label.
-pub(super) struct SequenceHead {
-    pooler: Linear,
-    activation: Activation,
+/// Turns states into a logit for each label.
+pub(super) struct Head {
+    /// With this, the first token stands for the whole text.
+    pooler: Option<(Linear, Activation)>,
     classifier: Linear,
+    pub(super) labels: usize,
 }
 
 /// The embeddings of the distances that occur in one text.
@@ -207,19 +208,27 @@ impl Layer {
     }
 }
 
-impl SequenceHead {
-    pub(super) fn load(checkpoint: &Checkpoint<'_>, config: &Config) -> Result<Self> {
+impl Head {
+    pub(super) fn load(
+        checkpoint: &Checkpoint<'_>,
+        config: &Config,
+        is_pooled: bool,
+    ) -> Result<Self> {
         let width = config.hidden_size;
-        let classifier = checkpoint.linear("classifier", width, checkpoint.rows("classifier")?)?;
+        let labels = checkpoint.rows("classifier")?;
         let is_distilled = config.architecture() == Architecture::DistilBert;
-        let pooler = if is_distilled { "pre_classifier" } else { "pooler.dense" };
-        let pooler = checkpoint.linear(pooler, width, width)?;
-        Ok(Self { pooler, activation: config.pooler_activation()?, classifier })
+        let name = if is_distilled { "pre_classifier" } else { "pooler.dense" };
+        let pooler =
+            || anyhow::Ok((checkpoint.linear(name, width, width)?, config.pooler_activation()?));
+        let classifier = checkpoint.linear("classifier", width, labels)?;
+        Ok(Self { pooler: is_pooled.then(pooler).transpose()?, classifier, labels })
     }
 
-    pub(super) fn apply<'a>(&self, graph: &'a Graph, states: Tensor<'a>) -> Tensor<'a> {
-        let pooled = self.pooler.apply(graph, graph.rows(states, [0]));
-        self.classifier.apply(graph, activate(pooled, self.activation))
+    pub(super) fn apply<'a>(&self, graph: &'a Graph, mut states: Tensor<'a>) -> Tensor<'a> {
+        if let Some((pooler, activation)) = &self.pooler {
+            states = activate(pooler.apply(graph, graph.rows(states, [0])), *activation);
+        }
+        self.classifier.apply(graph, states)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Cuts a text into windows of tokens that an encoder can read.
 
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -44,16 +45,22 @@ impl Tokenizer {
         Ok(Self { inner, frame, width: max_tokens - 2 })
     }
 
-    /// No token is left out, and neighbouring windows overlap by at least a quarter.
-    pub(super) fn windows(&self, text: &str) -> Result<Vec<Vec<u32>>> {
-        let encoding = self.inner.encode_fast(text, false).map_err(|error| anyhow!(error))?;
-        let ids = encoding.get_ids();
+    /// Returns the tokens, and the bytes of each.
+    pub(super) fn encode(&self, text: &str) -> Result<(Vec<u32>, Vec<Range<usize>>)> {
+        let encoding = self.inner.encode(text, false).map_err(|error| anyhow!(error))?;
+        let ranges = encoding.get_offsets().iter().map(|&(start, end)| start..end);
+        Ok((encoding.get_ids().to_vec(), ranges.collect()))
+    }
+
+    /// Returns each window with the number of its first token. No token is left out, and
+    /// neighbouring windows overlap by at least a quarter.
+    pub(super) fn frame(&self, ids: &[u32]) -> Vec<(usize, Vec<u32>)> {
         let last_start = ids.len().saturating_sub(self.width);
         let starts = (0..last_start).step_by(self.width * 3 / 4).chain([last_start]);
         let [first, last] = self.frame;
         let window =
             |start| [&[first], &ids[start..ids.len().min(start + self.width)], &[last]].concat();
-        Ok(starts.map(window).collect())
+        starts.map(|start| (start, window(start))).collect()
     }
 }
 

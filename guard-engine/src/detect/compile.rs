@@ -12,11 +12,11 @@ use rustc_hash::FxHashMap;
 
 use super::builtin::Form;
 use super::dfa::Dfa;
-use super::machine::{Automaton, Judge, Machine, Rank, Target, Traits, Value};
+use super::machine::{Automaton, Judge, Machine, Target, Traits, Value};
 use super::program::{Program, Reading};
 use super::shared::{Fingerprint, Shared};
 use super::trie::Trie;
-use super::{Action, Pattern, PatternError, Rule, canary, character, links, prefix};
+use super::{Pattern, PatternError, Rule, canary, character, links, prefix};
 
 /// A failure also tells the index of the rule at fault.
 pub(super) fn compile(
@@ -25,12 +25,7 @@ pub(super) fn compile(
 ) -> Result<Program, (usize, PatternError)> {
     let mut draft = Draft::default();
     for (index, (rule, patterns)) in rules.iter().zip(patterns).enumerate() {
-        let traits = Traits {
-            holds: rule.action != Action::Log,
-            is_exact: rule.is_exact,
-            defers: rule.defers(),
-            ..Traits::default()
-        };
+        let traits = Traits::of(rule);
         let disguised = Traits { reading: Reading::Decoded, crosses_gaps: true, ..traits };
         for pattern in patterns {
             if rule.finds_disguises && !matches!(pattern, Pattern::Canary(_)) {
@@ -105,13 +100,7 @@ impl Group<Literal> {
 
 impl Draft {
     fn add(&mut self, rule: usize, traits: Traits, pattern: Pattern) -> Result<(), PatternError> {
-        let target = Target::Value(Value {
-            rule,
-            validator: None,
-            trails: false,
-            leads: false,
-            rank: Rank::Independent,
-        });
+        let target = Target::Value(Value::of(rule));
         let bounded = |is_word| Traits { starts_word: is_word, ends_word: is_word, ..traits };
         match pattern {
             Pattern::Literals(mut literals, options) => {

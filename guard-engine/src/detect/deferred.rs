@@ -1,12 +1,14 @@
-//! Matches that can be judged only whole: an exception may excuse them, or their mask shows their
-//! last four digits. `al@example.org` is not whole while `.uk` may follow.
+//! Matches that can be judged only whole: something may excuse them, or their mask depends on
+//! their text. `al@example.org` is not whole while `.uk` may follow.
 
 use std::sync::Arc;
 
 use super::matcher::Match;
+use super::rule::key_prefix;
 use super::validate::Candidate;
+use super::values::SentText;
 use super::window::Window;
-use super::{Last4, Rule};
+use super::{Action, Last4, Rule, Senders};
 
 /// Each is the union of one rule's overlapping matches.
 #[derive(Clone, Default)]
@@ -31,6 +33,7 @@ impl Deferred {
         &mut self,
         rules: &[Arc<Rule>],
         window: &mut Window,
+        sent: Option<&SentText>,
         mut open: usize,
         whole: &mut impl FnMut(Match, Last4),
     ) {
@@ -46,9 +49,17 @@ impl Deferred {
             } else if waiting.end > open {
                 whole(waiting, None);
             } else {
-                let Candidate { before, text, .. } = window.candidate(waiting.start..waiting.end);
-                if !rules[waiting.rule].exceptions.excuse(before, text) {
-                    whole(waiting, last_four(text));
+                let rule = &rules[waiting.rule];
+                let range = waiting.start..waiting.end;
+                let is_sent = |value: &[u8]| {
+                    rule.pass_if_sent != Senders::default()
+                        && sent.is_some_and(|sent| sent.holds(rule.pass_if_sent, value))
+                };
+                let is_sent_as_written = is_sent(window.raw(range.clone()));
+                let start = range.start - hidden_prefix(rule, window.before(range.start));
+                let Candidate { before, text, .. } = window.candidate(range);
+                if !is_sent_as_written && !is_sent(text) && !rule.exceptions.excuse(before, text) {
+                    whole(Match { start, ..waiting }, last_four(text));
                 }
             }
             false
@@ -66,6 +77,14 @@ impl Deferred {
     pub(super) fn clear(&mut self) {
         self.0.clear();
     }
+}
+
+/// A mask leaves a prefix such as `npm_` in view. Before a stand-in, it would make that look like a
+/// key in the reply, so it becomes a part of the value.
+fn hidden_prefix(rule: &Rule, before: &[u8]) -> usize {
+    let has_prefix = rule.action == Action::Pseudonymize && matches!(before, [.., b'_' | b'-']);
+    let prefix = key_prefix(before);
+    if has_prefix && prefix.first().is_some_and(u8::is_ascii_alphabetic) { prefix.len() } else { 0 }
 }
 
 /// It never gives more than half of a value.

@@ -3,7 +3,7 @@
 use url::Url;
 
 /// An allow list.
-#[derive(Hash)]
+#[derive(Default, Hash)]
 pub(crate) struct Destinations(Vec<Entry>);
 
 #[derive(Hash)]

@@ -20,7 +20,7 @@ pub(super) struct Addition {
     pub(super) first_rule: usize,
     /// For each machine, the rules that a reload has added it for. It is empty for the first
     /// policy's machines, which stay until the reply ends.
-    added_for: Vec<Vec<usize>>,
+    pub(super) added_for: Vec<Vec<usize>>,
 }
 
 impl Detector {
@@ -106,7 +106,7 @@ impl Detector {
         }
     }
 
-    fn added_for(&self) -> Vec<Vec<usize>> {
+    pub(super) fn added_for(&self) -> Vec<Vec<usize>> {
         match &self.addition {
             Some(addition) => addition.added_for.clone(),
             None => vec![Vec::new(); self.program.machines.len()],

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::Destinations;
 use super::dfa::Dfa;
 use super::program::Reading;
 use super::trie::Trie;
 use super::validate::Validator;
+use super::{Destinations, Rule};
 
 #[derive(Clone)]
 pub(super) struct Machine {
@@ -95,6 +95,20 @@ pub(super) enum Judge {
 }
 
 pub(super) const DEAD: u32 = Dfa::DEAD;
+
+impl Value {
+    /// Every match counts, and all of it.
+    pub(super) fn of(rule: usize) -> Self {
+        Self { rule, validator: None, trails: false, leads: false, rank: Rank::Independent }
+    }
+}
+
+impl Traits {
+    pub(super) fn of(rule: &Rule) -> Self {
+        let (holds, is_exact, defers) = (rule.withholds(), rule.is_exact, rule.defers());
+        Self { holds, is_exact, defers, ..Self::default() }
+    }
+}
 
 impl Machine {
     /// Makes it match nothing, and lets go of its automaton.

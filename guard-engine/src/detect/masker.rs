@@ -1,7 +1,7 @@
 //! Writes settled text with its masks.
 
 use super::decode::{Syntax, is_punctuation};
-use super::{Detector, Scanner};
+use super::{Action, Detector, Scanner, Span};
 use crate::wire::escape;
 
 /// Takes the pieces of one text in order, and writes one mask for each hidden run.
@@ -42,7 +42,7 @@ impl Masker {
         for span in scanner.spans(offset..offset + text.len()) {
             let start = span.start.saturating_sub(offset);
             let end = (span.end - offset).min(text.len());
-            let mask = detector.rule(span.rule).replacement.render(span.last4);
+            let mask = mask(detector, scanner, span, &text[start..end]);
             self.show(scanner.syntax(), &text[at..start], out);
             self.hide(scanner.syntax(), &text[start..end], mask.as_bytes(), out);
             at = end;
@@ -129,5 +129,21 @@ impl Masker {
             (InString | InEscape(_), b'\\') => AfterBackslash,
             (InString | InEscape(_) | AfterBackslash, _) => InString,
         };
+    }
+}
+
+/// Returns what is written for a span. Only a request has stand-ins, and its texts come whole.
+fn mask(detector: &Detector, scanner: &Scanner, span: &Span, text: &[u8]) -> String {
+    let rule = &detector.rules[span.rule];
+    match scanner.access().filter(|_| rule.action == Action::Pseudonymize) {
+        Some(access) => {
+            let mut value = Vec::new();
+            match scanner.syntax() {
+                Syntax::Json => escape::unescape(text, &mut value),
+                Syntax::Plain => value.extend_from_slice(text),
+            }
+            access.values.vault.stand_in(rule, &value, access.is_restorable)
+        }
+        None => rule.replacement.render(span.last4),
     }
 }

@@ -25,13 +25,16 @@ mod offsets;
 mod pattern;
 mod prefix;
 mod program;
+mod recurring;
 mod redactor;
+mod restorer;
 mod rule;
 mod scanner;
 mod shared;
 mod sieve;
 mod trie;
 mod validate;
+mod values;
 mod window;
 
 use std::sync::Arc;
@@ -45,11 +48,14 @@ pub(crate) use self::masker::Masker;
 pub(crate) use self::pattern::{Options, Pattern, PatternError};
 use self::program::Program;
 pub use self::redactor::{Finding, Redactor, RedactorError};
+pub(crate) use self::restorer::{Landing, Restorer};
 pub use self::rule::Action;
 pub(crate) use self::rule::{Exceptions, Last4, Replacement, Rule};
 pub(crate) use self::scanner::{Scanner, Span};
 use self::shared::{Fingerprint, Shared};
 use self::sieve::Sieve;
+pub(crate) use self::values::{Cutter, ExchangeValues, Senders, Tags, ValueAccess, Vault};
+pub use self::values::{Entity, EntityKind};
 
 /// A set of rules, compiled.
 pub(crate) struct Detector {
@@ -80,7 +86,7 @@ impl Detector {
             let (rules, patterns): (Vec<_>, Vec<_>) = rules.into_iter().unzip();
             let program = compile::compile(&rules, patterns)?;
             Ok(Self {
-                withholds: rules.iter().any(|rule| rule.action != Action::Log),
+                withholds: rules.iter().any(Rule::withholds),
                 reads_far_back: rules.iter().any(Rule::defers)
                     || program.machines.iter().any(|machine| machine.destinations.is_some()),
                 rules: rules.into_iter().map(Arc::new).collect(),
@@ -118,6 +124,34 @@ impl Detector {
     /// Whether any rule can keep text from its receiver.
     pub(crate) fn withholds(&self) -> bool {
         self.withholds
+    }
+
+    /// Whether a rule for links would keep a part of `text` back.
+    pub(crate) fn withholds_link(&self, mut scanner: Scanner, text: &[u8]) -> bool {
+        let mut has_link = false;
+        let mut note =
+            |rule, _| has_link |= self.rule(rule).is_for_links && self.rule(rule).withholds();
+        scanner.push(self, text, &mut note);
+        scanner.settle(self, &mut note);
+        has_link
+    }
+
+    pub(crate) fn rules(&self) -> impl Iterator<Item = &Rule> {
+        self.rules.iter().map(Arc::as_ref)
+    }
+
+    pub(crate) fn seeks_entities(&self) -> bool {
+        self.rules().any(|rule| !rule.entities.is_empty())
+    }
+
+    /// Whether no text may pass that the model for entities has not read.
+    pub(crate) fn requires_entities(&self) -> bool {
+        self.rules().any(|rule| rule.withholds_entities() && rule.is_required)
+    }
+
+    /// Returns the roles whose values any rule lets pass.
+    pub(crate) fn senders(&self) -> Senders {
+        Senders(self.rules().fold(0, |all, rule| all | rule.pass_if_sent.0))
     }
 
     pub(crate) fn is_empty(&self) -> bool {

@@ -6,6 +6,7 @@
 
 use super::machine::{Machine, Target, Traits};
 
+#[derive(Clone)]
 pub(super) struct Program {
     pub(super) machines: Vec<Machine>,
     /// The machines that can start at a byte, for each reading and place.
@@ -33,10 +34,23 @@ pub(super) enum Place {
 
 impl Program {
     /// The machines before `first_started` never start.
-    pub(super) fn new(machines: Vec<Machine>, first_started: usize) -> Self {
-        let mut starters = vec![Vec::new(); slot(Reading::Decoded, Place::InOtherWord, 255) + 1];
-        let mut reads_decoded = false;
-        for (index, machine) in machines.iter().enumerate().skip(first_started) {
+    pub(super) fn new(mut machines: Vec<Machine>, first_started: usize) -> Self {
+        let started = machines.split_off(first_started);
+        let starters = vec![Vec::new(); slot(Reading::Decoded, Place::InOtherWord, 255) + 1];
+        Self { machines, starters, reads_decoded: false }.with(started)
+    }
+
+    /// Returns the same machines, of which none starts.
+    pub(super) fn silenced(&self) -> Self {
+        Self::new(self.machines.clone(), self.machines.len())
+    }
+
+    /// Adds machines, which do start.
+    pub(super) fn with(self, added: Vec<Machine>) -> Self {
+        let Self { mut machines, mut starters, mut reads_decoded } = self;
+        let first_added = machines.len();
+        machines.extend(added);
+        for (index, machine) in machines.iter().enumerate().skip(first_added) {
             let Traits { reading, starts_word, follows_context, .. } = machine.traits;
             reads_decoded |= reading == Reading::Decoded && !follows_context;
             let after_letter = [machine.start(Some(b'a'))];

@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Action, Detector, Masker, Rule, Scanner, Syntax};
+use super::{
+    Action, Detector, Landing, Masker, Restorer, Rule, Scanner, Syntax, Tags, ValueAccess,
+};
 
 /// Text in, masked text out. Only the tail that could still become a match is kept.
 #[derive(Clone)]
@@ -11,6 +13,9 @@ pub struct Redactor {
     detector: Arc<Detector>,
     scanner: Scanner,
     masker: Masker,
+    restorer: Option<Box<Restorer>>,
+    /// How many of its exchange's entities it knows.
+    entities: usize,
     tail: Vec<u8>,
     hold_limit: usize,
     matches: Vec<(usize, Range<usize>)>,
@@ -48,6 +53,8 @@ impl Redactor {
             detector,
             scanner: Scanner::new(syntax),
             masker: Masker::default(),
+            restorer: None,
+            entities: 0,
             tail: Vec::new(),
             hold_limit,
             matches: Vec::new(),
@@ -105,9 +112,26 @@ impl Redactor {
     pub(crate) fn extend(&mut self, newer: &Detector, hold_limit: usize) {
         self.hold_limit = self.hold_limit.min(hold_limit);
         if let Some(extended) = self.detector.extend(newer, self.scanner.machines_in_use()) {
-            self.detector = extended;
-            self.scanner
-                .catch_up(&self.detector, &mut |rule, range| note(&mut self.matches, rule, range));
+            self.adopt(extended);
+        }
+    }
+
+    /// Before any text has been pushed. Only plain text is restored, since JSON may hold a call.
+    pub(crate) fn attach(&mut self, access: Option<ValueAccess>) {
+        let restores = access.is_some() && self.scanner.syntax() == Syntax::Plain;
+        self.restorer = restores.then(|| Box::new(Restorer::new(Syntax::Plain, Landing::Text)));
+        self.scanner.attach(access);
+    }
+
+    /// Returns a copy that leaves the stand-ins as they are.
+    pub(crate) fn without_restoring(&self) -> Self {
+        Self { restorer: None, ..self.clone() }
+    }
+
+    /// Masks the entities that are new to it too. The next push acts on them.
+    pub(crate) fn learn_entities(&mut self, tags: &Tags) {
+        if let Some(extended) = self.detector.with_entities(tags, &mut self.entities) {
+            self.adopt(Arc::new(extended));
         }
     }
 
@@ -115,6 +139,12 @@ impl Redactor {
     pub fn clear_findings(&mut self) {
         self.acted_on = 0;
         self.matches.clear();
+    }
+
+    fn adopt(&mut self, extended: Arc<Detector>) {
+        self.detector = extended;
+        self.scanner
+            .catch_up(&self.detector, &mut |rule, range| note(&mut self.matches, rule, range));
     }
 
     fn release(&mut self, out: &mut Vec<u8>) -> Result<(), RedactorError> {
@@ -126,7 +156,12 @@ impl Redactor {
         let end = abort.map_or(usize::MAX, |(_, range)| range.start.max(offset));
         let end = end.min(self.scanner.settled());
 
-        self.masker.write(&self.detector, &self.scanner, offset, &self.tail[..end - offset], out);
+        let Self { detector, scanner, masker, .. } = self;
+        let text = &self.tail[..end - offset];
+        match &mut self.restorer {
+            Some(restorer) => restorer.write(masker, (detector, scanner), offset, text, out),
+            None => masker.write(detector, scanner, offset, text, out),
+        }
         self.tail.drain(..end - offset);
         self.scanner.forget_before(end);
         match abort {

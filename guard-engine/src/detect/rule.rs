@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::character;
+use super::{EntityKind, Landing, Senders, character};
 use crate::wildcard::matches_wildcards;
 
-#[derive(Clone, Hash)]
+#[derive(Clone, Hash, PartialEq)]
 pub(crate) struct Rule {
     pub(crate) name: String,
     pub(crate) action: Action,
@@ -19,6 +19,17 @@ pub(crate) struct Rule {
     pub(crate) is_exact: bool,
     /// Its values are also found spaced out, wrapped and encoded.
     pub(crate) finds_disguises: bool,
+    /// A value passes if one of these roles of the request has sent it.
+    pub(crate) pass_if_sent: Senders,
+    /// Its stand-ins begin with this word, of capitals and underscores.
+    pub(crate) kind: String,
+    /// Where the values of its stand-ins are put back.
+    pub(crate) restores: Vec<Landing>,
+    /// It also matches what a model finds of these.
+    pub(crate) entities: Vec<EntityKind>,
+    /// An exchange fails if that model does not answer.
+    pub(crate) is_required: bool,
+    pub(crate) is_for_links: bool,
 }
 
 /// What a rule does with a match.
@@ -33,17 +44,19 @@ pub enum Action {
     Abort,
     /// Record it and change nothing.
     Log,
+    /// Write a stand-in in its place in a request, and put the value back in the reply.
+    Pseudonymize,
 }
 
 /// The end of a match, if a mask may show it.
 pub(crate) type Last4 = Option<[u8; 4]>;
 
 /// A mask's text, cut at each `{last4}`.
-#[derive(Clone, Hash)]
+#[derive(Clone, Hash, PartialEq)]
 pub(crate) struct Replacement(Vec<String>);
 
 /// Values that a rule lets pass.
-#[derive(Clone, Default, Hash)]
+#[derive(Clone, Default, Hash, PartialEq)]
 pub(crate) struct Exceptions {
     exact: BTreeSet<Vec<u8>>,
     wildcards: Vec<Vec<u8>>,
@@ -59,11 +72,27 @@ impl Rule {
             exceptions: Exceptions::default(),
             is_exact: false,
             finds_disguises: false,
+            pass_if_sent: Senders::default(),
+            kind: String::new(),
+            restores: Vec::new(),
+            entities: Vec::new(),
+            is_required: true,
+            is_for_links: false,
         }
+    }
+
+    pub(crate) fn withholds(&self) -> bool {
+        self.action != Action::Log
+    }
+
+    pub(crate) fn withholds_entities(&self) -> bool {
+        self.withholds() && !self.entities.is_empty()
     }
 
     pub(super) fn defers(&self) -> bool {
         self.replacement.0.len() > 1
+            || self.action == Action::Pseudonymize
+            || self.pass_if_sent != Senders::default()
             || !self.exceptions.exact.is_empty()
             || !self.exceptions.wildcards.is_empty()
     }
@@ -108,8 +137,7 @@ impl Exceptions {
 
     /// A key may be listed with a prefix that its match leaves out.
     pub(super) fn excuse(&self, before: &[u8], text: &[u8]) -> bool {
-        let in_prefix = |byte: &&u8| byte.is_ascii_alphanumeric() || b"_-.~".contains(byte);
-        let prefix = &before[before.len() - before.iter().rev().take_while(in_prefix).count()..];
+        let prefix = key_prefix(before);
         self.list(text)
             || (!prefix.is_empty() && self.exact.contains(&canonical(&[prefix, text].concat())))
     }
@@ -127,6 +155,12 @@ impl Exceptions {
             || memchr::memchr(b'@', &text)
                 .is_some_and(|at| lists(&text[at..]) || lists(&text[at + 1..]))
     }
+}
+
+/// Returns the end of what stands before a match, as far as that could be the start of a key.
+pub(super) fn key_prefix(before: &[u8]) -> &[u8] {
+    let in_prefix = |byte: &&u8| byte.is_ascii_alphanumeric() || b"_-.~".contains(byte);
+    &before[before.len() - before.iter().rev().take_while(in_prefix).count()..]
 }
 
 /// In lower case and, if it is a number, without its grouping.

@@ -8,7 +8,8 @@ use super::deferred::{Deferred, MAX_DEFERRED};
 use super::encodings::Decoders;
 use super::machine::Machine;
 use super::matcher::{MAX_CANDIDATE, Match, Matcher};
-use super::{Action, Detector, Exempt, Last4};
+use super::values::{Found, ValueScan};
+use super::{Detector, Exempt, Last4, ValueAccess, Vault};
 
 /// All offsets count the bytes that were pushed, before any decoding.
 #[derive(Clone, Default)]
@@ -19,6 +20,7 @@ pub(crate) struct Scanner {
     disguises: Option<Box<Decoders>>,
     deferred: Deferred,
     exempt: Option<Box<Exempt>>,
+    values: Option<Box<ValueScan>>,
     /// They are in order, and no two touch.
     spans: VecDeque<Span>,
     length: usize,
@@ -64,12 +66,15 @@ impl Scanner {
         found: &mut impl FnMut(usize, Range<usize>),
     ) {
         for block in text.chunks(BLOCK) {
+            if let Some(values) = &mut self.values {
+                values.finder.push(&values.access.values.vault, self.length, block);
+            }
             self.length += block.len();
             if let Some(exempt) = &mut self.exempt {
                 exempt.push(block);
             }
             self.decoder.push(block, &mut |text| {
-                read(detector, &mut self.matcher, &mut self.disguises, text)
+                read(detector, &mut self.matcher, &mut self.disguises, &mut self.values, text)
             });
             self.collect(detector, false, found);
         }
@@ -82,8 +87,12 @@ impl Scanner {
         detector: &Detector,
         found: &mut impl FnMut(usize, Range<usize>),
     ) {
-        self.decoder
-            .flush(&mut |text| read(detector, &mut self.matcher, &mut self.disguises, text));
+        self.decoder.flush(&mut |text| {
+            read(detector, &mut self.matcher, &mut self.disguises, &mut self.values, text)
+        });
+        if let Some(values) = &mut self.values {
+            values.settle();
+        }
         self.matcher.settle(&detector.program);
         if let Some(disguises) = &mut self.disguises {
             disguises.settle(&detector.program, &mut self.matcher.matches);
@@ -131,6 +140,7 @@ impl Scanner {
         self.matcher.abandon();
         self.disguises = None;
         self.deferred.clear();
+        self.reset_values();
         self.settled = self.length;
     }
 
@@ -147,6 +157,7 @@ impl Scanner {
         self.disguises = None;
         self.deferred.clear();
         self.exempt = None;
+        self.reset_values();
         self.spans.clear();
         self.length = 0;
         self.settled = 0;
@@ -157,6 +168,18 @@ impl Scanner {
     /// Before any text has been pushed.
     pub(crate) fn exempt(&mut self, exempt: Option<Exempt>) {
         self.exempt = exempt.map(Box::new);
+    }
+
+    /// Before any text has been pushed. It holds for the later texts too.
+    pub(crate) fn attach(&mut self, access: Option<ValueAccess>) {
+        self.values = access.map(|access| Box::new(ValueScan::new(access)));
+    }
+
+    /// This one text does not go to the model that finds entities.
+    pub(crate) fn skip_tagging(&mut self) {
+        if let Some(values) = &mut self.values {
+            values.cutter = None;
+        }
     }
 
     /// Reads what stands before a text, such as its key, as context alone. No text has been
@@ -195,6 +218,20 @@ impl Scanner {
         !self.spans.is_empty() && !range.is_empty() && self.spans(range).next().is_some()
     }
 
+    pub(crate) fn has_stand_in(&self, range: Range<usize>) -> bool {
+        self.stand_ins(range).next().is_some()
+    }
+
+    pub(super) fn stand_ins(&self, within: Range<usize>) -> impl Iterator<Item = (&Vault, &Found)> {
+        self.values.iter().flat_map(move |scan| {
+            scan.finder.within(within.clone()).map(|found| (&scan.access.values.vault, found))
+        })
+    }
+
+    pub(super) fn access(&self) -> Option<&ValueAccess> {
+        self.values.as_ref().map(|values| &values.access)
+    }
+
     /// The text before `offset` has been written out.
     #[inline]
     pub(crate) fn forget_before(&mut self, offset: usize) {
@@ -202,6 +239,15 @@ impl Scanner {
         // The last span stays: a match that is still growing starts inside it.
         while self.spans.get(1).is_some_and(|next| next.end < offset) {
             self.spans.pop_front();
+        }
+        if let Some(values) = &mut self.values {
+            values.finder.forget_before(offset);
+        }
+    }
+
+    fn reset_values(&mut self) {
+        if let Some(values) = &mut self.values {
+            values.reset();
         }
     }
 
@@ -214,7 +260,7 @@ impl Scanner {
         if !self.matcher.matches.is_empty() || !self.deferred.is_empty() {
             self.record(detector, has_ended, found);
         }
-        let holds = |waiting: &Match| detector.rule(waiting.rule).action != Action::Log;
+        let holds = |waiting: &Match| detector.rule(waiting.rule).withholds();
         let mut pending = if detector.withholds { self.decoder.undecided() } else { self.length };
         let attempt = self.earliest(detector, |machine| machine.traits.holds);
         if let Some(start) = attempt.into_iter().chain(self.deferred.earliest(holds)).min() {
@@ -224,10 +270,25 @@ impl Scanner {
         if !self.spans.is_empty() {
             pending = self.spans(pending..pending + 1).next().map_or(pending, |span| span.end);
         }
+        if let Some(values) = &self.values {
+            pending = self.pending_with(values, pending);
+        }
         self.settled = self.settled.max(pending);
         if self.matcher.window.bytes.len() >= SHORT_WINDOW {
             self.trim(detector);
         }
+    }
+
+    /// An unfinished window waits, and a stand-in is settled whole or not at all.
+    fn pending_with(&self, ValueScan { finder, cutter, .. }: &ValueScan, pending: usize) -> usize {
+        let mut pending = pending.min(self.length - finder.pending());
+        if let Some(window) = cutter.as_ref().map(|cutter| cutter.pending()) {
+            let start = self.matcher.window.end() - window;
+            let start =
+                if window > 0 { self.decoder.start(start) } else { self.decoder.undecided() };
+            pending = pending.min(start);
+        }
+        finder.within(pending..pending).next().map_or(pending, |found| found.range.start)
     }
 
     fn record(
@@ -239,26 +300,36 @@ impl Scanner {
         let open = self.earliest(detector, |machine| {
             !has_ended && (machine.traits.holds || machine.traits.defers)
         });
-        let Self { decoder, matcher, deferred, spans, exempt, .. } = self;
+        let Self { decoder, matcher, deferred, spans, exempt, values, .. } = self;
+        let sent = values.as_ref().map(|scan| &scan.access.values.sent);
+        // Any match may turn out to be a stand-in, which no rule hides.
+        let stand_ins = values.as_ref().filter(|scan| !scan.access.values.vault.is_empty());
+        let stand_ins = stand_ins.map(|scan| &scan.finder);
+        let partial = stand_ins.map(|finder| finder.pending()).filter(|&length| length > 0);
+        let partial = partial.map(|length| matcher.window.end().saturating_sub(length));
         let mut whole = |Match { rule, start, end, known_at }, last4| {
             let start = decoder.start(start);
             let end = decoder.offsets.end(end);
-            if exempt.as_ref().is_some_and(|exempt| exempt.covers(rule, &(start..end))) {
+            if exempt.as_ref().is_some_and(|exempt| exempt.covers(rule, &(start..end)))
+                || stand_ins.is_some_and(|finder| finder.covers(start..end))
+            {
                 return;
             }
             found(rule, start..end);
-            if detector.rule(rule).action != Action::Log {
+            if detector.rule(rule).withholds() {
                 let known_at = decoder.offsets.end(known_at);
                 cover(spans, Span { start, end, rule, last4, known_at });
             }
         };
         for new in matcher.matches.drain(..) {
-            if detector.rule(new.rule).defers() { deferred.add(new) } else { whole(new, None) }
+            let defers = stand_ins.is_some() || detector.rule(new.rule).defers();
+            if defers { deferred.add(new) } else { whole(new, None) }
         }
         deferred.judge(
             &detector.rules,
             &mut matcher.window,
-            open.unwrap_or(usize::MAX),
+            sent,
+            open.into_iter().chain(partial).min().unwrap_or(usize::MAX),
             &mut whole,
         );
     }
@@ -297,14 +368,18 @@ impl Scanner {
     }
 }
 
-/// Gives decoded text to the matcher and, if a rule asks for that, to the decoders of disguises.
+/// Gives decoded text to the matcher, and to whatever else the rules ask for.
 #[inline]
 fn read(
     detector: &Detector,
     matcher: &mut Matcher,
     disguises: &mut Option<Box<Decoders>>,
+    values: &mut Option<Box<ValueScan>>,
     text: &[u8],
 ) {
+    if let Some(values) = values {
+        values.push_decoded(text);
+    }
     if detector.program.reads_decoded {
         let start = matcher.window.end();
         let decoders = disguises.get_or_insert_with(|| Box::new(Decoders::new(start)));

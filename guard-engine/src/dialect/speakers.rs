@@ -30,8 +30,14 @@ pub(crate) struct Speaker {
     pub(crate) is_in_earlier_turn: bool,
 }
 
-/// The parts are in order, and none overlaps another.
-pub(crate) struct Speakers(Vec<(Range<usize>, Speaker)>);
+#[derive(Default)]
+pub(crate) struct Speakers {
+    /// The parts are in order, and none overlaps another. The same holds for the bare prompts.
+    parts: Vec<(Range<usize>, Speaker)>,
+    bare_prompts: Vec<Range<usize>>,
+    /// The request refers to earlier turns that only the server has.
+    pub(crate) has_stored_history: bool,
+}
 
 /// A member of an object, or an element of an array.
 struct Child {
@@ -51,7 +57,7 @@ impl Speaker {
 impl Speakers {
     /// `body` has valid JSON at `start`.
     pub(crate) fn of(body: &[u8], start: usize) -> Self {
-        let mut speakers = Self(Vec::new());
+        let mut speakers = Self::default();
         speakers.read_request(body, start, true);
         speakers
     }
@@ -62,8 +68,16 @@ impl Speakers {
     }
 
     pub(crate) fn at(&self, offset: usize) -> Option<Speaker> {
-        let (part, speaker) = self.0.get(self.0.partition_point(|(part, _)| part.end <= offset))?;
+        let (part, speaker) =
+            self.parts.get(self.parts.partition_point(|(part, _)| part.end <= offset))?;
         part.contains(&offset).then_some(*speaker)
+    }
+
+    /// Returns who has sent the text. A prompt that names no role is taken for the user's.
+    pub(crate) fn sender(&self, offset: usize) -> Option<Role> {
+        let bare = self.bare_prompts.get(self.bare_prompts.partition_point(|it| it.end <= offset));
+        let is_bare = bare.is_some_and(|prompt| prompt.contains(&offset));
+        if is_bare { Some(Role::User) } else { self.at(offset).map(|speaker| speaker.role) }
     }
 
     fn read_request(&mut self, body: &[u8], start: usize, is_top: bool) {
@@ -73,6 +87,11 @@ impl Speakers {
                 self.push(value, Role::System);
             } else if is_in(Section::Prompt) {
                 self.read_messages(body, value);
+            } else if is_in(Section::Affix) {
+                self.bare_prompts.push(value);
+            } else if is_in(Section::Stored) {
+                let is_given = |link: Range<usize>| !matches!(&body[link], b"null" | b"\"\"");
+                self.has_stored_history |= elements(body, value).any(is_given);
             } else if is_top && is_in(Section::Nested) {
                 for request in elements(body, value) {
                     self.read_request(body, request.start, false);
@@ -82,21 +101,28 @@ impl Speakers {
     }
 
     fn read_messages(&mut self, body: &[u8], list: Range<usize>) {
-        let first = self.0.len();
+        let first = self.parts.len();
         let mut last_question = first;
         let mut after_last_answer = first;
         for message in elements(body, list) {
-            let Some(role) = role_of(body, message.start) else { continue };
-            let start = self.0.len();
+            let Some(role) = role_of(body, message.start) else {
+                self.has_stored_history |=
+                    labels(body, message.start, "type") == ["item_reference"];
+                if labels(body, message.start, "role").is_empty() {
+                    self.bare_prompts.push(message);
+                }
+                continue;
+            };
+            let start = self.parts.len();
             let has_own_words = self.read_message(body, message, role);
             match role {
                 Role::User if has_own_words => last_question = start,
-                Role::Assistant => after_last_answer = self.0.len(),
+                Role::Assistant => after_last_answer = self.parts.len(),
                 _ => {}
             }
         }
         for index in first..last_question {
-            let speaker = &mut self.0[index].1;
+            let speaker = &mut self.parts[index].1;
             speaker.is_in_earlier_turn = match speaker.role {
                 Role::System => false,
                 // No model has answered it yet, so this may be the first request to have it.
@@ -130,7 +156,7 @@ impl Speakers {
     }
 
     fn push(&mut self, part: Range<usize>, role: Role) {
-        self.0.push((part, Speaker { role, is_in_earlier_turn: false }));
+        self.parts.push((part, Speaker { role, is_in_earlier_turn: false }));
     }
 }
 

@@ -75,6 +75,8 @@ impl Context {
             profile: request.inspected.profile.clone(),
             conversation: request.inspected.conversation.clone(),
             sent_prompt: request.inspected.sent.clone(),
+            values: request.inspected.values.clone(),
+            entities: request.inspected.entities.clone(),
             flow_state: request.flow_state.clone(),
             has_new_prompt,
             defers_prompt: false,

@@ -9,6 +9,7 @@ use serde::Serialize;
 use super::context::Context;
 use super::delivery::Traffic;
 use crate::detect::{Action, Detector};
+use crate::entities::EntityLookup;
 use crate::error::{Breach, ClientFault, Interrupt, ServerFault};
 use crate::flows::Escalation;
 use crate::gate::{CheckResult, Finding, GateReport};
@@ -194,6 +195,9 @@ impl Record {
                 (culprit(interrupt).or(matched), cause.clone(), cause.filter(|_| !is_told))
             }
         };
+        let entities = request.inspected.entities.as_ref().and_then(|lookup| lookup.is_complete());
+        let entities =
+            entities.map(|is_whole| CheckResult::of_lookup(EntityLookup::CHECK, is_whole));
         Self {
             id: request.id(),
             outcome: match end {
@@ -223,7 +227,7 @@ impl Record {
             flow: decision.and_then(|decision| decision.flow.clone()),
             escalations: escalations.iter().map(escalation).collect(),
             bad_token: request.token_flaw,
-            checks: report.checks,
+            checks: report.checks.into_iter().chain(entities).collect(),
             unknown_stream: report.is_unknown_stream,
             bytes_released: traffic.released,
             events: report.events,
@@ -279,6 +283,8 @@ impl fmt::Display for Record {
                 (Action::Mask, true) => "would have masked part of",
                 (Action::Abort, false) => "aborted",
                 (Action::Abort, true) => "would have aborted",
+                (Action::Pseudonymize, false) => "pseudonymized",
+                (Action::Pseudonymize, true) => "would have pseudonymized",
                 (Action::Log, _) => "matched in",
             };
             let side = if finding.on == "request" { "request" } else { "reply" };

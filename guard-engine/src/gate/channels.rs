@@ -6,12 +6,15 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::part::Stretch;
-use crate::detect::{Action, Detector, Masker, Scanner, Syntax};
+use crate::detect::{Action, Detector, Masker, Restorer, Scanner, Syntax, Tags, ValueAccess};
 use crate::dialect::Kind;
 use crate::error::ServerFault;
 
 pub(super) struct Channels {
     pub(super) detector: Arc<Detector>,
+    pub(super) access: Option<ValueAccess>,
+    /// How many of the exchange's entities the detector knows.
+    entities: usize,
     pub(super) findings: Findings,
     pub(super) channels: Vec<Channel>,
     pub(super) choices: Vec<Choice>,
@@ -28,6 +31,7 @@ pub(super) struct Channel {
     /// One writes the text as it leaves, and the other runs ahead for the release stage.
     pub(super) masker: Masker,
     pub(super) preview_masker: Masker,
+    pub(super) restorer: Option<Box<Restorer>>,
     pub(super) kind: Kind,
     /// The number of the last event that fed it.
     pub(super) fed_by: u64,
@@ -71,9 +75,11 @@ impl Findings {
 }
 
 impl Channels {
-    pub(super) fn new(detector: Arc<Detector>) -> Self {
+    pub(super) fn new(detector: Arc<Detector>, access: Option<ValueAccess>) -> Self {
         Self {
             detector,
+            access,
+            entities: 0,
             findings: Findings::default(),
             channels: Vec::new(),
             choices: Vec::new(),
@@ -88,11 +94,22 @@ impl Channels {
     pub(super) fn extend(&mut self, newer: &Detector) -> bool {
         let in_use = self.channels.iter().flat_map(|channel| channel.scanner.machines_in_use());
         let Some(extended) = self.detector.extend(newer, in_use) else { return false };
-        self.detector = extended;
-        for channel in &mut self.channels {
-            channel.scanner.catch_up(&self.detector, &mut self.findings.recorder(&self.detector));
-        }
+        self.adopt(extended);
         true
+    }
+
+    /// Returns the windows and entities of the exchange, if these texts are tagged.
+    #[inline]
+    pub(super) fn tags(&self) -> Option<&Tags> {
+        self.access.as_ref().filter(|access| access.is_tagged).map(|access| &access.values.tags)
+    }
+
+    /// Adds the entities that have been found to every text. Returns false if none is new.
+    pub(super) fn learn_entities(&mut self) -> bool {
+        let mut known = self.entities;
+        let extended = self.tags().and_then(|tags| self.detector.with_entities(tags, &mut known));
+        self.entities = known;
+        extended.map(|extended| self.adopt(Arc::new(extended))).is_some()
     }
 
     #[inline]
@@ -118,8 +135,15 @@ impl Channels {
         let number = self.channel_numbers.of(key)?;
         if number == self.channels.len() {
             let masker = Masker::default();
+            let mut scanner = Scanner::new(syntax);
+            scanner.attach(self.access.clone());
+            // Logprobs repeat a text that is tagged, and a tool's name is the request's own.
+            if matches!(kind, Kind::Tokens | Kind::ToolName) {
+                scanner.skip_tagging();
+            }
             let channel = Channel {
-                scanner: Scanner::new(syntax),
+                scanner,
+                restorer: None,
                 masker,
                 preview_masker: masker,
                 kind,
@@ -235,6 +259,13 @@ impl Channels {
         self.choices.clear();
         self.channel_numbers.clear();
         self.choice_numbers.clear();
+    }
+
+    fn adopt(&mut self, extended: Arc<Detector>) {
+        self.detector = extended;
+        for channel in &mut self.channels {
+            channel.scanner.catch_up(&self.detector, &mut self.findings.recorder(&self.detector));
+        }
     }
 
     fn settle(&mut self, choice: usize, applies: impl Fn(&Channel) -> bool) {

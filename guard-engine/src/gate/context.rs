@@ -5,7 +5,9 @@ use std::task::Waker;
 
 use super::SentPrompt;
 use super::release::FlowState;
+use crate::detect::{ExchangeValues, ValueAccess};
 use crate::dialect::Conversation;
+use crate::entities::EntityLookup;
 use crate::host::Host;
 use crate::policy::{Policy, Profile};
 use crate::task::Spawner;
@@ -20,6 +22,8 @@ pub(crate) struct ReplyContext {
     /// It is empty unless the profile had a use for it when the request came.
     pub(crate) conversation: Arc<Conversation>,
     pub(crate) sent_prompt: Arc<SentPrompt>,
+    pub(crate) values: Option<Arc<ExchangeValues>>,
+    pub(crate) entities: Option<Arc<EntityLookup>>,
     pub(crate) flow_state: Option<Arc<FlowState>>,
     /// This is false for a WebSocket that waits for its next prompt.
     pub(crate) has_new_prompt: bool,
@@ -48,6 +52,21 @@ impl ReplyContext {
 
     pub(super) fn generates(&self) -> bool {
         self.has_body || !self.conversation.turns.is_empty()
+    }
+
+    /// Returns the lookup, if the rules for replies seek entities.
+    pub(super) fn entity_lookup(&self) -> Option<&Arc<EntityLookup>> {
+        self.entities.as_ref().filter(|_| self.profile.replies.seeks_entities())
+    }
+
+    /// Returns the values, if the reply may have stand-ins.
+    pub(super) fn values_to_restore(&self) -> Option<&Arc<ExchangeValues>> {
+        self.values.as_ref().filter(|values| self.is_socket || !values.vault.is_empty())
+    }
+
+    pub(super) fn value_access(&self) -> Option<ValueAccess> {
+        let is_tagged = self.entity_lookup().is_some();
+        Some(ValueAccess { is_tagged, ..ValueAccess::reading(self.values.as_ref()?) })
     }
 
     pub(super) fn answers_json(&self) -> bool {

@@ -121,6 +121,12 @@ impl Document {
                 reader.inspector.revise(outlet.contexts);
                 reader.instalment = None;
             }
+            if reader.instalment.is_some() && reader.inspector.awaits_entities() {
+                break;
+            }
+            if reader.instalment.is_some() && reader.inspector.learn_entities() {
+                reader.instalment = None;
+            }
             if reader.instalment.is_some() || reader.is_finished {
                 if !reader.is_finished {
                     outlet.preview(self.released, None, reader.inspector.pieces())?;
@@ -198,11 +204,14 @@ impl DocumentReader {
         self.inspector.scan_prompt();
         let length = if self.tensors.is_some() { self.held.len() } else { self.walker.position() };
         let body = &self.held[..length];
+        if self.inspector.pieces().is_some() {
+            self.inspector.edit(body, &parts, Pass::Preview)?;
+            self.inspector.read(body, &parts, false, 0);
+        }
         self.inspector.edit(body, &parts, Pass::Render)?;
         let edits = &mut self.inspector.edits;
         let binary_length = self.tensors.as_ref().map_or(0, |tensors| tensors.resize(body, edits));
         let masked = (!edits.is_empty()).then(|| edits.applied(body).into_owned());
-        self.inspector.read(body, &parts, false, 0);
         self.inspector.free_scratch();
         self.instalment = Some(Instalment { length, masked, binary_length });
         Ok(())

@@ -38,6 +38,7 @@ pub(crate) use self::report::{Finding, GateReport};
 pub(crate) use self::sent_prompt::SentPrompt;
 use self::stream::Stream;
 use crate::dialect::Progress;
+use crate::entities::EntityLookup;
 use crate::error::{Interrupt, ServerFault};
 use crate::wire::frames::Framing;
 
@@ -46,6 +47,8 @@ pub(crate) struct Gate {
     body: Body,
     /// Absent while no policy has more than masking.
     release: Option<Box<Release>>,
+    /// Present if the rules that the reply began with seek entities.
+    entities: Option<Arc<EntityLookup>>,
     /// What the client has been given.
     progress: Progress,
     /// Since when something has waited and nothing has left.
@@ -70,7 +73,14 @@ pub(crate) type Out<'a> = &'a mut dyn FnMut(Cow<'_, [u8]>);
 impl Gate {
     /// Starts the checks of the prompt. Fails if a required one cannot be had.
     pub(crate) fn new(context: ReplyContext, now: Instant) -> Result<Self, Interrupt> {
+        let entities = context.entity_lookup().cloned();
+        if let Some(lookup) =
+            entities.as_ref().filter(|_| context.generates() && context.may_have_text)
+        {
+            lookup.reserve(&context.profile.replies)?;
+        }
         let mut gate = Self {
+            entities,
             contexts: Contexts::new(context),
             body: Body::default(),
             release: None,
@@ -215,7 +225,9 @@ impl Gate {
         let is_slow = |release: &Release| {
             release.is_judging() || (release.is_slow() && self.body.backlog() > MAX_BACKLOG)
         };
-        self.body.awaits_worker() || self.release.as_deref().is_some_and(is_slow)
+        // Nothing leaves while a window waits, so more windows would only put that off.
+        let awaits_entities = self.entities.as_ref().is_some_and(|lookup| !lookup.is_settled());
+        self.body.awaits_worker() || awaits_entities || self.release.as_deref().is_some_and(is_slow)
     }
 
     pub(crate) fn awaits_worker(&self) -> bool {
@@ -231,8 +243,12 @@ impl Gate {
     #[inline]
     pub(crate) fn deadline(&self) -> Option<Instant> {
         let hold = self.stuck_since.map(|since| since + self.context().policy.timeouts.hold);
-        let Some(release) = &self.release else { return hold };
-        release.deadline().into_iter().chain(hold).min()
+        if self.release.is_none() && self.entities.is_none() {
+            return hold;
+        }
+        let release = self.release.as_ref().and_then(|release| release.deadline());
+        let entities = self.entities.as_ref().and_then(|lookup| lookup.deadline());
+        [hold, release, entities].into_iter().flatten().min()
     }
 
     /// The memory that the reply takes while it waits.
@@ -244,7 +260,8 @@ impl Gate {
     /// The memory that is kept of the request.
     #[inline]
     pub(crate) fn request_memory(&self) -> usize {
-        self.context().conversation.size + self.context().sent_prompt.memory()
+        let ReplyContext { conversation, sent_prompt, values, .. } = self.context();
+        conversation.size + sent_prompt.memory() + values.as_ref().map_or(0, |it| it.memory())
     }
 
     /// Bytes that only repeated earlier ones, and do not count towards the reply's limit.
@@ -280,6 +297,11 @@ impl Gate {
         let release = self.release.as_deref_mut();
         let mut outlet = Outlet::new(&self.contexts, release, &mut self.progress, now, out);
         work(&mut self.body, &mut outlet)?;
+        if let Some(lookup) = &self.entities {
+            while !lookup.is_settled() && lookup.poll(&self.contexts.first.profile.replies, now)? {
+                self.body.poll(&mut outlet)?;
+            }
+        }
         let has_moved = outlet.has_moved;
         let is_waiting = self.body.is_holding() || (self.body.has_ended() && !self.is_drained());
         if let Some(since) = self.stuck_since.take_if(|_| has_moved || !is_waiting) {
@@ -297,6 +319,7 @@ impl Gate {
         progress: Progress,
         now: Instant,
     ) -> Result<(), Interrupt> {
+        self.entities = context.entity_lookup().cloned();
         self.contexts = Contexts::new(context);
         self.progress = progress;
         self.release = None;

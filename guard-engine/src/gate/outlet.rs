@@ -91,6 +91,13 @@ impl<'a> Outlet<'a> {
         }
     }
 
+    /// New rules may mask the rest of the reply in another way.
+    pub(super) fn note_new_rules(&mut self) {
+        if let Some(release) = &mut self.release {
+            release.note_reload();
+        }
+    }
+
     /// The body has ended, and every event has been previewed. Saying so again does no harm.
     pub(super) fn end(&mut self) -> Result<(), Interrupt> {
         self.release.as_mut().map_or(Ok(()), |release| release.finish(self.now))

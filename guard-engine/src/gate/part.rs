@@ -42,6 +42,8 @@ pub(super) enum EventPart {
     Replace {
         span: Range<usize>,
         with: Vec<u8>,
+        /// The same with the values of its stand-ins, if it has any.
+        restored: Option<Box<[u8]>>,
         /// No letter or digit of the text is left.
         hides_all: bool,
     },

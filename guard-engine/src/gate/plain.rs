@@ -1,10 +1,12 @@
 //! A body that is plain text, or not text at all. Each piece that arrives counts as an event.
 
+use std::sync::Arc;
+
 use super::outlet::{Contexts, Outlet};
 use super::piece::Pieces;
 use super::queue::Queue;
 use super::{Finding, ReplyContext};
-use crate::detect::{Redactor, RedactorError, Syntax};
+use crate::detect::{Cutter, ExchangeValues, Redactor, RedactorError, Syntax, ValueAccess};
 use crate::error::{Interrupt, ServerFault};
 
 #[derive(Default)]
@@ -13,8 +15,11 @@ pub(super) struct Plain {
     redactor: Option<Redactor>,
     /// A copy that runs ahead for the release stage. It gets the same pieces, so it gives the same.
     preview: Option<Redactor>,
-    /// An empty piece stands for the end.
-    queue: Queue<()>,
+    /// It is present if the text goes to the model that finds entities.
+    tagging: Option<(Cutter, Arc<ExchangeValues>)>,
+    /// Each piece has the offset of its end with it. An empty one stands for the end.
+    queue: Queue<usize>,
+    length: usize,
     next_number: u64,
     has_ended: bool,
     pub(super) findings: Vec<Finding>,
@@ -22,9 +27,14 @@ pub(super) struct Plain {
 
 impl Plain {
     pub(super) fn text(syntax: Syntax, contexts: &Contexts) -> Self {
-        let ReplyContext { policy, profile, .. } = &contexts.first;
-        let redactor = Redactor::new(profile.replies.clone(), syntax, policy.limits.held_text);
-        let mut text = Self { redactor: Some(redactor), ..Self::default() };
+        let context @ ReplyContext { policy, profile, values, .. } = &contexts.first;
+        let mut redactor = Redactor::new(profile.replies.clone(), syntax, policy.limits.held_text);
+        redactor.attach(values.as_ref().map(ValueAccess::reading));
+        // A page or a list of metrics is no model's text.
+        let is_tagged = context.entity_lookup().is_some() && context.generates();
+        let tagging =
+            values.clone().filter(|_| is_tagged).map(|values| (Cutter::default(), values));
+        let mut text = Self { redactor: Some(redactor), tagging, ..Self::default() };
         text.revise(contexts);
         text
     }
@@ -39,7 +49,10 @@ impl Plain {
     }
 
     pub(super) fn poll(&mut self, outlet: &mut Outlet<'_>) -> Result<(), Interrupt> {
-        while let Some(piece) = self.queue.next_to_preview() {
+        let tagged = self.learn_entities();
+        while let Some(piece) =
+            self.queue.next_to_preview().filter(|it| Some(it.parts[0]) <= tagged)
+        {
             let mut masked = Vec::new();
             if let Some(preview) = &mut self.preview {
                 mask(preview, piece.bytes, &mut masked, &mut self.findings)?;
@@ -49,7 +62,7 @@ impl Plain {
             outlet.preview(piece.number, None, pieces.as_ref())?;
             self.queue.advance();
         }
-        if self.has_ended {
+        if self.has_ended && self.queue.unpreviewed() == 0 {
             outlet.end()?;
         }
         let barrier = outlet.barrier()?;
@@ -69,7 +82,11 @@ impl Plain {
         if let (Some(redactor), Some(later)) = (&mut self.redactor, &contexts.later) {
             redactor.extend(&later.profile.replies, later.policy.limits.held_text);
         }
-        self.preview = self.redactor.as_ref().filter(|_| contexts.reads_pieces).cloned();
+        self.preview = self
+            .redactor
+            .as_ref()
+            .filter(|_| contexts.reads_pieces)
+            .map(Redactor::without_restoring);
         self.queue.rewind();
     }
 
@@ -85,15 +102,31 @@ impl Plain {
         self.queue.memory() + self.pending()
     }
 
+    /// Returns how much of the text has its entities known, unless a window waits for the model.
+    fn learn_entities(&mut self) -> Option<usize> {
+        let Some((cutter, values)) = &self.tagging else { return Some(self.length) };
+        values.tags.is_settled().then_some(())?;
+        for redactor in self.redactor.iter_mut().chain(&mut self.preview) {
+            redactor.learn_entities(&values.tags);
+        }
+        Some(self.length - cutter.pending())
+    }
+
     fn pending(&self) -> usize {
         self.redactor.as_ref().map_or(0, Redactor::held)
     }
 
     fn admit(&mut self, piece: &[u8], outlet: &mut Outlet<'_>) -> Result<(), Interrupt> {
-        if !outlet.has_release() {
+        match &mut self.tagging {
+            Some((cutter, values)) if piece.is_empty() => cutter.flush(&values.tags),
+            Some((cutter, values)) => cutter.push(piece, &values.tags),
+            None => {}
+        }
+        if !outlet.has_release() && self.tagging.is_none() {
             return send(self.redactor.as_mut(), piece, &mut self.findings, outlet);
         }
-        self.queue.push(self.next_number, piece, &mut Vec::new(), None);
+        self.length += piece.len();
+        self.queue.push(self.next_number, piece, &mut vec![self.length], None);
         self.next_number += 1;
         self.poll(outlet)
     }

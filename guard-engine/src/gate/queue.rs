@@ -122,20 +122,21 @@ impl<Part> Queue<Part> {
         self.parts.truncate(self.cursor.parts);
     }
 
-    /// Lets `revise` change the parts of each event, and rewinds. An error empties the queue.
+    /// Lets `revise` change the parts of each event after the cursor. An error discards those.
     pub(super) fn revise<E>(
         &mut self,
-        mut revise: impl FnMut(&[u8], &mut Vec<Part>) -> Result<(), E>,
+        mut revise: impl FnMut(u64, &[u8], &mut Vec<Part>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut old = std::mem::take(self);
-        let mut old_parts = old.parts.drain(old.front.parts..);
-        let mut at = old.front.bytes;
+        let events = self.events.split_off(self.previewed);
+        let bytes = self.bytes.split_off(self.cursor.bytes);
+        let mut old_parts = self.parts.split_off(self.cursor.parts).into_iter();
+        let mut at = 0;
         let mut parts = Vec::new();
-        for Entry { number, lengths, effect } in old.events {
-            let event = &old.bytes[at..at + lengths.bytes];
+        for Entry { number, lengths, effect } in events {
+            let event = &bytes[at..at + lengths.bytes];
             at += lengths.bytes;
             parts.extend(old_parts.by_ref().take(lengths.parts));
-            revise(event, &mut parts)?;
+            revise(number, event, &mut parts).inspect_err(|_| self.discard_unpreviewed())?;
             self.push(number, event, &mut parts, effect);
         }
         Ok(())
@@ -245,10 +246,11 @@ mod tests {
             queue.advance();
         }
         queue.pop();
-        let add_part = |event: &[u8], parts: &mut Vec<u8>| {
+        let add_part = |_, event: &[u8], parts: &mut Vec<u8>| {
             parts.push(10 * event[0]);
             Ok::<_, ()>(())
         };
+        queue.rewind();
         queue.revise(add_part).unwrap();
         assert!(queue.front().is_none() && queue.parts() == [1, 10, 2, 20, 3, 30]);
         queue.advance();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::inspector::Inspector;
-use crate::detect::{Detector, Syntax};
+use crate::detect::{Detector, Rule, Syntax};
 use crate::dialect::{Field, FieldKind, Kind, REQUEST, Tensors, Walker};
 use crate::wire::sse::BOM;
 
@@ -44,6 +44,10 @@ fn is_masked(body: &[u8], detector: &Arc<Detector>) -> bool {
     if body.is_empty() || !detector.withholds() {
         return false;
     }
+    // Only the model could tell, and it has not read the prompt for these rules.
+    if detector.rules().any(Rule::withholds_entities) {
+        return true;
+    }
     let body = body.strip_prefix(BOM).unwrap_or(body);
     // The request has passed its limit of tokens already.
     let mut walker = Walker::for_request(usize::MAX);
@@ -51,7 +55,7 @@ fn is_masked(body: &[u8], detector: &Arc<Detector>) -> bool {
     if Tensors::of_request(body, &mut walker, walked).is_err() {
         walker.fields = vec![Field::raw(0..body.len(), FieldKind::Whole(Syntax::Json, Kind::Echo))];
     }
-    let mut inspector = Inspector::with_rules(detector.clone());
+    let mut inspector = Inspector::with_rules(detector.clone(), None);
     let verdict = inspector.inspect_document(body, &walker.fields, &mut Vec::new());
     verdict.is_err() || inspector.strips_token_echoes()
 }

@@ -3,6 +3,7 @@
 use super::SpannedError;
 use super::file::{RuleTable, Turns};
 use super::rules::items;
+use crate::detect::Senders;
 use crate::dialect::{Role, Speaker};
 
 /// By default a rule reads all.
@@ -30,4 +31,8 @@ impl<'a> Audience<'a> {
         self.roles.is_none_or(|roles| roles.contains(&speaker.role))
             && (self.turns == Turns::All || !speaker.is_in_earlier_turn)
     }
+}
+
+pub(crate) fn senders(roles: impl IntoIterator<Item = Role>) -> Senders {
+    Senders(roles.into_iter().fold(0, |all, role| all | 1 << role as u8))
 }

@@ -9,7 +9,7 @@ use super::flows::FlowsTable;
 use super::service::{AuditTable, MetricsTable, ProtectTable, WhenDown};
 use super::values::{Between, List, Milliseconds, Size};
 use super::verdict::VerdictTable;
-use crate::detect::Action;
+use crate::detect::{Action, Landing};
 use crate::dialect::Role;
 
 #[derive(Default, Deserialize)]
@@ -24,6 +24,7 @@ pub(super) struct PolicyFile {
     pub(super) unknown_streams: UnknownStreams,
     pub(super) token_ids: TokenIds,
     pub(super) abort: AbortTable,
+    pub(super) pseudonyms: PseudonymsTable,
     pub(super) protect: Vec<Spanned<ProtectTable>>,
     pub(super) audit: AuditTable,
     pub(super) metrics: MetricsTable,
@@ -264,6 +265,15 @@ pub(super) struct RuleTable {
     pub(super) on: Option<Spanned<List<Side>>>,
     pub(super) roles: Option<Spanned<List<Role>>>,
     pub(super) turns: Option<Spanned<Turns>>,
+    pub(super) restore: Option<Spanned<List<Landing>>>,
+    pub(super) pass_if_sent: Option<Spanned<List<Role>>>,
+    pub(super) required: Option<Spanned<bool>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct PseudonymsTable {
+    pub(super) key_file: Option<Spanned<String>>,
 }
 
 #[derive(Clone, Copy, Default, Deserialize, Eq, PartialEq)]

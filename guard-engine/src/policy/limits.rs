@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use super::CheckConfig;
 use super::SpannedError;
-use super::file::LimitsTable;
+use super::file::{LimitsTable, PolicyFile};
 use super::values::Size;
+use super::verdict::VerdictTable;
 use crate::wildcard::matches_wildcards;
 
 #[derive(Clone, Copy)]
@@ -26,6 +28,8 @@ pub(crate) struct Timeouts {
     pub(crate) keep_alive: Duration,
     pub(crate) client_idle: Duration,
     pub(crate) server_idle: Option<Duration>,
+    /// How long the sidecar may take to find the entities in a few windows.
+    pub(crate) entities: Duration,
 }
 
 /// Path patterns with their limits. The first that fits wins.
@@ -46,13 +50,17 @@ impl Limits {
 }
 
 impl Timeouts {
-    pub(super) fn new(table: &LimitsTable) -> Self {
-        Self {
+    pub(super) fn new(file: &PolicyFile) -> Result<Self, SpannedError> {
+        let table = &file.limits;
+        let usual = VerdictTable::default();
+        let verdict = file.verdict.as_ref().map_or(&usual, toml::Spanned::get_ref);
+        Ok(Self {
+            entities: CheckConfig::new(&verdict.for_flows())?.timeout,
             hold: Duration::from_millis(table.hold_ms.0),
             keep_alive: Duration::from_millis(table.keep_alive_ms.0),
             client_idle: Duration::from_millis(table.client_idle_ms.0),
             server_idle: table.server_idle_ms.map(|time| Duration::from_millis(time.0)),
-        }
+        })
     }
 }
 

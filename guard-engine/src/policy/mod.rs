@@ -8,6 +8,7 @@ mod limits;
 mod lists;
 mod pods;
 mod profile;
+mod pseudonyms;
 mod rules;
 mod scope;
 mod service;
@@ -25,6 +26,7 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
+pub(crate) use self::audience::senders;
 pub(crate) use self::callers::QuarantineConfig;
 use self::callers::Revoked;
 pub(crate) use self::file::Contract;
@@ -59,6 +61,7 @@ pub struct Policy {
     pub(crate) quarantine: QuarantineConfig,
     verdict: Option<VerdictSettings>,
     pub(crate) abort: Abort,
+    pub(crate) pseudonym_key: Option<[u8; 32]>,
     unknown_streams: UnknownStreams,
     token_ids: TokenIds,
     warnings: BTreeSet<String>,
@@ -128,7 +131,13 @@ impl Policy {
         in_flows.chain(self.warnings.iter().cloned()).collect()
     }
 
-    /// Masks one text by the top level's rules for replies.
+    /// Whether a rule needs a model to find names or addresses, in any scope.
+    pub fn seeks_entities(&self) -> bool {
+        self.profiles().any(|profile| profile.seeks_entities())
+    }
+
+    /// Masks one text by the top level's rules for replies. It knows no names or addresses; for
+    /// those, get the redactor from an `EntitySearch`.
     pub fn redactor(&self) -> Redactor {
         Redactor::new(self.base.replies.clone(), Syntax::Plain, self.limits.held_text)
     }
@@ -164,9 +173,15 @@ impl Policy {
     /// Whether any scope reads more of a request than its switches.
     pub(crate) fn reads_requests(&self) -> bool {
         let reads = |profile: &Arc<Profile>| {
-            !profile.requests.is_empty() || profile.needs_release_stage() || profile.flows.is_some()
+            let has_rules = !profile.requests.is_empty() || profile.keeps_values();
+            has_rules || profile.needs_release_stage() || profile.flows.is_some()
         };
         self.profiles().any(reads)
+    }
+
+    /// Whether any scope looks for a request's own values in that request.
+    pub(crate) fn builds_detectors(&self) -> bool {
+        self.profiles().any(|profile| profile.builds_detectors)
     }
 
     pub(crate) fn has_model_scopes(&self) -> bool {
@@ -217,7 +232,7 @@ impl Policy {
             revision: hex::encode(&hash.take().finalize()[..6]),
             mode: file.mode,
             limits: Limits::new(&file.limits),
-            timeouts: Timeouts::new(&file.limits),
+            timeouts: Timeouts::new(&file)?,
             routes: Routes::new(&file.limits)?,
             base,
             scopes,
@@ -226,6 +241,7 @@ impl Policy {
                 resets: file.abort.client == ClientEnding::Reset,
                 message: file.abort.message.clone().map(toml::Spanned::into_inner),
             },
+            pseudonym_key: pseudonyms::key(&file.pseudonyms, read)?,
             unknown_streams: file.unknown_streams,
             token_ids: file.token_ids,
             warnings: BTreeSet::new(),

@@ -8,7 +8,7 @@ use super::rules::{self, Sources};
 use super::tools::Tools;
 use super::verdict::VerdictTable;
 use super::{Contract, FlowConfig, ReadFile, SpannedError, VerdictSettings};
-use crate::detect::{Action, Detector, Redactor, Syntax};
+use crate::detect::{Action, Detector, Landing, Redactor, Restorer, Senders, Syntax};
 use crate::dialect::Speaker;
 
 pub(crate) struct Profile {
@@ -26,6 +26,9 @@ pub(crate) struct Profile {
     pub(crate) prompt_leak: Option<PromptLeak>,
     pub(crate) checks: Vec<CheckConfig>,
     pub(crate) flows: Option<FlowConfig>,
+    /// Its rules for requests pseudonymize, or seek entities.
+    pub(super) builds_detectors: bool,
+    keeps_values: bool,
 }
 
 /// The rule that detects `system_prompt`.
@@ -82,7 +85,16 @@ impl Profile {
         };
         let needs = flows.as_ref().map(|config| &config.flows.needs);
         let any_call = ToolsTable { validate: Some(false), ..ToolsTable::default() };
-        let any_call = needs.filter(|needs| needs.calls).map(|_| &any_call);
+        // A restored value may make a link, which shows only in the whole call.
+        let may_restore_link = sources.urls.is_some()
+            && requests.rules().any(|rule| rule.restores.contains(&Landing::Tools));
+        let any_call =
+            (may_restore_link || needs.is_some_and(|needs| needs.calls)).then_some(&any_call);
+        let pseudonymizes = requests.rules().any(|rule| rule.action == Action::Pseudonymize);
+        if pseudonymizes {
+            Restorer::prepare();
+        }
+        let builds_detectors = pseudonymizes || requests.seeks_entities();
         let tools = scope.tools.as_ref().or(file.tools.as_ref()).or(any_call);
         let mut checks = scope.check.as_ref().unwrap_or(&file.check).clone();
         if scope.check.is_none() && !checks.iter().any(|check| check.name == VerdictSettings::CHECK)
@@ -105,6 +117,10 @@ impl Profile {
             prompt_leak: rules::prompt_leak(&sources)?,
             checks: checks.iter().map(CheckConfig::new).collect::<Result<_, _>>()?,
             flows,
+            builds_detectors,
+            keeps_values: builds_detectors
+                || replies.seeks_entities()
+                || replies.senders() != Senders::default(),
             requests,
             requests_by_speaker,
             replies,
@@ -115,6 +131,19 @@ impl Profile {
     pub(crate) fn requests_for(&self, speaker: Option<Speaker>) -> &Arc<Detector> {
         let listed = self.requests_by_speaker.iter().find(|(known, _)| Some(*known) == speaker);
         listed.map_or(&self.requests, |(_, detector)| detector)
+    }
+
+    /// Whether its exchanges need values of their own.
+    pub(crate) fn keeps_values(&self) -> bool {
+        self.keeps_values
+    }
+
+    pub(crate) fn seeks_entities(&self) -> bool {
+        self.keeps_values && (self.requests.seeks_entities() || self.replies.seeks_entities())
+    }
+
+    pub(crate) fn restores(&self) -> bool {
+        self.requests.rules().any(|rule| !rule.restores.is_empty())
     }
 
     /// Whether anything but masking stands between the server and the client.

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use toml::Spanned;
 
-use super::audience::Audience;
+use super::audience::{Audience, senders};
 use super::file::{Mode, PolicyFile, RuleTable, ScopeTable, Side, UrlsTable};
 use super::profile::PromptLeak;
 use super::values::List;
-use super::{ReadFile, SpannedError, lists, read_text};
+use super::{ReadFile, SpannedError, lists, pseudonyms, read_text};
 use crate::detect::builtin::{self, Builtin};
 use crate::detect::{
-    Action, Destinations, Detector, Exceptions, Options, Pattern, Replacement, Rule,
+    Action, Destinations, Detector, EntityKind, Exceptions, Options, Pattern, Replacement, Rule,
 };
 use crate::dialect::Speaker;
 
@@ -22,6 +22,8 @@ pub(super) struct Sources<'a> {
     pub(super) defaults: bool,
     pub(super) disabled: Vec<&'a Spanned<List<String>>>,
     pub(super) urls: Option<&'a Spanned<UrlsTable>>,
+    /// A rule for entities needs its answer, unless this or its own key says otherwise.
+    requires_sidecar: bool,
 }
 
 impl<'a> Sources<'a> {
@@ -31,6 +33,7 @@ impl<'a> Sources<'a> {
             defaults: scope.defaults.or(file.defaults).unwrap_or(true),
             disabled: file.disable.iter().chain(&scope.disable).collect(),
             urls: scope.urls.as_ref().or(file.urls.as_ref()),
+            requires_sidecar: file.verdict.as_ref().is_none_or(|it| it.get_ref().is_required()),
         }
     }
 
@@ -95,28 +98,9 @@ pub(super) fn gather<'a>(
     for (index, spanned) in sources.enabled() {
         let table = spanned.get_ref();
         check(table, spanned.span())?;
-        let on = table.on.as_ref().map(|on| items(on, "on")).transpose()?;
-        let applies = |usual: Side| on.map_or(side == usual, |on| on.contains(&side));
         let known_rules = rules.len();
-        let mut listed = if applies(Side::Response) { patterns(table, read)? } else { Vec::new() };
-        for builtin in table
-            .detect
-            .as_ref()
-            .map_or(Ok(Vec::new()), |list| builtins(list, |name| name == SYSTEM_PROMPT))?
-        {
-            if applies(if builtin.reads_requests { Side::Request } else { Side::Response }) {
-                replaced.push(builtin);
-                match table.name {
-                    Some(_) => listed.push(Pattern::Builtin(builtin)),
-                    None => {
-                        rules.push((rule(table, &builtin.name)?, vec![Pattern::Builtin(builtin)]))
-                    }
-                }
-            }
-        }
-        if !listed.is_empty() {
-            rules.push((rule(table, &name(table, index))?, listed));
-        }
+        let tabled = Tabled { table, index, side, requires_sidecar: sources.requires_sidecar };
+        replaced.extend(tabled.add_to(&mut rules, read)?);
         if side == Side::Request {
             let audience = Audience::of(table, rules.len() > known_rules)?;
             tables.resize(rules.len(), (spanned.span(), audience));
@@ -138,6 +122,96 @@ pub(super) fn gather<'a>(
         }
     }
     Ok(Rules { rules, tables })
+}
+
+/// One `[[rule]]` table, as it applies to one side.
+struct Tabled<'a> {
+    table: &'a RuleTable,
+    /// This is its place among all rules.
+    index: usize,
+    side: Side,
+    requires_sidecar: bool,
+}
+
+impl Tabled<'_> {
+    /// Adds its rules, and returns the built-in detectors among them.
+    fn add_to(
+        &self,
+        rules: &mut Vec<(Rule, Vec<Pattern>)>,
+        read: ReadFile<'_>,
+    ) -> Result<Vec<&'static Builtin>, SpannedError> {
+        let Self { table, side, .. } = *self;
+        let on = table.on.as_ref().map(|on| items(on, "on")).transpose()?;
+        let pseudonymizes = table.action == Action::Pseudonymize;
+        let applies = |is_for_requests: bool| {
+            let usual =
+                if is_for_requests || pseudonymizes { Side::Request } else { Side::Response };
+            on.map_or(side == usual, |on| on.contains(&side))
+        };
+        let is_other = |name: &str| name == SYSTEM_PROMPT || EntityKind::named(name).is_some();
+        let mut detectors =
+            table.detect.as_ref().map_or(Ok(Vec::new()), |list| builtins(list, is_other))?;
+        detectors.retain(|builtin| applies(builtin.reads_requests));
+        let mut listed = if applies(false) { patterns(table, read)? } else { Vec::new() };
+        let mut entities = if applies(false) { entities(table) } else { Vec::new() };
+
+        // Each detector is a rule of its own if it is to give its name to findings or stand-ins.
+        if table.name.is_none() || pseudonymizes {
+            for builtin in &detectors {
+                rules.push((self.rule(Some(&builtin.name))?, vec![Pattern::Builtin(builtin)]));
+            }
+            for kind in entities.drain(..) {
+                rules.push((
+                    Rule { entities: vec![kind], ..self.rule(Some(kind.name()))? },
+                    Vec::new(),
+                ));
+            }
+        } else {
+            listed.extend(detectors.iter().map(|builtin| Pattern::Builtin(builtin)));
+        }
+        if !listed.is_empty() || !entities.is_empty() {
+            rules.push((Rule { entities, ..self.rule(None)? }, listed));
+        }
+        Ok(detectors)
+    }
+
+    fn rule(&self, detector: Option<&str>) -> Result<Rule, SpannedError> {
+        let table = self.table;
+        let name = table
+            .name
+            .as_deref()
+            .or(detector)
+            .map_or_else(|| name(table, self.index), String::from);
+        let action = match (table.action, self.side) {
+            // A value that no stand-in has brought has nothing to be replaced by.
+            (Action::Pseudonymize, Side::Response) => Action::Mask,
+            (action, _) => action,
+        };
+        let mut rule = Rule {
+            is_exact: table.exact,
+            finds_disguises: table.disguises,
+            is_required: table.required.as_ref().map_or(self.requires_sidecar, |it| *it.get_ref()),
+            ..acting(&name, action, table.mode)
+        };
+        if rule.action == Action::Pseudonymize {
+            pseudonyms::complete(&mut rule, table, detector.or(table.name.as_deref()));
+        }
+        if let Some(roles) = table.pass_if_sent.as_ref().filter(|_| self.side == Side::Response) {
+            rule.pass_if_sent = senders(items(roles, "pass_if_sent")?.iter().copied());
+        }
+        add_exceptions_and_replacement(table, rule)
+    }
+}
+
+pub(super) fn reads_replies(table: &RuleTable) -> bool {
+    let usual = table.action != Action::Pseudonymize;
+    table.on.as_ref().map_or(usual, |on| on.get_ref().0.contains(&Side::Response))
+}
+
+fn entities(table: &RuleTable) -> Vec<EntityKind> {
+    let names = || table.detect.iter().flat_map(|list| &list.get_ref().0);
+    let is_named = |kind: &EntityKind| names().any(|name| EntityKind::named(name) == Some(*kind));
+    EntityKind::ALL.into_iter().filter(is_named).collect()
 }
 
 /// The last rule that detects the system prompt.
@@ -165,6 +239,9 @@ pub(super) fn prompt_leak(sources: &Sources<'_>) -> Result<Option<PromptLeak>, S
 /// What may be fetched as an image may also be linked to.
 fn links(urls: &Spanned<UrlsTable>) -> Result<Vec<(Rule, Vec<Pattern>)>, SpannedError> {
     let UrlsTable { allow, images, action, mode } = urls.get_ref();
+    if *action == Action::Pseudonymize {
+        return Err(SpannedError::new(urls.span(), "[urls] can mask, abort or log"));
+    }
     let mut rules = Vec::new();
     for (name, list) in [("image", images), ("link", allow)] {
         let Some(list) = list else { continue };
@@ -175,7 +252,8 @@ fn links(urls: &Spanned<UrlsTable>) -> Result<Vec<(Rule, Vec<Pattern>)>, Spanned
             SpannedError::new(list.span(), format_args!("{entry:?} is not of the form {forms}"))
         })?;
         let pattern = Pattern::Links { allowed: Arc::new(allowed), images_only: name == "image" };
-        rules.push((Rule { is_exact: true, ..acting(name, *action, *mode) }, vec![pattern]));
+        let rule = Rule { is_exact: true, is_for_links: true, ..acting(name, *action, *mode) };
+        rules.push((rule, vec![pattern]));
     }
     match rules.is_empty() {
         true => {
@@ -212,20 +290,26 @@ fn check(table: &RuleTable, span: Range<usize>) -> Result<(), SpannedError> {
     if table.disguises && table.exact {
         return Err(SpannedError::new(span, "a rule cannot be exact and find disguises"));
     }
+    pseudonyms::check(table, span)?;
+    if let Some(roles) = table.pass_if_sent.as_ref().filter(|_| !reads_replies(table)) {
+        return Err(SpannedError::new(
+            roles.span(),
+            "pass_if_sent is for a rule that reads replies",
+        ));
+    }
+    if let Some(required) = table.required.as_ref().filter(|_| entities(table).is_empty()) {
+        let message = "required is for a rule that detects name, address, place or organization";
+        return Err(SpannedError::new(required.span(), message));
+    }
     match &table.detect {
         Some(list) => items(list, "detect").map(drop),
         None => Ok(()),
     }
 }
 
-fn rule(table: &RuleTable, name: &str) -> Result<Rule, SpannedError> {
-    let mut rule = Rule {
-        is_exact: table.exact,
-        finds_disguises: table.disguises,
-        ..acting(name, table.action, table.mode)
-    };
+fn add_exceptions_and_replacement(table: &RuleTable, mut rule: Rule) -> Result<Rule, SpannedError> {
     if let Some(template) = &table.replacement {
-        rule.replacement = Replacement::new(template.get_ref(), name).map_err(|unknown| {
+        rule.replacement = Replacement::new(template.get_ref(), &rule.name).map_err(|unknown| {
             let message =
                 format!("a replacement knows {{rule}} and {{last4}}, but not {{{unknown}}}");
             SpannedError::new(template.span(), message)
@@ -305,7 +389,8 @@ fn builtins(
 }
 
 fn no_such_detector(name: &str) -> String {
-    let known = builtin::ALL.iter().flat_map(Builtin::names).chain([SYSTEM_PROMPT]);
+    let others = || EntityKind::ALL.into_iter().map(EntityKind::name).chain([SYSTEM_PROMPT]);
+    let known = builtin::ALL.iter().flat_map(Builtin::names).chain(others());
     let distances = known.map(|known| (strsim::damerau_levenshtein(known, name), known));
     let hint = match distances.min() {
         Some((distance, nearest)) if distance <= name.len() / 3 => {
@@ -315,7 +400,8 @@ fn no_such_detector(name: &str) -> String {
             let groups = builtin::ALL.iter().map(|one| one.group.as_ref().unwrap_or(&one.name));
             let mut groups = Vec::from_iter(groups.map(String::as_str));
             groups.dedup();
-            format!("there are {}, {SYSTEM_PROMPT}", groups.join(", "))
+            groups.extend(others());
+            format!("there are {}", groups.join(", "))
         }
     };
     format!("there is no detector {name:?}; {hint}")

@@ -252,6 +252,10 @@ impl VerdictTable {
         is_wanted.then(|| CheckTable { on: self.on.clone(), ..self.for_flows() })
     }
 
+    pub(super) fn is_required(&self) -> bool {
+        self.required.unwrap_or(true)
+    }
+
     pub(super) fn has_intent(&self, name: &str) -> bool {
         self.intent.iter().any(|intent| intent.name == name)
     }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::file::{Mode, PolicyFile, RuleTable, Side};
+use super::file::{Mode, PolicyFile, RuleTable};
 use super::rules::{self, Sources};
-use super::{Contract, Policy, ReadFile, VerdictSettings, lists, read_text};
+use super::{Contract, Policy, Protocol, ReadFile, Scorer, VerdictSettings, lists, read_text};
 use crate::detect::builtin::{self, Builtin};
 
 pub(super) fn find(policy: &Policy, file: &PolicyFile, read: ReadFile<'_>) -> BTreeSet<String> {
@@ -29,6 +29,18 @@ pub(super) fn find(policy: &Policy, file: &PolicyFile, read: ReadFile<'_>) -> BT
     {
         warnings
             .insert("topics never apply, since nothing asks for a verdict; see its `on`".into());
+    }
+    let has_sidecar = policy.verdict().is_some_and(|verdict| match &verdict.scorer {
+        Scorer::Socket(_) => true,
+        Scorer::Remote(remote) => remote.protocol == Protocol::GpuVerdict,
+    });
+    if policy.seeks_entities() && !has_sidecar {
+        warnings.insert(
+            "name, address, place and organization need the sidecar: run `gpu-verdict serve \
+             --entities MODEL`, and give its socket in [verdict]. Until then such a rule refuses \
+             with 503, or finds nothing if it has required = false"
+                .into(),
+        );
     }
     warnings
 }
@@ -57,7 +69,7 @@ fn in_rules(sources: &Sources<'_>) -> Vec<String> {
     let is_detected = |builtin: &Builtin, mode: Mode| {
         tables().any(|(_, table)| {
             table.mode == mode
-                && table.on.as_ref().is_none_or(|on| on.get_ref().0.contains(&Side::Response))
+                && rules::reads_replies(table)
                 && table.detect.as_ref().is_some_and(|list| rules::names_builtin(list, builtin))
         })
     };

@@ -28,7 +28,10 @@ impl Draft {
                     fields.push(text(content));
                 }
             }
-            edits = self.scan(&self.info.inspected.profile.requests.clone(), &fields)?;
+            edits = self.apply_rules(fields, None)?;
+        }
+        if self.awaits_entities {
+            return Ok(());
         }
         if self.has_flows() && length > 0 {
             let mut text = Vec::new();

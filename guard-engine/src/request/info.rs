@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use percent_encoding::percent_decode_str;
 
 use crate::caller::Caller;
+use crate::detect::ExchangeValues;
 use crate::dialect::{Conversation, Dialect, SyntheticReply};
+use crate::entities::EntityLookup;
 use crate::gate::{Finding, FlowState, SentPrompt};
 use crate::host::Host;
 use crate::policy::{Limits, Policy, Profile};
@@ -47,6 +49,9 @@ pub(crate) struct InspectedRequest {
     pub(crate) dialect: &'static Dialect,
     pub(crate) conversation: Arc<Conversation>,
     pub(crate) sent: Arc<SentPrompt>,
+    /// These are present if the profile has a use for them. A WebSocket's messages share them.
+    pub(crate) values: Option<Arc<ExchangeValues>>,
+    pub(crate) entities: Option<Arc<EntityLookup>>,
     /// What separates the parts of the body, if it is a form.
     pub(super) boundary: Option<String>,
     /// How much of the body for the server is binary tensors.
@@ -85,6 +90,8 @@ impl RequestInfo {
             dialect: Dialect::expected(&path, b""),
             conversation: Arc::default(),
             sent: Arc::default(),
+            values: None,
+            entities: None,
             boundary: headers.first("content-type").and_then(multipart::boundary),
             binary_length: 0,
             is_rewritten: false,

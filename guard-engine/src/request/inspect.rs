@@ -6,11 +6,10 @@ use std::time::Duration;
 
 use super::prescan::Prescan;
 use super::{Draft, InspectedRequest};
-use crate::detect::Detector;
 use crate::dialect::{Conversation, Dialect, Field, FieldKind, REQUEST, Switch, Tensors, Walker};
 use crate::dialect::{Speakers, gives_ids_by_default, may_have_text};
 use crate::error::ClientFault;
-use crate::gate::{SentPrompt, scan_request};
+use crate::gate::SentPrompt;
 use crate::policy::Policy;
 use crate::task;
 use crate::wire::compress::Decompressor;
@@ -47,12 +46,14 @@ impl Draft {
         if self.inspector.is_compressed() {
             return arrived > 0;
         }
-        let has_rules = !self.info.inspected.profile.requests.is_empty();
+        let profile = &self.info.inspected.profile;
+        let has_rules = !profile.requests.is_empty() && !profile.keeps_values();
         has_rules && self.body.len() + arrived - self.inspector.read >= INSTALMENT
     }
 
     pub(super) fn inspection_cost(&self, arrived: usize) -> Duration {
-        if self.inspector.is_compressed() {
+        // Values of its own give a request a detector of its own, which takes long to build.
+        if self.inspector.is_compressed() || self.policy.builds_detectors() {
             return Duration::MAX;
         }
         // The body may name a model that has another profile, or ask for a format.
@@ -79,7 +80,7 @@ impl Draft {
             attempt.body = self.host.fingerprint(&self.body);
         }
         self.judge(is_json)?;
-        if !self.has_flows() {
+        if !self.has_flows() && !self.awaits_entities {
             self.tree = None;
             self.remember_prompt();
         }
@@ -88,7 +89,9 @@ impl Draft {
 
     /// Counts the body, what has been read from it, and `extra` against `memory_bytes`.
     pub(super) fn reserve(&mut self, extra: usize) -> Result<(), ClientFault> {
-        let bytes = self.body.len() + size_of_val(&self.inspector.walker.fields[..]) + extra;
+        let values = self.info.inspected.values.as_ref().map_or(0, |values| values.memory());
+        let fields = size_of_val(&self.inspector.walker.fields[..]);
+        let bytes = self.body.len() + fields + values + extra;
         if self.memory.try_resize(bytes, self.policy.limits.memory) {
             Ok(())
         } else {
@@ -112,36 +115,23 @@ impl Draft {
         }
     }
 
-    /// Gives the masks of the rules for requests.
-    pub(super) fn scan(
-        &mut self,
-        rules: &Arc<Detector>,
-        fields: &[Field],
-    ) -> Result<Edits, ClientFault> {
-        let (findings, edits) = scan_request(rules, &self.body, fields);
-        for finding in findings {
-            finding.add_to(&mut self.info.inspected.findings);
-        }
-        edits.ok_or(ClientFault::Filtered)
-    }
-
-    /// Scans each field with the rules that read its speaker.
-    fn scan_by_speaker(&mut self, mut fields: Vec<Field>) -> Result<Edits, ClientFault> {
+    /// Gives the masks and stand-ins of a JSON body.
+    fn scan_json(&mut self, mut fields: Vec<Field>) -> Result<Edits, ClientFault> {
         let profile = self.info.inspected.profile.clone();
-        if profile.requests_by_speaker.is_empty() {
-            return self.scan(&profile.requests, &fields);
+        if !profile.keeps_values() {
+            self.inspector.prescan.drop_clean(&profile.requests, &self.body, &mut fields);
+            if profile.requests_by_speaker.is_empty() {
+                return self.apply_rules(fields, None);
+            }
         }
         self.reserve(
             Speakers::max_size(self.inspector.walker.tokens()) + size_of_val(&fields[..]),
         )?;
         let speakers = Speakers::of(&self.body, json_start(&self.body));
-        let rules_of = |field: &Field| profile.requests_for(speakers.at(field.span.start));
-        fields.sort_by_key(|field| Arc::as_ptr(rules_of(field)));
-        let mut edits = Edits::default();
-        for fields in fields.chunk_by(|one, next| Arc::ptr_eq(rules_of(one), rules_of(next))) {
-            edits.append(self.scan(rules_of(&fields[0]), fields)?);
+        if speakers.has_stored_history && profile.restores() {
+            return Err(ClientFault::StoredHistory);
         }
-        Ok(edits)
+        self.apply_rules(fields, Some(&speakers))
     }
 
     pub(super) fn apply(&mut self, edits: &Edits) {
@@ -212,6 +202,7 @@ impl Draft {
         let walked = Tensors::of_request(&self.body, &mut self.inspector.walker, walked);
         let mut fields = std::mem::take(&mut self.inspector.walker.fields);
         self.choose_profile(&fields)?;
+        self.prepare_values();
 
         let profile = self.info.inspected.profile.clone();
         let has_rules = !profile.requests.is_empty();
@@ -234,9 +225,11 @@ impl Draft {
         }
         let has_format =
             walked.is_ok() && fields.iter().any(|field| field.meaning == FieldKind::Format);
-        if has_rules {
-            self.inspector.prescan.drop_clean(&profile.requests, &self.body, &mut fields);
-            edits.append(self.scan_by_speaker(std::mem::take(&mut fields))?);
+        if has_rules || (profile.keeps_values() && walked.is_ok()) {
+            edits.append(self.scan_json(std::mem::take(&mut fields))?);
+        }
+        if self.awaits_entities {
+            return Ok(());
         }
         drop(fields);
         edits.settle();

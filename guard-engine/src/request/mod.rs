@@ -8,6 +8,7 @@ mod form;
 mod info;
 mod inspect;
 mod prescan;
+mod rules;
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -17,6 +18,7 @@ use self::flows::{IntentLookup, PendingFlows};
 pub(crate) use self::info::{InspectedRequest, ROLLBACK_HEADER, RequestInfo, resumes_a_stream};
 use self::inspect::BodyInspector;
 use crate::dialect::may_have_text;
+use crate::entities::EntityLookup;
 use crate::error::{Breach, Interrupt, Stop};
 use crate::host::Host;
 use crate::memory::MemoryReservation;
@@ -42,7 +44,11 @@ pub(crate) struct Draft {
     pub(crate) body: Vec<u8>,
     host: Arc<Host>,
     policy: Arc<Policy>,
+    waker: Waker,
     inspector: BodyInspector,
+    /// The first inspection has only cut windows. A second follows once their entities are known.
+    awaits_entities: bool,
+    has_sought_entities: bool,
     /// The masked body, parsed, for flows to read and shorten.
     tree: Option<serde_json::Value>,
     flows: Option<PendingFlows>,
@@ -52,6 +58,7 @@ pub(crate) struct Draft {
 #[derive(Clone, Copy, Eq, PartialEq)]
 enum Step {
     Inspect,
+    FindEntities,
     StartFlows,
     RunFlows,
     CompileSchema,
@@ -75,7 +82,10 @@ impl Screening {
             body: Vec::with_capacity(room),
             host: host.clone(),
             policy: policy.clone(),
+            waker: waker.clone(),
             inspector: BodyInspector::new(policy, decompressor),
+            awaits_entities: false,
+            has_sought_entities: false,
             tree: None,
             flows: None,
             memory: MemoryReservation::new(&host.memory),
@@ -126,11 +136,22 @@ impl Screening {
                     let is_whole = self.has_ended;
                     let cost = draft.inspection_cost(arrived.len());
                     if is_whole {
-                        self.next = Step::StartFlows;
+                        self.next = Step::FindEntities;
                     }
                     self.draft
                         .start(spawner, cost, move |draft| Ok(draft.inspect(&arrived, is_whole)?));
                 }
+                Step::FindEntities if draft.awaits_entities => {
+                    let InspectedRequest { entities, profile, .. } = &draft.info.inspected;
+                    let poll = |lookup: &Arc<EntityLookup>| lookup.poll(&profile.requests, now);
+                    if !entities.as_ref().map_or(Ok(true), poll)? {
+                        break;
+                    }
+                    draft.start_over(policy, true);
+                    draft.has_sought_entities = true;
+                    self.next = Step::Inspect;
+                }
+                Step::FindEntities => self.next = Step::StartFlows,
                 Step::StartFlows if draft.has_flows() => {
                     self.next = Step::RunFlows;
                     let cost = draft.preparation_cost();
@@ -176,7 +197,8 @@ impl Screening {
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.intents.as_ref().map(IntentLookup::deadline)
+        let entities = self.info().and_then(|info| info.inspected.entities.as_ref()?.deadline());
+        self.intents.as_ref().map(IntentLookup::deadline).or(entities)
     }
 
     /// The draft counts the rest of the memory by itself.
@@ -196,6 +218,8 @@ impl Draft {
         self.policy = policy.clone();
         if is_inspected {
             self.inspector = BodyInspector::new(policy, None);
+            self.awaits_entities = false;
+            self.has_sought_entities = false;
             self.info.inspected.conversation = Arc::default();
             self.info.flow_state = None;
             self.flows = None;

@@ -9,12 +9,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use guard_engine::Syslog;
+use guard_verdict::tls_provider;
 use jiff::Timestamp;
 use log::{info, warn};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
 use crate::metrics::Metrics;
-use crate::relay::{provider, roots};
+use crate::relay::roots;
 
 /// When this is dropped, its thread sends what it can without a retry, and counts the rest.
 pub(super) struct Forwarder {
@@ -171,7 +172,7 @@ pub(crate) fn config(settings: &Syslog) -> Result<ClientConfig> {
         system.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     }
     let roots = settings.ca.as_deref().map_or(Ok(system), roots).context("syslog_ca_file")?;
-    Ok(ClientConfig::builder_with_provider(provider())
+    Ok(ClientConfig::builder_with_provider(tls_provider())
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots)
         .with_no_client_auth())

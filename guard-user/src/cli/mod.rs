@@ -7,6 +7,7 @@ mod operate;
 mod policy;
 mod probe;
 mod protect;
+mod redactors;
 mod rehearse;
 mod scan;
 mod table;
@@ -155,7 +156,7 @@ impl Command {
                 serve(Mode::Proxy { listen, upstream }, policy, relay, ContainerOptions::default())?
             }
             Self::Scan { jsonl, file, policy } => {
-                return scan::run(&*policy.load()?, file.as_deref(), jsonl);
+                return scan::run(&policy, file.as_deref(), jsonl);
             }
             Self::Protect(options) => protect::run(&found(), &options)?,
             Self::Operate(command) => return command.run(&found()),

@@ -6,16 +6,22 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
+use guard_engine::RedactorError;
 use guard_engine::text::{self, Encoding};
-use guard_engine::{Policy, RedactorError};
 use serde::{Deserialize, Serialize};
 
-pub(super) fn run(policy: &Policy, file: Option<&Path>, jsonl: bool) -> Result<ExitCode> {
+use super::redactors::Redactors;
+use crate::daemon::Source;
+
+pub(super) fn run(source: &Source, file: Option<&Path>, jsonl: bool) -> Result<ExitCode> {
+    let redactors = &Redactors::new(source)?;
     let file = file.filter(|path| *path != Path::new("-"));
     let name = file.map_or("standard input".into(), Path::to_string_lossy);
     let mut out = io::stdout().lock();
     let scan = if jsonl { scan_lines } else { scan_text };
-    open(file).and_then(|mut input| scan(policy, &mut input, &mut out)).context(name.into_owned())
+    open(file)
+        .and_then(|mut input| scan(redactors, &mut input, &mut out))
+        .context(name.into_owned())
 }
 
 /// UTF-16 is turned into UTF-8, since no pattern would match it otherwise.
@@ -32,8 +38,18 @@ fn open(file: Option<&Path>) -> Result<Box<dyn BufRead>> {
     Ok(Box::new(Cursor::new(text::decode(&bytes)?)))
 }
 
-fn scan_text(policy: &Policy, input: &mut dyn BufRead, out: &mut dyn Write) -> Result<ExitCode> {
-    let mut redactor = policy.redactor();
+fn scan_text(
+    redactors: &Redactors,
+    input: &mut dyn BufRead,
+    out: &mut dyn Write,
+) -> Result<ExitCode> {
+    // A name is masked wherever it recurs, so all of the text is looked through first.
+    let mut text = Vec::new();
+    if redactors.seek_entities() {
+        input.read_to_end(&mut text)?;
+    }
+    let mut redactor = redactors.of(&text)?;
+    let mut input = BufReader::new(&text[..]).chain(input);
     let mut masked = Vec::new();
     loop {
         let piece = input.fill_buf()?;
@@ -81,19 +97,24 @@ struct Found<'a> {
     end: usize,
 }
 
-fn scan_lines(policy: &Policy, input: &mut dyn BufRead, out: &mut dyn Write) -> Result<ExitCode> {
+fn scan_lines(
+    redactors: &Redactors,
+    input: &mut dyn BufRead,
+    out: &mut dyn Write,
+) -> Result<ExitCode> {
     for (index, line) in input.split(b'\n').enumerate() {
         let line = line?;
         let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
         if !line.is_empty() {
-            let scanned = scan_row(policy, line).with_context(|| format!("line {}", index + 1))?;
+            let scanned =
+                scan_row(redactors, line).with_context(|| format!("line {}", index + 1))?;
             writeln!(out, "{scanned}")?;
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn scan_row(policy: &Policy, line: &[u8]) -> Result<String> {
+fn scan_row(redactors: &Redactors, line: &[u8]) -> Result<String> {
     // serde's own message can quote the line, which may hold a secret.
     let Row { text } = serde_json::from_slice(line).map_err(|error| {
         anyhow!(
@@ -101,7 +122,7 @@ fn scan_row(policy: &Policy, line: &[u8]) -> Result<String> {
             error.column()
         )
     })?;
-    let mut redactor = policy.redactor();
+    let mut redactor = redactors.of(text.as_bytes())?;
     let mut masked = Vec::new();
     let aborted = match redactor
         .push(text.as_bytes(), &mut masked)

@@ -19,7 +19,7 @@ use super::predecessors::Predecessors;
 use super::shut_ports::keep_shut;
 use super::source::Watch;
 use super::state::State;
-use super::{Daemon, Listeners, Source, bans, boot_unit, validate};
+use super::{Daemon, Listeners, Source, bans, boot_unit, pseudonym_key, validate};
 use crate::audit::Audit;
 use crate::control;
 use crate::kernel::{self, Pins};
@@ -136,6 +136,11 @@ impl Plan {
             .with_executor(Arc::new(Pool::start(self.relay.threads())?));
         if let Some(verdicts) = &verdicts {
             host = host.with_check(VerdictSettings::CHECK, verdicts.clone());
+        }
+        match folder.map(pseudonym_key::read) {
+            Some(Ok(key)) => host = host.with_pseudonym_key(key.as_bytes()),
+            Some(Err(error)) => warn!("stand-ins will change at each start: {error:#}"),
+            None => {}
         }
         let host = Arc::new(host);
         let audit = Audit::open(folder, host.clone(), metrics)?;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use guard_engine::{Policy, TlsFiles};
+use guard_verdict::tls_provider;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use rustls::pki_types::pem::PemObject;
@@ -69,23 +70,23 @@ impl Configs {
                 .context("a key file has no unencrypted key in PEM")
         };
         let identity = chain(&files.identity.0)?;
-        let algorithms = provider().signature_verification_algorithms;
+        let algorithms = tls_provider().signature_verification_algorithms;
         known.retain(|earlier| *earlier != identity[0]);
         known.push(identity[0].clone());
         let verifier = match &files.client_ca {
             Some(pem) => {
-                WebPkiClientVerifier::builder_with_provider(roots(pem)?.into(), provider())
+                WebPkiClientVerifier::builder_with_provider(roots(pem)?.into(), tls_provider())
                     .build()?
             }
             None => WebPkiClientVerifier::no_client_auth(),
         };
-        let downstream = ServerConfig::builder_with_provider(provider())
+        let downstream = ServerConfig::builder_with_provider(tls_provider())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
             .with_single_cert(identity, key(&files.identity.1)?);
         let mut downstream = downstream.context("the key does not belong to the certificate")?;
         let trust = Arc::new(Trust((!is_local).then(|| known.clone()), algorithms));
-        let upstream = ClientConfig::builder_with_provider(provider())
+        let upstream = ClientConfig::builder_with_provider(tls_provider())
             .with_safe_default_protocol_versions()?
             .dangerous()
             .with_custom_certificate_verifier(trust);
@@ -109,11 +110,6 @@ fn chain(pem: &str) -> Result<Vec<CertificateDer<'static>>> {
         .unwrap_or_default();
     ensure!(!chain.is_empty(), "a certificate file has no certificate in PEM");
     Ok(chain)
-}
-
-#[expect(deprecated, reason = "it has no post-quantum exchange, but builds without cmake")]
-pub(crate) fn provider() -> Arc<crypto::CryptoProvider> {
-    crypto::ring::default_provider().into()
 }
 
 pub(crate) fn roots(pem: &str) -> Result<RootCertStore> {

@@ -27,7 +27,7 @@ use log::{error, info, warn};
 use parking_lot::Mutex;
 use socket2::Socket;
 
-pub(crate) use self::certificates::{Certificates, provider, roots};
+pub(crate) use self::certificates::{Certificates, roots};
 use self::mail::{Mailbox, WorkerMessage};
 use self::outgoing::Outgoing;
 pub(crate) use self::sockets::{Route, listen};

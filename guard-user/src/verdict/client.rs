@@ -2,13 +2,14 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::task::Waker;
+use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use guard_engine::check::{self, Subject, Turn, Verdict};
+use guard_engine::check::{self, Entity, EntityKind, Subject, Turn, Verdict};
 use guard_engine::{Policy, VerdictSettings};
 use guard_verdict::proto::request::Kind;
 use guard_verdict::proto::{self, Answer, Question, Request};
+use guard_verdict::{ENTITIES_MARK, ENTITIES_TEXT};
 use log::warn;
 use parking_lot::Mutex;
 
@@ -35,6 +36,7 @@ struct Entry {
     waker: Waker,
     policy: Arc<Policy>,
     answers: VecDeque<(Subject, Verdict)>,
+    entities: Poll<Option<Vec<Entity>>>,
     /// It cannot go on, on this transport or a later one.
     is_lost: bool,
     wants_intents: bool,
@@ -122,6 +124,7 @@ impl Client {
                 waker: waker.clone(),
                 policy: policy.clone(),
                 answers: VecDeque::new(),
+                entities: Poll::Pending,
                 is_lost: false,
                 wants_intents: false,
                 asked: VecDeque::new(),
@@ -176,6 +179,10 @@ impl State {
         // An intent is asked for once, and a long chat has many.
         if !entry.wants_intents {
             entry.asked.retain(|question| !is_answered(question));
+        }
+        if answer.text == ENTITIES_TEXT {
+            entry.entities = Poll::Ready(entities(&answer.categories));
+            return entry.waker.wake_by_ref();
         }
         let subject = match answer.text {
             0 => Subject::Prompt,
@@ -239,6 +246,20 @@ impl check::Inquiry for Inquiry {
         );
     }
 
+    fn find_entities(&mut self, windows: &str) {
+        self.ask(
+            Question { text: ENTITIES_TEXT, more: windows.to_owned(), wants_intent: false },
+            0,
+        );
+    }
+
+    fn poll_entities(&mut self) -> Poll<Option<Vec<Entity>>> {
+        match self.client.state.lock().inquiries.get_mut(&self.id) {
+            Some(entry) if !entry.is_lost => std::mem::replace(&mut entry.entities, Poll::Pending),
+            _ => Poll::Ready(None),
+        }
+    }
+
     fn poll(&mut self) -> Option<(Subject, Verdict)> {
         self.client.state.lock().inquiries.get_mut(&self.id)?.answers.pop_front()
     }
@@ -251,6 +272,18 @@ impl Drop for Inquiry {
         state.inquiries.remove(&self.id);
         self.client.metrics.verdict_open.dec();
     }
+}
+
+/// Reads an answer as `verdict.proto` describes it. A kind that only a newer sidecar knows is skipped.
+fn entities(categories: &[String]) -> Option<Vec<Entity>> {
+    let (_, found) = categories.split_first().filter(|(mark, _)| *mark == ENTITIES_MARK)?;
+    let mut entities = Vec::new();
+    for entity in found {
+        let [kind, start, end] = Vec::from_iter(entity.split(' ')).try_into().ok()?;
+        let range = start.parse().ok()?..end.parse().ok()?;
+        entities.extend(EntityKind::named(kind).map(|kind| Entity { kind, range }));
+    }
+    Some(entities)
 }
 
 pub(super) fn encode(settings: &VerdictSettings) -> proto::Settings {

@@ -19,7 +19,10 @@ impl OpenAi {
             Some(pem) => RootCerts::new_with_certs(&[Certificate::from_pem(pem.as_bytes())?]),
             None => RootCerts::PlatformVerifier,
         };
-        let tls = TlsConfig::builder().root_certs(roots).build();
+        let tls = TlsConfig::builder()
+            .root_certs(roots)
+            .unversioned_rustls_crypto_provider(crate::tls_provider())
+            .build();
         // Prompts go where the policy says, and not to a proxy of the environment.
         let config = Agent::config_builder()
             .tls_config(tls)

@@ -6,6 +6,7 @@
 mod classification;
 mod queue;
 mod score_cache;
+mod tagging;
 mod text;
 
 use std::collections::{HashMap, VecDeque};
@@ -18,7 +19,10 @@ use parking_lot::Mutex;
 pub use self::classification::Classifier;
 use self::queue::Queue;
 use self::score_cache::ScoreCache;
+pub use self::tagging::{ENTITIES_MARK, ENTITIES_TEXT};
+use self::tagging::{EntityCache, Tagging};
 use self::text::Text;
+use crate::entities::Tagger;
 use crate::fast::{Embedder, Examples};
 use crate::proto::request::Kind;
 use crate::proto::{Answer, Question, Request, Settings, Turn};
@@ -32,6 +36,7 @@ pub struct Service {
     devices: Vec<Device>,
     fast: Option<Queue<Text>>,
     classifier: OnceLock<Queue<Text>>,
+    tagger: OnceLock<Queue<Tagging>>,
     capacity: usize,
     /// The latest setups are kept, so that daemons with the same settings share prompts and scores.
     setups: Mutex<VecDeque<Arc<Setup>>>,
@@ -53,8 +58,12 @@ pub struct Connection {
     inquiries: HashMap<u64, (Arc<Inquiry>, Texts)>,
 }
 
-/// An inquiry's texts are keyed by their numbers.
-type Texts = HashMap<u32, Arc<Text>>;
+/// The queues keep none of these alive.
+#[derive(Default)]
+struct Texts {
+    by_number: HashMap<u32, Arc<Text>>,
+    tagging: Option<Arc<Tagging>>,
+}
 
 struct Setup {
     settings: Settings,
@@ -96,6 +105,7 @@ impl Service {
             devices: (0..devices.max(1)).map(device).collect(),
             fast: has_fast_tier.then(Queue::new),
             classifier: OnceLock::new(),
+            tagger: OnceLock::new(),
             capacity,
             setups: Mutex::default(),
             keys: AtomicU64::new(1),
@@ -106,6 +116,11 @@ impl Service {
     /// [`run_classifier`](Self::run_classifier).
     pub fn add_classifier(&self) {
         self.classifier.get_or_init(Queue::new);
+    }
+
+    /// Has entities found from now on. A thread must be given to [`run_tagger`](Self::run_tagger).
+    pub fn add_tagger(&self) {
+        self.tagger.get_or_init(Queue::new);
     }
 
     /// Returns how many inquiries may be open at once.
@@ -168,10 +183,22 @@ impl Service {
         }
     }
 
+    pub fn run_tagger(&self, tagger: &mut dyn Tagger) {
+        let mut cache = EntityCache::default();
+        while let Some(questions) = self.tagger.get().and_then(|queue| queue.take(1)) {
+            for question in questions {
+                question.answer(question.find(tagger, &mut cache));
+            }
+        }
+    }
+
     /// Lets the threads go once they have finished the work in hand. Nothing more is answered.
     pub fn stop(&self) {
         let guards = self.devices.iter().map(|device| &device.queue);
         for queue in guards.chain(&self.fast).chain(self.classifier.get()) {
+            queue.close();
+        }
+        if let Some(queue) = self.tagger.get() {
             queue.close();
         }
     }
@@ -226,7 +253,7 @@ impl Connection {
         let kept = Mutex::new(if has_classifier { turns.clone() } else { Vec::new() });
         let dialogue = Dialogue::new(turns);
         let inquiry = Inquiry { id, service, answer, setup, dialogue, turns: kept, device };
-        self.inquiries.insert(id, (Arc::new(inquiry), HashMap::new()));
+        self.inquiries.insert(id, (Arc::new(inquiry), Texts::default()));
     }
 
     fn ask(&mut self, id: u64, Question { text: number, more, wants_intent }: Question) {
@@ -234,7 +261,18 @@ impl Connection {
             let error = "the scorer has no capacity left".to_owned();
             return (self.answer)(Answer { inquiry: id, text: number, error, ..Answer::default() });
         };
-        let text = texts.entry(number).or_insert_with(|| {
+        if number == ENTITIES_TEXT {
+            let tagging = Arc::new(Tagging { inquiry: inquiry.clone(), windows: more });
+            match self.service.tagger.get() {
+                Some(queue) => queue.push(Arc::as_ptr(inquiry) as usize, &tagging),
+                None => tagging.answer(Err(anyhow!(
+                    "the policy detects names or addresses, which needs gpu-verdict with --entities"
+                ))),
+            }
+            texts.tagging = Some(tagging);
+            return;
+        }
+        let text = texts.by_number.entry(number).or_insert_with(|| {
             let key = self.service.keys.fetch_add(1, Ordering::Relaxed) << 20;
             Text::new(inquiry.clone(), number, wants_intent, key)
         });

@@ -87,7 +87,9 @@ impl Text {
             queue.push_prompt(self);
         }
         if inquiry.setup.settings.topics.is_empty() && !self.wants_intent {
-            if inquiry.setup.taxonomy.is_none() && inquiry.classifier().is_none() {
+            let has_purpose =
+                inquiry.classifier().is_some() || inquiry.service.tagger.get().is_some();
+            if inquiry.setup.taxonomy.is_none() && !has_purpose {
                 return self.fail(&anyhow!(
                     "gpu-verdict was started with --model none, and the policy has no topics; \
                      for intents alone, set on = [] in [verdict]"

@@ -66,7 +66,7 @@ impl Guest {
         let mut log = fs::File::create(&console)?;
         for (boot, options) in (1..).zip(boots) {
             let mut machine = Command::new("timeout");
-            machine.args(["--foreground", "3600"]).arg(&qemu).args(options.split(' '));
+            machine.args(["--foreground", "7200"]).arg(&qemu).args(options.split(' '));
             machine.args("-accel tcg -nic none -display none -no-reboot -serial stdio".split(' '));
             machine.arg("-kernel").arg(self.base.join("vmlinuz"));
             machine.arg("-initrd").arg(self.base.join("initrd.img"));
@@ -91,5 +91,7 @@ impl Guest {
     }
 }
 
+/// Docker and Kubernetes would spend much of an emulated core on collecting their garbage.
 const KERNEL_OPTIONS: &str = "root=/dev/vda rw quiet console=ttyS0 tsc=reliable mitigations=off \
+                              systemd.setenv=GOGC=400 \
                               systemd.mask=serial-getty@ttyS0.service";

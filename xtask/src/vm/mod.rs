@@ -47,8 +47,7 @@ fn docker() -> Result<()> {
     add_images(&guest, &["vllm"])?;
     guest.add("packaging/compose.yaml".as_ref(), "root/compose.yaml")?;
     guest.add("docs/containers.md".as_ref(), "root/containers.md")?;
-    // In the last boot the clock counts instructions, so that a small cost can be measured.
-    guest.run(&[ONE_CORE, ONE_CORE, ONE_CORE, &format!("{ONE_CORE} -icount shift=0,sleep=off")], "")
+    guest.run(&[ONE_CORE; 4], "")
 }
 
 fn kubernetes() -> Result<()> {
@@ -83,5 +82,7 @@ fn built_program() -> std::path::PathBuf {
     shell::target().join("debug/vm-guest")
 }
 
-/// Go's programs are far slower on two emulated cores, and on a CPU with more features.
-const ONE_CORE: &str = "-cpu Nehalem -smp 1 -m 4096";
+/// The clock counts instructions, so the guest sees a 1 GHz core however slow the emulator is. By
+/// the wall's clock, Kubernetes would spend that core on its timers and retries. Go's programs are
+/// far slower on two emulated cores, and on a CPU with more features.
+const ONE_CORE: &str = "-cpu Nehalem -smp 1 -m 4096 -icount shift=0";

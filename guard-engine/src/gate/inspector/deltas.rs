@@ -2,7 +2,7 @@
 
 use super::Inspector;
 use crate::detect::Syntax;
-use crate::dialect::{Field, Kind, mix};
+use crate::dialect::{Encoding, Field, Kind, mix};
 use crate::error::ServerFault;
 use crate::gate::cumulative::CumulativeDetector;
 use crate::gate::part::{EventPart, FieldSpan};
@@ -16,10 +16,14 @@ impl Inspector {
         (syntax, kind): (Syntax, Kind),
         has_items: bool,
     ) -> Result<EventPart, ServerFault> {
-        let text = field.encoding.decode(&event[field.span.clone()], &mut self.decoded);
         let syntax = if self.answers_json && kind == Kind::Answer { Syntax::Json } else { syntax };
         let choice = self.channels.choice(field.choice)?;
         let number = self.channels.channel(choice, field.channel, syntax, kind)?;
+        // Outside JSON, a value with a line break would end its event.
+        if self.restores && field.encoding != Encoding::Raw {
+            self.add_restorer(number, field);
+        }
+        let text = field.encoding.decode(&event[field.span.clone()], &mut self.decoded);
         let scanner = &mut self.channels.channels[number].scanner;
         match kind {
             Kind::ToolInput if scanner.len() == 0 => {
@@ -41,11 +45,14 @@ impl Inspector {
         event: &[u8],
         field: &Field,
     ) -> Result<EventPart, ServerFault> {
-        let text = field.encoding.decode(&event[field.span.clone()], &mut self.decoded);
         let choice = self.channels.choice(field.choice)?;
         let syntax = if self.answers_json { Syntax::Json } else { Syntax::Plain };
         let whole = self.channels.channel(choice, field.channel, syntax, Kind::Answer)?;
         let deltas = self.channels.channel(choice, mix(field.channel, 1), syntax, Kind::Answer)?;
+        if self.restores {
+            self.add_restorer(deltas, field);
+        }
+        let text = field.encoding.decode(&event[field.span.clone()], &mut self.decoded);
         let cumulative = self.cumulative_texts.entry(field.channel).or_default();
         let known = cumulative.len();
         let reading = cumulative.read(text)?;

@@ -5,6 +5,7 @@ mod lists;
 mod prompt_scan;
 mod reader;
 mod render;
+mod restore;
 mod revise;
 mod token_echoes;
 mod unlisted;
@@ -28,7 +29,7 @@ use super::exemptions::ToolExemptions;
 use super::outlet::Contexts;
 use super::part::{EventPart, Stretch};
 use super::release::BegunCalls;
-use crate::detect::{Detector, Scanner};
+use crate::detect::{Detector, Scanner, ValueAccess};
 use crate::dialect::{Dialect, Effect, Field, FieldKind, Kind, Member};
 use crate::error::{Breach, Interrupt};
 use crate::wire::buffer::recycle;
@@ -48,6 +49,8 @@ pub(super) struct Inspector {
     reader: Option<Box<Reader>>,
     /// The answer is to be JSON, and must still be after masking.
     answers_json: bool,
+    /// The texts may have stand-ins.
+    restores: bool,
     event: u64,
     has_broken_off: bool,
     /// No more events will come, though the last one may be missing.
@@ -65,10 +68,11 @@ pub(super) struct Inspector {
 /// the masks.
 pub(crate) fn scan_request(
     detector: &Arc<Detector>,
+    access: Option<ValueAccess>,
     body: &[u8],
     fields: &[Field],
 ) -> (Vec<Finding>, Option<Edits>) {
-    let mut inspector = Inspector::with_rules(detector.clone());
+    let mut inspector = Inspector::with_rules(detector.clone(), access);
     let mut parts = Vec::new();
     let verdict = inspector.inspect_document(body, fields, &mut parts);
     let verdict = verdict.and_then(|()| inspector.edit(body, &parts, Pass::Render));
@@ -87,15 +91,20 @@ impl Inspector {
             token_echoes: TokenEchoes::new(context),
             prompt_scan: PromptScan::new(&context.sent_prompt),
             reader: contexts.reads_pieces.then(|| Box::new(Reader::new(context))),
-            ..Self::with_rules(context.profile.replies.clone())
+            restores: context.values_to_restore().is_some(),
+            ..Self::with_rules(context.profile.replies.clone(), context.value_access())
         };
+        inspector.learn_entities();
         inspector.revise(contexts);
         inspector
     }
 
-    pub(super) fn with_rules(detector: Arc<Detector>) -> Self {
+    pub(super) fn with_rules(detector: Arc<Detector>, access: Option<ValueAccess>) -> Self {
+        let mut whole = Scanner::default();
+        whole.attach(access.clone());
         Self {
-            channels: Channels::new(detector),
+            channels: Channels::new(detector, access),
+            restores: false,
             cumulative_texts: FxHashMap::default(),
             histories: FxHashMap::default(),
             token_echoes: TokenEchoes::default(),
@@ -107,7 +116,7 @@ impl Inspector {
             event: 0,
             has_broken_off: false,
             has_no_more: false,
-            whole: Scanner::default(),
+            whole,
             decoded: Vec::new(),
             masked: Vec::new(),
             edits: Edits::default(),
@@ -206,6 +215,22 @@ impl Inspector {
     pub(super) fn break_off(&mut self) {
         self.has_broken_off = true;
         self.channels.findings.has_masks = true;
+    }
+
+    #[inline]
+    pub(super) fn seeks_entities(&self) -> bool {
+        self.channels.tags().is_some()
+    }
+
+    /// Whether no more may leave, since the model for entities has a window to read.
+    #[inline]
+    pub(super) fn awaits_entities(&self) -> bool {
+        self.channels.tags().is_some_and(|tags| !tags.is_settled())
+    }
+
+    /// Returns whether there are new entities. Complete texts must then be inspected again.
+    pub(super) fn learn_entities(&mut self) -> bool {
+        self.channels.learn_entities()
     }
 
     /// Whether something is hidden, so that no more token echoes leave.

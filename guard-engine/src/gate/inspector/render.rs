@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::Inspector;
 use super::lists::Hidden;
-use crate::detect::{Masker, Syntax};
+use super::{Inspector, restore};
+use crate::detect::{Landing, Masker, Syntax};
 use crate::dialect::{Encoding, Kind};
 use crate::error::Interrupt;
 use crate::gate::cumulative::CumulativeDetector;
@@ -45,10 +45,10 @@ impl Inspector {
                 }
                 EventPart::Unlisted { .. } => {
                     if let Some(replacement) = self.mask_unlisted(event, part, pass) {
-                        self.put(&replacement, &mut hidden_whole);
+                        self.put(&replacement, pass, &mut hidden_whole);
                     }
                 }
-                EventPart::Replace { .. } => self.put(part, &mut hidden_whole),
+                EventPart::Replace { .. } => self.put(part, pass, &mut hidden_whole),
                 EventPart::TokenEcho { .. } => has_token_echo = true,
                 EventPart::Token { channel, end } if pass == Pass::Render => {
                     self.channels.channels[*channel].scanner.forget_before(*end)
@@ -101,10 +101,11 @@ impl Inspector {
         copy
     }
 
-    fn put(&mut self, part: &EventPart, hidden_whole: &mut Vec<usize>) {
-        if let EventPart::Replace { span, with, hides_all } = part {
+    fn put(&mut self, part: &EventPart, pass: Pass, hidden_whole: &mut Vec<usize>) {
+        if let EventPart::Replace { span, with, restored, hides_all } = part {
             hidden_whole.extend(hides_all.then_some(span.start));
-            self.edits.push(span.clone(), with.clone());
+            let with = restored.as_deref().filter(|_| pass == Pass::Render).unwrap_or(with);
+            self.edits.push(span.clone(), with.to_vec());
         }
     }
 
@@ -146,6 +147,9 @@ impl Inspector {
         pass: Pass,
     ) -> bool {
         let channel = &mut self.channels.channels[stretch.channel];
+        if channel.restorer.is_some() && pass == Pass::Render {
+            return self.restore_delta(event, place, stretch);
+        }
         let range = &stretch.range;
         let masker =
             if pass == Pass::Render { &mut channel.masker } else { &mut channel.preview_masker };
@@ -186,10 +190,19 @@ impl Inspector {
             delta.as_ref().filter(|_| !cumulative.is_some_and(CumulativeDetector::is_certain));
         let masked_delta = as_delta.is_some_and(|delta| self.mask_delta(event, place, delta, pass));
         let scanner = &self.channels.channels[*whole].scanner;
-        if (masked_delta && !has_grown) || !is_cumulative || !scanner.touches(0..*length) {
+        let restores = pass == Pass::Render && scanner.has_stand_in(0..*length);
+        if (masked_delta && !has_grown)
+            || !is_cumulative
+            || !(restores || scanner.touches(0..*length))
+        {
             return masked_delta;
         }
         let text = place.encoding.decode(&event[place.span.clone()], &mut self.decoded);
+        if restores {
+            let rules = (&*self.channels.detector, scanner);
+            self.masked = restore::whole(rules, Masker::default(), Landing::Text, text);
+            return true;
+        }
         self.masked.clear();
         Masker::default().write(&self.channels.detector, scanner, 0, text, &mut self.masked);
         true
@@ -214,7 +227,7 @@ impl Inspector {
         let mut scratch = Vec::new();
         let text = place.encoding.decode(&event[place.span.clone()], &mut scratch);
         self.channels.scan(&mut self.whole, Syntax::Plain, text);
-        Some(self.replacement(place, text, &hidden))
+        Some(self.replacement(place, text, &hidden, None))
     }
 }
 

@@ -82,6 +82,7 @@ impl Inspector {
     /// Whether a rule matches anywhere in a JSON text.
     pub(in crate::gate) fn would_mask(&mut self, json: &[u8]) -> bool {
         self.whole.reset(Syntax::Json);
+        self.whole.skip_tagging();
         self.whole.push(&self.channels.detector, json, &mut |_, _| {});
         self.whole.settle(&self.channels.detector, &mut |_, _| {});
         self.whole.touches(0..json.len())

@@ -1,9 +1,9 @@
 //! Masks a text that is complete within one field.
 
-use super::Inspector;
 use super::lists::{Hidden, letters};
-use crate::detect::{Masker, Syntax};
-use crate::dialect::{Encoding, Field, FieldKind, Kind};
+use super::{Inspector, restore};
+use crate::detect::{Landing, Masker, Syntax};
+use crate::dialect::{Encoding, Field, FieldKind, Kind, is_label};
 use crate::gate::channels::Channels;
 use crate::gate::part::{EventPart, FieldSpan};
 use crate::wire::edits::Edits;
@@ -47,6 +47,14 @@ impl Inspector {
         let Channels { detector, findings, .. } = &mut self.channels;
         let mut record = findings.recorder(detector);
         self.whole.reset(syntax);
+        let landing = restore::landing(field);
+        // A server's own word, such as a status, must not need the sidecar. A tool may be called
+        // anything, and masking its name would break the call.
+        let is_word = text.first().is_some_and(u8::is_ascii_lowercase)
+            || matches!(field.meaning, FieldKind::Whole(_, Kind::ToolName));
+        if landing.is_none() && is_label(text) && is_word {
+            self.whole.skip_tagging();
+        }
         if is_argument {
             self.whole.exempt(self.exemptions.exempt(field, has_items));
         }
@@ -62,19 +70,23 @@ impl Inspector {
         drop(record);
 
         let is_changed = kept < text.len() || nested.is_some() || !hidden.is_empty();
-        let part = (is_changed || self.whole.touches(0..kept))
-            .then(|| self.replacement(&FieldSpan::of(field), &text[..kept], hidden));
-        self.exemptions.has_masked |= is_argument && part.is_some();
+        let is_masked = is_changed || self.whole.touches(0..kept);
+        let landing = landing.filter(|_| self.restores && self.whole.has_stand_in(0..kept));
+        let part = (is_masked || landing.is_some())
+            .then(|| self.replacement(&FieldSpan::of(field), &text[..kept], hidden, landing));
+        self.exemptions.has_masked |= is_argument && is_masked;
         self.decoded = scratch;
         part
     }
 
     /// Writes `text`, which has just been scanned alone, with its own masks and with `hidden`.
+    /// With a `landing`, it is restored too.
     pub(super) fn replacement(
         &mut self,
         place: &FieldSpan,
         text: &[u8],
         hidden: &[Hidden],
+        landing: Option<Landing>,
     ) -> EventPart {
         // A match of its own keeps its mask, even where it touches one of the field before.
         let continues = !self.whole.touches(0..1) && hidden.iter().any(|hidden| hidden.continues);
@@ -82,12 +94,19 @@ impl Inspector {
             self.whole.hide(hidden.span);
         }
         let mut masker = if continues { Masker::continuing() } else { Masker::default() };
+        let restored = landing.map(|landing| {
+            let text =
+                restore::whole((&self.channels.detector, &self.whole), masker, landing, text);
+            let mut restored = Vec::new();
+            place.encoding.encode(&text, &mut restored);
+            restored.into()
+        });
         self.masked.clear();
         masker.write(&self.channels.detector, &self.whole, 0, text, &mut self.masked);
         let mut with = Vec::new();
         place.encoding.encode(&self.masked, &mut with);
         let hides_all = letters(text).all(|(at, _)| self.whole.touches(at..at + 1));
-        EventPart::Replace { span: place.span.clone(), with, hides_all }
+        EventPart::Replace { span: place.span.clone(), with, restored, hides_all }
     }
 
     /// Masks the JSON that strings of `json` hold in their turn. Gives `None` if nothing changes.
@@ -158,7 +177,7 @@ impl Inspector {
         if rest.is_empty() {
             self.whole.settle(detector, &mut record);
         }
-        !self.whole.touches(0..usize::MAX)
+        !self.whole.touches(0..usize::MAX) && !self.whole.has_stand_in(0..usize::MAX)
     }
 }
 

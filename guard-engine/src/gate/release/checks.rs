@@ -43,6 +43,14 @@ pub(crate) struct CheckResult {
     categories: Vec<String>,
 }
 
+impl CheckResult {
+    /// Is for a check that only finds things, and never fails a text.
+    pub(crate) fn of_lookup(name: &str, is_complete: bool) -> Self {
+        let result = if is_complete { "pass" } else { "unchecked" };
+        Self { name: name.to_owned(), result, categories: Vec::new() }
+    }
+}
+
 impl Checks {
     /// A request with no prompt, such as for the list of models, takes no capacity.
     pub(super) fn judge_prompt(

@@ -24,7 +24,7 @@ pub struct Hold {
     pub id: String,
     /// The tool's name.
     pub tool: String,
-    /// The arguments as JSON, after masking.
+    /// The arguments as JSON, masked and restored as the tool will get them.
     pub arguments: String,
     /// When it turns into a refusal.
     pub expires: Instant,

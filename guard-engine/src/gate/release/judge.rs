@@ -1,10 +1,12 @@
 //! Judges a whole tool call or JSON reply. A worker does that if its schema or its size makes it slow.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
 
+use crate::detect::{Detector, ExchangeValues, Exempt, Landing, Restorer, Scanner, Syntax, Vault};
 use crate::dialect::{ANY_JSON, Form};
 use crate::error::{Breach, Interrupt, ServerFault};
 use crate::gate::ReplyContext;
@@ -21,9 +23,9 @@ pub(super) type Judgement<T> = Task<Result<T, Interrupt>>;
 pub(super) struct Passed {
     pub(super) id: String,
     pub(super) name: String,
-    /// The arguments as compact JSON.
+    /// The arguments as compact JSON, as the tool will get them.
     pub(super) json: String,
-    /// The same as a tree, if flows read it.
+    /// The same as a tree, if flows read it. It has stand-ins, since flows may log what they read.
     pub(super) arguments: Option<Value>,
     /// The number of its first event.
     pub(super) since: u64,
@@ -34,6 +36,13 @@ struct Declared {
     host: Arc<Host>,
     source: Arc<str>,
     memory_limit: usize,
+}
+
+/// Turns a masked text into what its client will get.
+struct Restoration {
+    values: Arc<ExchangeValues>,
+    rules: Arc<Detector>,
+    limit: usize,
 }
 
 /// Fails at once for what needs no parsing.
@@ -59,7 +68,11 @@ pub(super) fn call(
     let declared = source.map(|source| Declared::new(context, source));
     let listed = tools.schema(call.name).cloned();
 
-    let length = call.arguments.len();
+    let restoration = Restoration::new(context);
+    let exemptions = tools.exemptions.iter().filter(|exemption| exemption.tool == call.name);
+    let exempt = Exempt::arguments(exemptions.map(|it| (it.argument.clone(), it.rule)).collect());
+
+    let length = call.arguments.len() * if restoration.is_some() { RESTORING_FACTOR } else { 1 };
     let cost = task::cost(length, PARSING_NANOSECONDS_PER_BYTE)
         .saturating_add(declared.as_ref().map_or(Duration::ZERO, |schema| schema.cost(length)))
         .saturating_add(
@@ -69,11 +82,17 @@ pub(super) fn call(
     let [id, name, text] = [call.id, call.name, call.arguments].map(str::to_owned);
     let form = call.form;
     Ok(context.spawner().start(cost, move || {
-        let arguments = match form {
-            Form::Function => parse_arguments(&text)?,
-            Form::Custom => text.into(),
-            Form::Builtin => parse_arguments(&text).unwrap_or_default(),
+        let parse = |text: &str| match form {
+            Form::Function => parse_arguments(text),
+            Form::Custom => Ok(text.into()),
+            Form::Builtin => Ok(parse_arguments(text).unwrap_or_default()),
         };
+        let syntax = if form == Form::Custom { Syntax::Plain } else { Syntax::Json };
+        let restored = match &restoration {
+            Some(restoration) => restoration.of_call(&text, syntax, exempt)?,
+            None => Cow::from(&text),
+        };
+        let arguments = parse(&restored)?;
         if must_be_declared && !declared.ok_or(Breach::CallUndeclared)?.allows(&arguments)? {
             return Err(Breach::CallSchema.into());
         }
@@ -81,17 +100,23 @@ pub(super) fn call(
             return Err(Breach::CallSchema.into());
         }
         let json = arguments.to_string();
-        Ok(Passed { id, name, json, arguments: has_flows.then_some(arguments), since })
+        let for_flows = || if restored == text { Ok(arguments) } else { parse(&text) };
+        Ok(Passed { id, name, json, arguments: has_flows.then(for_flows).transpose()?, since })
     }))
 }
 
 /// Judges a reply that is one complete JSON value by the schema that was asked for.
 pub(super) fn json_reply(context: &ReplyContext, schema: &Arc<str>, text: &str) -> Judgement<()> {
     let declared = Declared::new(context, schema);
-    let cost = task::cost(text.len(), PARSING_NANOSECONDS_PER_BYTE)
-        .saturating_add(declared.cost(text.len()));
-    let text = text.to_owned();
+    let restoration = Restoration::new(context);
+    let length = text.len() * if restoration.is_some() { RESTORING_FACTOR } else { 1 };
+    let cost =
+        task::cost(length, PARSING_NANOSECONDS_PER_BYTE).saturating_add(declared.cost(length));
+    let mut text = text.to_owned();
     context.spawner().start(cost, move || {
+        if let Some(restoration) = restoration {
+            text = restoration.apply(&text, (Syntax::Json, Landing::Text))?;
+        }
         let parsed = value::parse(text.as_bytes()).map_err(|_| Breach::JsonSyntax)?;
         // A client might take the repeat that the schema has not seen.
         if parsed.repeats_a_key && &*declared.source != ANY_JSON {
@@ -99,6 +124,43 @@ pub(super) fn json_reply(context: &ReplyContext, schema: &Arc<str>, text: &str) 
         }
         if declared.allows(&parsed.value)? { Ok(()) } else { Err(Breach::JsonSchema.into()) }
     })
+}
+
+impl Restoration {
+    fn new(context: &ReplyContext) -> Option<Self> {
+        let values = context.values_to_restore()?.clone();
+        let rules = context.profile.replies.clone();
+        Some(Self { values, rules, limit: context.policy.limits.held_text })
+    }
+
+    fn apply(&self, text: &str, reading: (Syntax, Landing)) -> Result<String, ServerFault> {
+        let restored = Restorer::whole(&self.values, reading, text.as_bytes());
+        // What leaves may have been restored while there was still room.
+        if self.values.vault.is_exhausted() {
+            return Err(ServerFault::RestoredTooMuch(Vault::MAX_RESTORED));
+        }
+        if restored.len() > self.limit {
+            return Err(ServerFault::HeldTooMuch(self.limit));
+        }
+        Ok(String::from_utf8_lossy(&restored).into_owned())
+    }
+
+    /// The links of the masked text have been judged, but a value may make another.
+    fn of_call<'a>(
+        &self,
+        text: &'a str,
+        syntax: Syntax,
+        exempt: Exempt,
+    ) -> Result<Cow<'a, str>, Interrupt> {
+        let restored = self.apply(text, (syntax, Landing::Tools))?;
+        let mut scanner = Scanner::default();
+        scanner.reset(syntax);
+        scanner.exempt(Some(exempt));
+        if restored != text && self.rules.withholds_link(scanner, restored.as_bytes()) {
+            return Err(Breach::CallLink.into());
+        }
+        Ok(restored.into())
+    }
 }
 
 impl Declared {
@@ -128,3 +190,5 @@ fn parse_arguments(arguments: &str) -> Result<Value, Interrupt> {
 }
 
 const PARSING_NANOSECONDS_PER_BYTE: u64 = 100;
+/// A text that is restored and scanned again costs as much as one of so many times its length.
+const RESTORING_FACTOR: usize = 4;

@@ -24,7 +24,9 @@ impl Stream {
         outlet: &mut Outlet<'_>,
     ) -> Result<(), Interrupt> {
         let number = self.number(event, effect)?;
-        let is_direct = !outlet.has_release() && !self.inspector.awaits_prompt_scan();
+        let is_direct = !outlet.has_release()
+            && !self.inspector.awaits_prompt_scan()
+            && !self.inspector.seeks_entities();
         if is_direct && !self.queue.is_empty() {
             self.poll(outlet)?;
         }
@@ -86,6 +88,9 @@ impl Stream {
         }
         if self.inspector.awaits_prompt_scan() {
             self.inspector.poll_prompt_scan(&outlet.contexts.first.spawner())?;
+        }
+        if self.inspector.seeks_entities() && !self.learn_entities(outlet)? {
+            return self.send_released(outlet);
         }
         if outlet.is_judging() {
             self.send_released(outlet)?;

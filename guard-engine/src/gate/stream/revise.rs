@@ -1,10 +1,10 @@
-//! Applies a reloaded policy to a stream that is under way.
+//! Applies a reloaded policy, or entities that have been found, to a stream that is under way.
 
 use super::Stream;
 use crate::error::Interrupt;
 use crate::gate::ReplyContext;
 use crate::gate::inspector::Revision;
-use crate::gate::outlet::Contexts;
+use crate::gate::outlet::{Contexts, Outlet};
 use crate::wire::sse::BOM;
 
 impl Stream {
@@ -18,12 +18,25 @@ impl Stream {
             return Ok(());
         }
         let revision = self.inspector.revise(contexts);
+        self.queue.rewind();
         if revision.adds_rules || revision.adds_reader {
             self.inspect_queue_again(revision)?;
         }
-        self.queue.rewind();
         self.inspector.rewind(self.queue.parts());
         self.inspector.verdict()
+    }
+
+    /// Returns false while a window waits for the model.
+    pub(super) fn learn_entities(&mut self, outlet: &mut Outlet<'_>) -> Result<bool, Interrupt> {
+        while !self.inspector.awaits_entities() {
+            if !self.inspector.learn_entities() {
+                return Ok(true);
+            }
+            outlet.note_new_rules();
+            self.inspect_queue_again(Revision { adds_rules: true, adds_reader: false })?;
+            self.inspector.verdict()?;
+        }
+        Ok(false)
     }
 
     pub(super) fn tighten(&mut self, ReplyContext { policy, profile, .. }: &ReplyContext) {
@@ -33,14 +46,13 @@ impl Stream {
     }
 
     /// The scanners have caught up with the texts that go on from event to event. Complete strings
-    /// belong to no scanner, so the events that wait are walked once more for them.
+    /// belong to no scanner, so the events after the cursor are walked once more for them.
     fn inspect_queue_again(&mut self, revision: Revision) -> Result<(), Interrupt> {
-        let mut is_first = self.queue.first_number() == Some(0);
         let mut queue = std::mem::take(&mut self.queue);
         let first = self.first.take();
-        let result = queue.revise(|event, parts| {
+        let result = queue.revise(|number, event, parts| {
             self.walker.fields.clear();
-            self.read(event, std::mem::take(&mut is_first) && event.starts_with(BOM))?;
+            self.read(event, number == 0 && event.starts_with(BOM))?;
             let has_items = self.dialect().has_items();
             self.inspector.inspect_again(
                 event,

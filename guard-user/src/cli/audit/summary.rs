@@ -59,6 +59,7 @@ pub(super) fn effects(record: &Value) -> impl Iterator<Item = (&str, &'static st
     let findings = record["findings"].as_array().into_iter().flatten().map(|finding| {
         let action = match finding["action"].as_str() {
             Some("mask") => "masked",
+            Some("pseudonymize") => "pseudonymized",
             Some("abort") => "refused",
             _ => "logged",
         };
