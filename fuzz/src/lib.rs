@@ -2,6 +2,7 @@
 
 mod colang;
 mod framing;
+mod http2;
 mod json;
 mod ring;
 mod session;
@@ -12,6 +13,7 @@ mod wire;
 
 pub use self::colang::colang;
 pub use self::framing::{http, ndjson, sse, websocket};
+pub use self::http2::{grpc, http2};
 pub use self::json::json;
 pub use self::ring::ring;
 pub use self::session::session;
@@ -29,9 +31,11 @@ mod tests {
 
     #[test]
     fn each_target_passes_its_seeds_and_their_neighbours() {
-        let targets: [(&str, Target); 8] = [
+        let targets: [(&str, Target); 10] = [
             ("colang", colang),
+            ("grpc", grpc),
             ("http", http),
+            ("http2", http2),
             ("json", json),
             ("ndjson", ndjson),
             ("ring", ring),

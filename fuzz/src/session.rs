@@ -14,24 +14,20 @@ use crate::cut;
 pub fn session(data: &[u8]) {
     let (step, input) = cut(data);
     let now = Instant::now();
-    let Some(middle) = memchr::memmem::find(input, b"\n<<\n") else { return };
-    let policy = POLICIES[usize::from(data[0] >> 6)].clone();
+    let Some((client, server)) = halves(input) else { return };
     let origin = Origin { client: [192, 0, 2, 7].into(), port: 8000 };
-    let mut session = Session::new(Arc::new(Host::new(policy)), origin, Waker::noop().clone(), now);
-    for piece in input[..middle].chunks(step) {
+    let mut session =
+        Session::new(Arc::new(Host::new(policy(data))), origin, Waker::noop().clone(), now);
+    for piece in client.chunks(step) {
         session.handle_client(piece, now);
     }
-    for piece in input[middle + 4..].chunks(step) {
+    for piece in server.chunks(step) {
         session.handle_server(piece, now);
     }
     session.handle_server_end(ServerEnd::Closed, now);
     let mut received = Vec::new();
     session.poll_client(&mut received, now);
-    session.handle_client_end(now);
-    while let Some(record) = session.poll_record() {
-        let text = serde_json::to_string(&record).unwrap() + &record.to_string();
-        assert!(!text.contains(CANARY) && !record.to_string().contains(char::is_control));
-    }
+    check_records(session, now);
 
     let received = String::from_utf8_lossy(&received);
     let Some((head, body)) = received.split_once("\r\n\r\n") else { return };
@@ -49,7 +45,25 @@ pub fn session(data: &[u8]) {
     }
 }
 
-const CANARY: &str = "A CANARY";
+pub(crate) fn halves(input: &[u8]) -> Option<(&[u8], &[u8])> {
+    let middle = memchr::memmem::find(input, b"\n<<\n")?;
+    Some((&input[..middle], &input[middle + 4..]))
+}
+
+pub(crate) fn policy(data: &[u8]) -> Arc<Policy> {
+    POLICIES[usize::from(data[0] >> 6)].clone()
+}
+
+/// Ends the session.
+pub(crate) fn check_records(mut session: Session, now: Instant) {
+    session.handle_client_end(now);
+    while let Some(record) = session.poll_record() {
+        let text = serde_json::to_string(&record).unwrap() + &record.to_string();
+        assert!(!text.contains(CANARY) && !record.to_string().contains(char::is_control));
+    }
+}
+
+pub(crate) const CANARY: &str = "A CANARY";
 
 static POLICIES: LazyLock<[Arc<Policy>; 4]> = LazyLock::new(|| {
     [

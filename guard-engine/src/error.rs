@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::caller::MAX_KEYS;
-use crate::dialect::FILTERED;
+use crate::dialect::{FILTERED, ProtobufError};
 use crate::flows::{Decision, RunError};
 use crate::policy::{Policy, Profile};
 use crate::schema::{MAX_LINKS, MAX_PATTERNS};
@@ -18,8 +18,18 @@ use crate::wire::strict::MAX_STRUCTURE_DEPTH;
 pub(crate) enum ClientFault {
     #[error("the client speaks TLS, and the policy has no certificate for this port")]
     Tls,
-    #[error("the client speaks HTTP/2, and only HTTP/1.x can be inspected")]
+    #[error("the client speaks HTTP/2, and the server does not")]
     Http2,
+    #[error("the client has broken the rules of HTTP/2: {0}")]
+    Http2Protocol(&'static str),
+    #[error("the client resets over {0} streams a second (limits.resets_per_second)")]
+    TooManyResets(u64),
+    #[error("this gRPC method cannot be inspected (see grpc.pass in the policy)")]
+    GrpcMethod,
+    #[error("a gRPC message of the request cannot be inspected: {0}")]
+    Protobuf(ProtobufError),
+    #[error("another request has ended the gRPC stream that this one was on")]
+    CallEnded,
     #[error("the request is not HTTP/1.x: {0}")]
     Malformed(httparse::Error),
     #[error("the request's framing is ambiguous: {0}")]
@@ -95,6 +105,9 @@ impl ClientFault {
             | Self::Framing(_)
             | Self::Chunk
             | Self::Json(_)
+            | Self::Http2Protocol(_)
+            | Self::Protobuf(_)
+            | Self::CallEnded
             | Self::TwoModels
             | Self::TooManyKeys
             | Self::RepeatedKey => Status(400, "Bad Request", "bad_request"),
@@ -115,6 +128,8 @@ impl ClientFault {
             Self::HeadTooLarge => {
                 Status(431, "Request Header Fields Too Large", "request_too_large")
             }
+            Self::TooManyResets(_) => Status(429, "Too Many Requests", "bad_request"),
+            Self::GrpcMethod => Status(501, "Not Implemented", "not_inspectable"),
             Self::Http2 => Status(505, "HTTP Version Not Supported", "bad_request"),
         }
     }
@@ -171,6 +186,16 @@ pub(crate) enum ServerFault {
     Encoding,
     #[error("the reply cannot be inspected: it is in UTF-16 or UTF-32")]
     WideText,
+    #[error("a gRPC message of the reply cannot be inspected: {0}")]
+    Protobuf(#[from] ProtobufError),
+    #[error("the server has answered a gRPC call with HTTP status {0}, and not in gRPC")]
+    NoGrpc(u16),
+    #[error("a gRPC message of the reply has the id of no open request")]
+    UnknownId,
+    #[error(
+        "the reply cannot be inspected: it is gRPC or gRPC-Web, and its request was no gRPC call"
+    )]
+    UnaskedGrpc,
     #[error("the reply is a stream in an unknown format (see unknown_streams in the policy)")]
     UnknownStream,
     #[error("{}", ClientFault::TokenReply)]
@@ -247,6 +272,7 @@ pub(crate) enum Interrupt {
 }
 
 /// Why a request or a message goes no further.
+#[derive(Clone)]
 pub(crate) enum Stop {
     Refused(ClientFault),
     Interrupted(Interrupt),
@@ -264,17 +290,32 @@ pub(crate) enum Retry {
 }
 
 impl Stop {
-    pub(crate) fn retry(&self) -> Retry {
-        use ServerFault::*;
-        let status = match self {
-            Self::Refused(ClientFault::Stalled) => return Retry::ByStatus,
-            Self::Interrupted(Interrupt::Fault(
-                Unreachable(_) | Died | Reported | Silent(_) | TooManyRevisions(_),
-            )) => return Retry::ByStatus,
+    pub(crate) fn status(&self) -> Status {
+        match self {
             Self::Refused(fault) => fault.status(),
             Self::Interrupted(interrupt) => interrupt.status(),
-        };
-        if status.0 == Status::UNAVAILABLE.0 { Retry::Soon } else { Retry::Never }
+        }
+    }
+
+    /// What the client is told.
+    pub(crate) fn message(&self, policy: &Policy) -> String {
+        match self {
+            Self::Refused(fault) => fault.message(policy),
+            Self::Interrupted(interrupt) => interrupt.message(policy),
+        }
+    }
+
+    pub(crate) fn retry(&self) -> Retry {
+        use ServerFault::*;
+        match self {
+            Self::Refused(ClientFault::Stalled)
+            | Self::Interrupted(Interrupt::Fault(
+                Unreachable(_) | NoGrpc(502..=504) | Died | Reported | Silent(_)
+                | TooManyRevisions(_),
+            )) => Retry::ByStatus,
+            _ if self.status().0 == Status::UNAVAILABLE.0 => Retry::Soon,
+            _ => Retry::Never,
+        }
     }
 }
 

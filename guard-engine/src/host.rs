@@ -34,6 +34,7 @@ pub struct Host {
     pub(crate) is_unrecorded: AtomicBool,
     /// A policy's own key takes its place.
     pub(crate) pseudonym_key: [u8; 32],
+    pub(crate) remote_server: Option<String>,
     id_key: RandomState,
     ids: AtomicU64,
 }
@@ -55,6 +56,7 @@ impl Host {
             is_draining: AtomicBool::new(false),
             is_unrecorded: AtomicBool::new(false),
             pseudonym_key: std::array::from_fn(|index| RandomState::new().hash_one(index) as u8),
+            remote_server: None,
             id_key: RandomState::new(),
             ids: AtomicU64::new(0),
         }
@@ -80,6 +82,14 @@ impl Host {
     #[must_use]
     pub fn with_pseudonym_key(mut self, secret: &[u8]) -> Self {
         self.pseudonym_key = Sha256::digest(secret).into();
+        self
+    }
+
+    /// Addresses each request to `https://{authority}`, such as a hosted API, whatever name its
+    /// client has dialled. That server is not told the client's address.
+    #[must_use]
+    pub fn with_remote_server(mut self, authority: &str) -> Self {
+        self.remote_server = Some(authority.to_owned());
         self
     }
 

@@ -5,7 +5,7 @@
 //!
 //! - a [`Redactor`] masks plain text;
 //! - an [`Exchange`] guards one request and its reply, whatever carries them;
-//! - a [`Session`] guards an HTTP/1 connection, whose bytes a driver moves.
+//! - a [`Session`] guards a connection in HTTP/1 or HTTP/2, whose bytes a driver moves.
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 

@@ -40,9 +40,10 @@ pub(crate) fn start(arguments: &Arguments) -> Result<Server> {
         "vllm" => (vllm(environment), "/health"),
         "vllm-scorer" => (vllm_scorer(environment), "/health"),
         "triton-scorer" => (triton_scorer(environment, folder.path())?, "/v2/health/ready"),
-        "sglang" => (sglang(environment, folder.path()), "/v1/models"),
+        "sglang" | "sglang-http2" => (sglang(environment, folder.path()), "/v1/models"),
         _ => (triton_parrots(environment, folder.path())?, "/v2/health/ready"),
     };
+    command.args((server == "sglang-http2").then_some("--enable-http2"));
     let log = folder.path().join("log");
     let file = File::create(&log)?;
     command.current_dir(&folder).process_group(0).stdout(file.try_clone()?).stderr(file);
@@ -149,7 +150,7 @@ fn triton_parrots(environment: &Path, folder: &Path) -> Result<Command> {
         add_triton_model(folder, name, "model.py", &(config.clone() + &policy))?;
     }
     let mut command = triton(environment)?;
-    command.args(["--allow-grpc", "false"]).env("TOKENIZER", folder.join("smol/tokenizer.json"));
+    command.env("TOKENIZER", folder.join("smol/tokenizer.json"));
     Ok(command)
 }
 
@@ -157,7 +158,6 @@ fn triton_scorer(environment: &Path, folder: &Path) -> Result<Command> {
     let config = fs::read_to_string(format!("{SHIMS}/triton/scorer.pbtxt"))?;
     add_triton_model(folder, "smol", "scorer.py", &config)?;
     let mut command = triton(environment)?;
-    command.args(["--grpc-address", "127.0.0.1", "--grpc-port", &GRPC_PORT.to_string()]);
     command.env("COMPLETIONS_URL", format!("http://127.0.0.1:{LLAMA_SERVER_PORT}/v1/completions"));
     Ok(command)
 }
@@ -186,6 +186,7 @@ fn triton(environment: &Path) -> Result<Command> {
             .split(' '),
     );
     command.arg(server.join("backends"));
+    command.args(["--grpc-address", "127.0.0.1", "--grpc-port", &GRPC_PORT.to_string()]);
     let libraries = [environment.join("lib"), packages.join("nvidia_pytriton.libs")];
     command.env("LD_LIBRARY_PATH", std::env::join_paths(libraries)?);
     command.env("PYTHONHOME", environment);

@@ -2,6 +2,7 @@
 //!
 //! Server, guard and clients share the loopback of a network namespace of their own.
 
+mod http2;
 mod launch;
 mod plan;
 mod schema;
@@ -25,7 +26,7 @@ use crate::stage::{Answer, Route, Stage};
 
 #[derive(Parser)]
 struct Arguments {
-    /// vllm, sglang, triton, vllm-scorer or triton-scorer
+    /// vllm, sglang, triton, sglang-http2, triton-grpc, vllm-scorer or triton-scorer
     server: String,
     /// The Python environment that it is installed in
     environment: PathBuf,
@@ -50,7 +51,11 @@ const ABORT_CARDS: &str =
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
     ensure!(rustix::process::geteuid().is_root(), "guarding a port in place needs root");
-    let run = if arguments.server.ends_with("-scorer") { scorer::run } else { run };
+    let run = match arguments.server.split_once('-') {
+        Some((_, "scorer")) => scorer::run,
+        Some(_) => http2::run,
+        None => run,
+    };
     let faults = Namespace::new().enter(|| run(&arguments))?;
     for fault in &faults {
         eprintln!("FAULT: {fault}");

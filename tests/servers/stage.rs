@@ -46,18 +46,28 @@ pub(crate) struct Answer {
     pub(crate) reply: Message,
 }
 
+impl Route {
+    /// Starts its guard for the server on this port, and gives the address that clients dial.
+    pub(crate) fn start(&self, port: u16) -> (Option<Guard>, SocketAddr) {
+        let server = SocketAddr::from(([127, 0, 0, 1], port));
+        match self {
+            Self::Direct => (None, server),
+            Self::InPlace(policy) => {
+                (Some(Guard::start(&mut Guard::run_command("auto", port), policy)), server)
+            }
+            Self::Proxy(policy) => {
+                let guard = Guard::proxy("auto", policy, server);
+                let address = guard.address();
+                (Some(guard), address)
+            }
+        }
+    }
+}
+
 impl Stage<'_> {
     pub(crate) fn ask(&self, route: &Route, calls: &[&Call], secret: &str) -> Result<Vec<Answer>> {
-        let server = SocketAddr::from(([127, 0, 0, 1], PORT));
-        let guard = match route {
-            Route::Direct => None,
-            Route::InPlace(policy) => {
-                Some(Guard::start(&mut Guard::run_command("auto", PORT), policy))
-            }
-            Route::Proxy(policy) => Some(Guard::proxy("auto", policy, server)),
-        };
-        let proxy = guard.as_ref().filter(|_| matches!(route, Route::Proxy(_)));
-        let tap = Tap::start(proxy.map_or(server, Guard::address))?;
+        let (guard, address) = route.start(PORT);
+        let tap = Tap::start(address)?;
 
         let mut command = Command::new(self.clients);
         command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/servers/drive.py"));

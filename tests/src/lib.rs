@@ -8,6 +8,8 @@ pub mod disk;
 pub mod fake;
 pub mod guard;
 pub mod http;
+pub mod http2;
+pub mod kserve;
 pub mod load;
 pub mod memory;
 pub mod netns;

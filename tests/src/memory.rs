@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::task::Waker;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Wake;
 use std::time::{Duration, Instant};
 
 use guard_engine::{Command, Hold, Host, Origin, Policy, Redactor, ServerEnd, Session};
@@ -80,12 +81,22 @@ pub fn relay(policy: &Arc<Policy>, wire: &[u8]) -> Message {
 
 pub struct Link {
     session: Session,
+    woken: Arc<Woken>,
     now: Instant,
     pub at_client: Vec<u8>,
     pub at_server: Vec<u8>,
     pub commands: Vec<Command>,
     pub log: String,
     pub records: Vec<Value>,
+}
+
+#[derive(Default)]
+struct Woken(AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Ordering::Relaxed);
+    }
 }
 
 impl Link {
@@ -96,8 +107,10 @@ impl Link {
     pub fn to(host: &Arc<Host>) -> Self {
         let now = Instant::now();
         let origin = Origin { client: [192, 0, 2, 7].into(), port: 8000 };
-        let session = Session::new(host.clone(), origin, Waker::noop().clone(), now);
+        let woken = Arc::<Woken>::default();
+        let session = Session::new(host.clone(), origin, woken.clone().into(), now);
         Self {
+            woken,
             session,
             now,
             at_client: Vec::new(),
@@ -162,6 +175,12 @@ impl Link {
     pub fn enforce_bans(&mut self) -> &mut Self {
         self.session.enforce_bans(self.now);
         self.flush()
+    }
+
+    pub fn kill(&mut self, id: &str) -> bool {
+        let was_open = self.session.kill_exchange(id, self.now);
+        self.flush();
+        was_open
     }
 
     pub fn holds(&self) -> Vec<Hold> {
@@ -235,6 +254,10 @@ impl Link {
             if record.is_notable() {
                 self.log += &format!("{record}\n");
             }
+        }
+        // A stream that has found a buffer full goes on.
+        if self.session.speaks_http2() && self.woken.0.swap(false, Ordering::Relaxed) {
+            return self.wake();
         }
         self
     }

@@ -1,5 +1,6 @@
-//! The official Python clients, through `python/clients.py`.
+//! The official Python clients, through the scripts in `python`.
 
+use std::path::Path;
 use std::process::Command;
 
 use serde::Deserialize;
@@ -26,4 +27,14 @@ pub fn replies<const N: usize>(client: &mut Command) -> [Reply; N] {
     let output = client.output().unwrap();
     assert!(output.status.success(), "{client:?}: {}", String::from_utf8_lossy(&output.stderr));
     serde_json::from_slice::<Vec<Reply>>(&output.stdout).unwrap().try_into().unwrap()
+}
+
+/// Runs `python/http2.py`, and returns what its client has got.
+pub fn http2(python: &Path, arguments: &[&str], environment: &[(&str, &str)]) -> serde_json::Value {
+    let mut command = Command::new(python);
+    command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/python/http2.py")).args(arguments);
+    command.env_remove("SSL_CERT_FILE").env("no_grpc_proxy", "127.0.0.1,localhost");
+    let output = command.envs(environment.iter().copied()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
 }

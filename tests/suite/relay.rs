@@ -107,9 +107,9 @@ fn a_server_that_is_down_gives_502() {
 }
 
 #[test]
-fn tls_and_http_2_are_refused_by_name() {
+fn tls_and_http_2_are_refused_by_name_where_the_server_has_neither() {
     on_both_drivers(|driver| {
-        let upstream = echo();
+        let upstream = Upstream::replying(http::reply(400, "text/plain", ""));
         let guard = Guard::proxy(driver, "", upstream.address);
         for (opening, name) in [
             (&b"\x16\x03\x01\x02\x00\x01"[..], "speaks TLS"),
@@ -120,7 +120,7 @@ fn tls_and_http_2_are_refused_by_name() {
             client.wait_for_end();
             guard.wait_for_log(name);
         }
-        assert!(upstream.seen().peers.is_empty());
+        assert_eq!(upstream.seen().peers.len(), 1);
     });
 }
 

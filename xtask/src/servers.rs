@@ -23,6 +23,10 @@ enum Server {
     Triton,
     Vllm,
     Sglang,
+    /// Triton's gRPC port
+    TritonGrpc,
+    /// SGLang with --enable-http2
+    SglangHttp2,
     /// Triton as the guard model's server, over gRPC
     TritonScorer,
     /// vLLM as the guard model's server
@@ -40,6 +44,8 @@ pub(crate) fn run(options: Options) -> Result<()> {
             Server::Triton => ("triton", triton()?),
             Server::Vllm => ("vllm", vllm()?),
             Server::Sglang => ("sglang", sglang()?),
+            Server::TritonGrpc => ("triton-grpc", triton()?),
+            Server::SglangHttp2 => ("sglang-http2", sglang()?),
             Server::TritonScorer => ("triton-scorer", triton()?),
             Server::VllmScorer => ("vllm-scorer", vllm()?),
         };

@@ -51,6 +51,7 @@ fn equipped_tests() -> Result<Command> {
             &format!("/usr/lib/{}-linux-gnu/rsyslog/lmnsd_gtls.so", std::env::consts::ARCH),
             "rsyslog-gnutls",
         )?;
+        tests.env("STREAMGUARD_TEST_NGINX", tools::system("nginx", "nginx-light")?);
         tests.env("STREAMGUARD_TEST_OLLAMA", tools::ollama()?);
         tests.env("STREAMGUARD_TEST_CHROMIUM", tools::system("chromium", "chromium")?);
         tests.env(

@@ -3,11 +3,13 @@
 //! Each [`Dialect`] is one file in `formats`. The [`Walker`] reads a reply by its table, once, and
 //! [`Conversation`] reads a request by the keys of all of them.
 
+mod children;
 mod conversation;
 mod ending;
 mod field;
 mod formats;
 mod packed;
+mod protobuf;
 mod request;
 mod role;
 mod shape;
@@ -27,7 +29,8 @@ pub(crate) use self::conversation::{ANY_JSON, Conversation, Message};
 pub(crate) use self::ending::{Event, Progress, ProgressMark};
 pub(crate) use self::field::{Encoding, Field, FieldKind, Source, hash, mix};
 use self::formats::ALL;
-pub(crate) use self::packed::{is_base64, is_label};
+pub(crate) use self::packed::{decode_base64, is_base64, is_label};
+pub(crate) use self::protobuf::{KserveMessage, MessageKind, ProtobufError};
 use self::request::RequestPaths;
 pub(crate) use self::request::{REQUEST, gives_ids_by_default, is_prompt_key, may_have_text};
 use self::role::PathRole;

@@ -30,7 +30,7 @@ pub(crate) fn is_base64(content: &[u8]) -> bool {
 }
 
 /// Decodes base64 in either alphabet, with or without padding.
-pub(super) fn decode_base64(content: &[u8]) -> Option<Vec<u8>> {
+pub(crate) fn decode_base64(content: &[u8]) -> Option<Vec<u8>> {
     const LENIENT: GeneralPurposeConfig = GeneralPurposeConfig::new()
         .with_decode_padding_mode(DecodePaddingMode::Indifferent)
         .with_decode_allow_trailing_bits(true);

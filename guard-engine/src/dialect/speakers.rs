@@ -7,10 +7,9 @@ use std::ops::Range;
 
 use serde::Deserialize;
 
+use super::children::{Child, children, elements};
 use super::conversation::is_key;
-use super::field::Encoding;
 use super::request::Section;
-use crate::wire::json::{Token, Tokenizer};
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq)]
 #[serde(rename_all = "lowercase")]
@@ -39,12 +38,6 @@ pub(crate) struct Speakers {
     pub(crate) has_stored_history: bool,
 }
 
-/// A member of an object, or an element of an array.
-struct Child {
-    key: String,
-    value: Range<usize>,
-}
-
 impl Speaker {
     pub(crate) fn all() -> impl Iterator<Item = Self> {
         let roles = [Role::System, Role::User, Role::Assistant, Role::Tool].into_iter();
@@ -58,7 +51,9 @@ impl Speakers {
     /// `body` has valid JSON at `start`.
     pub(crate) fn of(body: &[u8], start: usize) -> Self {
         let mut speakers = Self::default();
-        speakers.read_request(body, start, true);
+        let end = speakers.read_request(body, start, true);
+        // Binary tensors follow the JSON, and are prompts like those inside it.
+        speakers.bare_prompts.push(end..body.len());
         speakers
     }
 
@@ -80,8 +75,11 @@ impl Speakers {
         if is_bare { Some(Role::User) } else { self.at(offset).map(|speaker| speaker.role) }
     }
 
-    fn read_request(&mut self, body: &[u8], start: usize, is_top: bool) {
+    /// Returns where its last member ends.
+    fn read_request(&mut self, body: &[u8], start: usize, is_top: bool) -> usize {
+        let mut end = body.len();
         for Child { key, value } in children(body, start) {
+            end = value.end;
             let is_in = |section: Section| section.keys().any(|known| is_key(&key, known));
             if is_in(Section::Instructions) {
                 self.push(value, Role::System);
@@ -98,6 +96,7 @@ impl Speakers {
                 }
             }
         }
+        end
     }
 
     fn read_messages(&mut self, body: &[u8], list: Range<usize>) {
@@ -181,49 +180,4 @@ fn labels(body: &[u8], object: usize, key: &str) -> Vec<String> {
         .take(2)
         .map(|child| serde_json::from_slice(&body[child.value]).unwrap_or_default())
         .collect()
-}
-
-/// A value that is no array stands for a list of one.
-fn elements(body: &[u8], value: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-    let is_array = body[value.start] == b'[';
-    let elements = is_array.then(|| children(body, value.start)).into_iter().flatten();
-    elements.map(|child| child.value).chain((!is_array).then_some(value))
-}
-
-/// Returns nothing for a value that is neither an object nor an array.
-fn children(body: &[u8], start: usize) -> impl Iterator<Item = Child> {
-    let mut tokenizer = Tokenizer::default();
-    tokenizer.reset(start);
-    let first = body[start..].trim_ascii_start().first();
-    let mut depth = usize::from(
-        matches!(first, Some(b'{' | b'[')) && matches!(tokenizer.next(body, true), Ok(Some(_))),
-    );
-    std::iter::from_fn(move || {
-        let mut child = Child { key: String::new(), value: 0..0 };
-        while depth > 0 {
-            match (tokenizer.next(body, true).ok()??, depth) {
-                (Token::Key(key), 1) => {
-                    let mut scratch = Vec::new();
-                    let key = Encoding::Escaped.decode(&body[key.span], &mut scratch);
-                    child.key = String::from_utf8_lossy(key).into_owned();
-                }
-                (Token::String(text), 1) => {
-                    return Some(Child { value: text.span.start - 1..text.span.end + 1, ..child });
-                }
-                (Token::Scalar(value), 1) => return Some(Child { value, ..child }),
-                (Token::Open(at), _) => {
-                    child.value.start = if depth == 1 { at } else { child.value.start };
-                    depth += 1;
-                }
-                (Token::Close(end), _) => {
-                    depth -= 1;
-                    if depth == 1 {
-                        return Some(Child { value: child.value.start..end, ..child });
-                    }
-                }
-                _ => {}
-            }
-        }
-        None
-    })
 }

@@ -12,14 +12,14 @@ use crate::error::ClientFault;
 use crate::gate::ReplyContext;
 use crate::host::Host;
 use crate::policy::Policy;
-use crate::request::RequestInfo;
+use crate::request::{Carrier, RequestInfo};
 
 #[derive(Clone)]
 pub(crate) struct Context {
     pub(crate) host: Arc<Host>,
     pub(crate) policy: Arc<Policy>,
     generation: u64,
-    pub(super) waker: Waker,
+    pub(crate) waker: Waker,
     origin: Origin,
     /// The exchange only shows what would happen, and its bytes go nowhere.
     pub(crate) is_dry_run: bool,
@@ -80,13 +80,13 @@ impl Context {
             flow_state: request.flow_state.clone(),
             has_new_prompt,
             defers_prompt: false,
-            may_have_text: may_have_text(&request.path),
+            may_have_text: may_have_text(&request.path) && request.carrier != Carrier::GrpcCall,
             joins_late: false,
             is_dry_run: self.is_dry_run,
             has_body: matches!(&*request.method, "POST" | "PUT"),
             is_error: false,
             wants_usage: request.inspected.wants_usage,
-            is_socket: request.wants_websocket,
+            is_socket: request.wants_websocket(),
             stop_length: request.inspected.stop_length,
         }
     }

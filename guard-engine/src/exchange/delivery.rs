@@ -51,6 +51,12 @@ impl Delivery {
         self.last_at = now;
     }
 
+    pub(super) fn drop_withheld_head(&mut self) {
+        if !self.has_begun() {
+            self.head = None;
+        }
+    }
+
     /// Gives the head while it can still be changed.
     pub(super) fn head_mut(&mut self) -> Option<&mut ForwardedResponse> {
         self.head.as_deref_mut()

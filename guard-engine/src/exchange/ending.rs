@@ -37,13 +37,14 @@ impl Exchange {
         self.close(End::Interrupted(&ServerFault::Died.into()), now);
     }
 
-    pub(super) fn stop(&mut self, stop: &Stop, now: Instant) {
+    /// Ends it for a fault of either side.
+    pub(crate) fn stop(&mut self, stop: &Stop, now: Instant) {
         match (&self.phase, stop) {
             (Phase::Ended, _) => {}
             (Phase::Messaging(_), Stop::Refused(fault)) => self.refuse_socket(fault, now),
             // The reply is under way, so a status can no longer be sent.
             (Phase::Reply(_), Stop::Refused(fault))
-                if self.delivery.traffic.first_byte_at.is_some() =>
+                if self.delivery.traffic.first_byte_at.is_some() && !self.request.is_grpc() =>
             {
                 self.cancel_request();
                 self.finish(End::Refused(fault), Ending::Reset, now);
@@ -80,6 +81,10 @@ impl Exchange {
         self.cancel_request();
         let ending = match &self.phase {
             _ if resets => Ending::Reset,
+            _ if self.request.is_grpc() => {
+                self.answer(&interrupt.clone().into(), now);
+                Ending::Complete
+            }
             Phase::Reply(reply) if !self.delivery.has_begun() => {
                 match (reply.status.filter(|&status| status >= 400), interrupt.speech()) {
                     (Some(status), Some(words)) => self.reword_error(status, words, now),

@@ -10,8 +10,9 @@ use super::{Context, Exchange, ForwardedRequest, HeaderList, Output, Phase, Requ
 use crate::caller::MAX_KEYS;
 use crate::dialect::JSON_LENGTH_HEADER;
 use crate::error::{ClientFault, Stop};
+use crate::host::Host;
 use crate::memory::MemoryReservation;
-use crate::request::{ROLLBACK_HEADER, RequestInfo, Screening, resumes_a_stream};
+use crate::request::{Carrier, ROLLBACK_HEADER, RequestInfo, Screening, resumes_a_stream};
 use crate::wire::compress::Decompressor;
 use crate::wire::http::Headers;
 
@@ -52,32 +53,36 @@ impl Exchange {
         });
     }
 
-    /// Only a front that can carry a WebSocket may say that the request `wants_websocket`.
     pub(crate) fn open(
         context: Context,
         head: RequestHead<'_>,
-        wants_websocket: bool,
+        carrier: Carrier,
         now: Instant,
     ) -> Self {
-        let mut exchange = Self::unstarted(context, head, now);
-        exchange.request.wants_websocket = wants_websocket;
+        let mut exchange = Self::unstarted(context, head, carrier, now);
         if let Err(stop) = exchange.start(head, now) {
             exchange.turn_away(&stop, now);
         }
         exchange
     }
 
-    /// Answers a request that its front cannot read. `head` is as much as is known of it.
+    /// Answers a request that its front cannot carry. `head` is as much as is known of it.
     pub(crate) fn refused(
         context: Context,
         head: Option<RequestHead<'_>>,
-        fault: ClientFault,
+        carrier: Carrier,
+        stop: impl Into<Stop>,
         now: Instant,
     ) -> Self {
-        let mut exchange =
-            Self::unstarted(context, head.unwrap_or(RequestHead::new("", "", &[])), now);
-        exchange.turn_away(&fault.into(), now);
+        let head = head.unwrap_or(RequestHead::new("", "", &[]));
+        let mut exchange = Self::unstarted(context, head, carrier, now);
+        exchange.turn_away(&stop.into(), now);
         exchange
+    }
+
+    /// The head that the server will get, while the request is still being received or judged.
+    pub(crate) fn coming_head(&self) -> Option<&ForwardedRequest> {
+        if let Phase::Intake(intake) = &self.phase { Some(&intake.head) } else { None }
     }
 
     /// Whether the request is whole, and waits for a worker or the sidecar.
@@ -99,9 +104,9 @@ impl Exchange {
         }
     }
 
-    fn unstarted(context: Context, head: RequestHead<'_>, now: Instant) -> Self {
+    fn unstarted(context: Context, head: RequestHead<'_>, carrier: Carrier, now: Instant) -> Self {
         let Context { host, policy, .. } = &context;
-        let request = RequestInfo::new(
+        let mut request = RequestInfo::new(
             host,
             policy,
             context.caller(),
@@ -109,6 +114,10 @@ impl Exchange {
             Headers(head.headers),
             now,
         );
+        request.carrier = carrier;
+        if request.is_grpc() {
+            request.limits.is_upload = carrier == Carrier::GrpcCall;
+        }
         Self {
             memory: MemoryReservation::new(&host.memory),
             request_room: request.limits.request,
@@ -118,6 +127,7 @@ impl Exchange {
             outputs: VecDeque::new(),
             delivery: Delivery::new(now),
             screened_message: None,
+            stop: None,
             remains: None,
         }
     }
@@ -141,7 +151,7 @@ impl Exchange {
         }
         self.context.admit(&self.request.caller, now)?;
 
-        let mut forwarded = forwarded_head(&self.request, head);
+        let mut forwarded = forwarded_head(host, &self.request, head);
         let json_length = headers.first(JSON_LENGTH_HEADER).map(<[u8]>::to_vec);
         if limits.is_upload {
             forwarded.length = length;
@@ -219,13 +229,27 @@ impl Exchange {
     }
 }
 
-fn forwarded_head(request: &RequestInfo, head: RequestHead<'_>) -> Box<ForwardedRequest> {
+fn forwarded_head(
+    host: &Host,
+    request: &RequestInfo,
+    head: RequestHead<'_>,
+) -> Box<ForwardedRequest> {
     let sent = Headers(head.headers);
+    let replaced = &REPLACED[usize::from(request.limits.is_upload)..];
     let mut headers = HeaderList::default();
-    headers.forward(sent, &REPLACED[usize::from(request.limits.is_upload)..]);
-    let client = request.caller.address.to_string();
-    let chain: Vec<_> = sent.values("x-forwarded-for").chain([client.as_bytes()]).collect();
-    headers.push("X-Forwarded-For", chain.join(&b", "[..]));
+    match &host.remote_server {
+        // Whoever runs that server has no need of the clients' addresses.
+        Some(authority) => {
+            headers.push("Host", authority);
+            headers.forward(sent, &[replaced, &["host"]].concat());
+        }
+        None => {
+            headers.forward(sent, replaced);
+            let client = request.caller.address.to_string();
+            let chain = Vec::from_iter(sent.values("x-forwarded-for").chain([client.as_bytes()]));
+            headers.push("X-Forwarded-For", chain.join(&b", "[..]));
+        }
+    }
 
     // Some versions of llama.cpp serve their web page only in gzip.
     let is_page =

@@ -2,7 +2,7 @@
 
 use crate::error::ServerFault;
 use crate::gate::Media;
-use crate::request::RequestInfo;
+use crate::request::{Carrier, RequestInfo};
 use crate::wire::frames::Framing;
 use crate::wire::http::Headers;
 
@@ -28,7 +28,13 @@ pub(super) fn of(
         "font/",
     ]);
 
-    let media = if is_any(&["text/event-stream"]) {
+    let is_grpc = is_any(&["application/grpc"]);
+    let media = if is_grpc && request.carrier == Carrier::GrpcCall {
+        Media::Opaque
+    } else if is_grpc && request.inspected.profile.withholds_replies() {
+        // Its framing would part a secret's tokens, so that no pattern would match.
+        return Err(ServerFault::UnaskedGrpc);
+    } else if is_any(&["text/event-stream"]) {
         Media::Events(Framing::Sse)
     } else if is_any(&["application/x-ndjson", "application/ndjson", "application/jsonl"]) {
         Media::Events(Framing::Lines)

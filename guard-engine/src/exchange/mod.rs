@@ -1,8 +1,8 @@
 //! One request and its reply, free of any transport.
 //!
 //! An [`Exchange`] makes every decision about what reaches the server and the client. A *front*
-//! only takes the framing off and puts it on again: `Session` does that for
-//! HTTP/1 and WebSockets, and a Rust program with an HTTP stack of its own can be a front too.
+//! only takes the framing off and puts it on again: `Session` does that for HTTP/1,
+//! WebSockets, HTTP/2 and gRPC, and a Rust program with an HTTP stack of its own can be a front too.
 //!
 //! ```
 //! use std::sync::Arc;
@@ -81,11 +81,12 @@ pub use self::types::{
     Ending, ForwardedRequest, ForwardedResponse, HeaderList, Origin, Output, RequestHead,
     ResponseHead, ServerEnd,
 };
-use crate::error::{ClientFault, Interrupt, ServerFault};
+use crate::error::{ClientFault, Interrupt, ServerFault, Stop};
 use crate::gate::Gate;
 use crate::host::Host;
 use crate::memory::MemoryReservation;
-use crate::request::RequestInfo;
+use crate::policy::{Policy, Profile};
+use crate::request::{Carrier, RequestInfo};
 use crate::task::Disposal;
 
 /// One request and its reply.
@@ -103,6 +104,8 @@ pub struct Exchange {
     delivery: Delivery,
     /// The payload of a WebSocket's message that may go to the server.
     screened_message: Option<Vec<u8>>,
+    /// Why a gRPC request has been stopped. Its front makes a status of that.
+    stop: Option<Box<Stop>>,
     /// How many more bytes the request's body may have.
     request_room: u64,
     memory: MemoryReservation,
@@ -131,7 +134,7 @@ impl Exchange {
     ) -> Self {
         let mut context = Context::new(host, origin, waker);
         context.is_dry_run = context.policy.monitors();
-        Self::open(context, head, false, now)
+        Self::open(context, head, Carrier::Http, now)
     }
 
     /// Call this at or after the [`deadline`](Self::deadline), and when the waker has been woken.
@@ -183,6 +186,29 @@ impl Exchange {
     /// Takes the bytes of the [`Output::ResponseBody`] that has just been polled.
     pub(crate) fn take_response_body(&mut self) -> Vec<u8> {
         self.delivery.take_lent_body()
+    }
+
+    /// The id of its record.
+    pub(crate) fn id(&self) -> String {
+        self.request.id()
+    }
+
+    pub(crate) fn is_grpc(&self) -> bool {
+        self.request.is_grpc()
+    }
+
+    /// The path that it asks for, decoded.
+    pub(crate) fn path(&self) -> &str {
+        &self.request.path
+    }
+
+    pub(crate) fn policy(&self) -> &Policy {
+        &self.context.policy
+    }
+
+    /// The rules that apply to it.
+    pub(crate) fn profile(&self) -> &Arc<Profile> {
+        &self.request.inspected.profile
     }
 
     /// Whether the request or the reply is with a worker.

@@ -10,11 +10,12 @@ use crate::wire::frames::Framing;
 impl Exchange {
     /// Gives the client a whole reply that says why its request has been stopped.
     pub(super) fn answer(&mut self, stop: &Stop, now: Instant) {
-        let policy = &self.context.policy;
-        let (status, message) = match stop {
-            Stop::Interrupted(interrupt) => (interrupt.status(), interrupt.message(policy)),
-            Stop::Refused(fault) => (fault.status(), fault.message(policy)),
-        };
+        if self.request.is_grpc() {
+            self.delivery.drop_withheld_head();
+            self.delivery.traffic.status.get_or_insert(stop.status().0);
+            self.stop = Some(Box::new(stop.clone()));
+            return;
+        }
         let speech =
             if let Stop::Interrupted(interrupt) = stop { interrupt.speech() } else { None };
         match speech.and_then(|text| self.synthesize(text)) {
@@ -22,8 +23,16 @@ impl Exchange {
                 let head = self.own_head(200, "OK", content_type, Source::Flow);
                 self.send_whole(head, &body, now);
             }
-            None => self.send_error(status, stop.retry(), &message, now),
+            None => {
+                let message = stop.message(&self.context.policy);
+                self.send_error(stop.status(), stop.retry(), &message, now);
+            }
         }
+    }
+
+    /// Says why a gRPC request has been stopped, if it has.
+    pub(crate) fn take_stop(&mut self) -> Option<Stop> {
+        self.stop.take().map(|stop| *stop)
     }
 
     /// The server's error keeps its status, by which clients decide whether to try again.

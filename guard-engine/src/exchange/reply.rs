@@ -1,6 +1,5 @@
 //! An exchange's steps from the head of the server's reply to the end of its body.
 
-use std::io;
 use std::time::{Duration, Instant};
 
 use super::delivery::Delivery;
@@ -13,6 +12,7 @@ use super::{
 use crate::dialect::JSON_LENGTH_HEADER;
 use crate::error::{Interrupt, ServerFault};
 use crate::gate::{Gate, Media, ReplyContext};
+use crate::request::Carrier;
 use crate::wire::compress::Decompressor;
 use crate::wire::frames::Framing;
 use crate::wire::http::Headers;
@@ -56,13 +56,8 @@ impl Exchange {
 
     /// The server's connection or stream is over. That is a failure unless its reply was whole.
     pub fn handle_server_end(&mut self, end: ServerEnd, now: Instant) {
-        let fault = match end {
-            ServerEnd::Unreachable(io::ErrorKind::QuotaExceeded) => ServerFault::OutOfDescriptors,
-            ServerEnd::Unreachable(cause) => ServerFault::Unreachable(cause),
-            ServerEnd::Closed | ServerEnd::Broken => ServerFault::Died,
-        };
         if self.awaits_server() {
-            self.fail(fault, now);
+            self.fail(end.into(), now);
         }
     }
 
@@ -180,6 +175,10 @@ impl Exchange {
         reply.status = Some(head.status);
         reply.gate.begin(media, head.status >= 400);
         self.delivery.withhold_head(forwarded, now);
+        // A gRPC client may wait for the head before it sends, and is refused in the trailers.
+        if self.request.carrier == Carrier::GrpcCall {
+            self.delivery.send(&[], now);
+        }
         Ok(())
     }
 

@@ -4,6 +4,7 @@ use std::io;
 use std::net::IpAddr;
 
 use super::{Header, Record};
+use crate::error::ServerFault;
 use crate::wire::http::{self, Headers};
 
 /// Where a connection comes from, and what it dialled.
@@ -141,6 +142,16 @@ impl<'a> ResponseHead<'a> {
     #[must_use]
     pub fn with_reason(self, reason: &'a str) -> Self {
         Self { reason, ..self }
+    }
+}
+
+impl From<ServerEnd> for ServerFault {
+    fn from(end: ServerEnd) -> Self {
+        match end {
+            ServerEnd::Unreachable(io::ErrorKind::QuotaExceeded) => Self::OutOfDescriptors,
+            ServerEnd::Unreachable(cause) => Self::Unreachable(cause),
+            ServerEnd::Closed | ServerEnd::Broken => Self::Died,
+        }
     }
 }
 

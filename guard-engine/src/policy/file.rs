@@ -23,6 +23,7 @@ pub(super) struct PolicyFile {
     pub(super) disable: Option<Spanned<List<String>>>,
     pub(super) unknown_streams: UnknownStreams,
     pub(super) token_ids: TokenIds,
+    pub(super) grpc: GrpcTable,
     pub(super) abort: AbortTable,
     pub(super) pseudonyms: PseudonymsTable,
     pub(super) protect: Vec<Spanned<ProtectTable>>,
@@ -189,6 +190,12 @@ pub(super) enum TokenIds {
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+pub(super) struct GrpcTable {
+    pub(super) pass: Option<Spanned<List<String>>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub(super) struct AbortTable {
     pub(super) client: ClientEnding,
     pub(super) message: Option<Spanned<String>>,
@@ -223,6 +230,8 @@ pub(super) struct LimitsTable {
     pub(super) keep_alive_ms: Milliseconds,
     pub(super) client_idle_ms: Milliseconds,
     pub(super) server_idle_ms: Option<Milliseconds>,
+    pub(super) streams: Between<1, 8000>,
+    pub(super) resets_per_second: Between<1, 1_000_000>,
     pub(super) route: Vec<RouteTable>,
 }
 
@@ -238,6 +247,8 @@ impl Default for LimitsTable {
             keep_alive_ms: Between(1000),
             client_idle_ms: Between(620_000),
             server_idle_ms: None,
+            streams: Between(1024),
+            resets_per_second: Between(200),
             route: Vec::new(),
         }
     }

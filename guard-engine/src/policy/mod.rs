@@ -4,6 +4,7 @@ mod audience;
 mod callers;
 mod file;
 mod flows;
+mod http2;
 mod limits;
 mod lists;
 mod pods;
@@ -32,6 +33,8 @@ use self::callers::Revoked;
 pub(crate) use self::file::Contract;
 use self::file::{ClientEnding, Mode, PolicyFile, ScopeTable, TokenIds, UnknownStreams};
 pub(crate) use self::flows::FlowConfig;
+use self::http2::Http2Config;
+pub(crate) use self::http2::is_grpc_path;
 pub(crate) use self::limits::Limits;
 use self::limits::{Routes, Timeouts};
 pub use self::pods::PodSelector;
@@ -53,6 +56,7 @@ pub struct Policy {
     service: Service,
     pub(crate) limits: Limits,
     pub(crate) timeouts: Timeouts,
+    pub(crate) http2: Http2Config,
     routes: Routes,
     pub(crate) base: Arc<Profile>,
     /// The first that fits wins.
@@ -233,6 +237,7 @@ impl Policy {
             mode: file.mode,
             limits: Limits::new(&file.limits),
             timeouts: Timeouts::new(&file)?,
+            http2: Http2Config::new(&file)?,
             routes: Routes::new(&file.limits)?,
             base,
             scopes,

@@ -43,7 +43,7 @@ impl Draft {
     pub(super) fn prepare_flows(&mut self) -> Result<(), Stop> {
         let info = &mut self.info;
         let Some(config) = info.inspected.profile.flows.clone() else { return Ok(()) };
-        if info.wants_websocket {
+        if info.wants_websocket() {
             return Err(ClientFault::FlowsOnSocket.into());
         }
         if info.inspected.conversation.is_partial && config.refuses_partial_history {

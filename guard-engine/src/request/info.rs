@@ -25,7 +25,7 @@ pub(crate) struct RequestInfo {
     pub(crate) method: String,
     /// The path is decoded, and has no query.
     pub(crate) path: String,
-    pub(crate) wants_websocket: bool,
+    pub(crate) carrier: Carrier,
     pub(crate) wants_rollback: bool,
     pub(crate) limits: Limits,
     pub(crate) inspected: InspectedRequest,
@@ -38,6 +38,18 @@ pub(crate) struct RequestInfo {
     pub(crate) attempt: Option<Attempt>,
     pub(crate) synthetic: Option<SyntheticReply>,
     pub(crate) flow_state: Option<Arc<FlowState>>,
+}
+
+/// What a front carries a request in, as far as that changes its exchange.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(crate) enum Carrier {
+    Http,
+    /// The request asks for a WebSocket, and its front can carry one.
+    WebSocket,
+    /// The request is one message of a gRPC call, which its front shows as JSON.
+    GrpcMessage,
+    /// The request is a whole gRPC call, whose messages pass unread.
+    GrpcCall,
 }
 
 /// What has been learnt from a request's body.
@@ -116,8 +128,16 @@ impl RequestInfo {
             method: method.to_owned(),
             limits: policy.limits_for(&path),
             path,
-            wants_websocket: false,
+            carrier: Carrier::Http,
         }
+    }
+
+    pub(crate) fn wants_websocket(&self) -> bool {
+        self.carrier == Carrier::WebSocket
+    }
+
+    pub(crate) fn is_grpc(&self) -> bool {
+        matches!(self.carrier, Carrier::GrpcMessage | Carrier::GrpcCall)
     }
 
     /// The id of its record.

@@ -59,7 +59,7 @@ impl Draft {
         // The body may name a model that has another profile, or ask for a format.
         let length = self.body.len() + arrived;
         let is_plain = !self.policy.reads_requests()
-            && !self.info.wants_websocket
+            && !self.info.wants_websocket()
             && length <= self.room_to_keep();
         task::cost(length, if is_plain { 25 } else { 150 })
     }
@@ -101,7 +101,7 @@ impl Draft {
 
     /// The reply may have the prompt's token ids. A prompt is not kept at the cost of others.
     pub(super) fn remember_prompt(&mut self) {
-        let is_kept = !self.info.wants_websocket && self.body.len() <= self.room_to_keep();
+        let is_kept = !self.info.wants_websocket() && self.body.len() <= self.room_to_keep();
         let inspected = &mut self.info.inspected;
         // A form holds files, and no server returns the ids of its fields.
         let is_form = inspected.boundary.is_some() && self.body.starts_with(b"--");

@@ -15,7 +15,9 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use self::flows::{IntentLookup, PendingFlows};
-pub(crate) use self::info::{InspectedRequest, ROLLBACK_HEADER, RequestInfo, resumes_a_stream};
+pub(crate) use self::info::{
+    Carrier, InspectedRequest, ROLLBACK_HEADER, RequestInfo, resumes_a_stream,
+};
 use self::inspect::BodyInspector;
 use crate::dialect::may_have_text;
 use crate::entities::EntityLookup;

@@ -52,6 +52,7 @@ impl Session {
             State::Head(head) => head.bytes().len(),
             State::Transaction(transaction) => transaction.memory(),
             State::Monitor(monitor) => monitor.memory(),
+            State::Http2(http2) => http2.memory(),
             State::Closing(_) => 0,
             State::Closed => return 0,
         };
@@ -64,7 +65,9 @@ impl Session {
         if !self.memory.try_resize(self.held(), self.context.policy.limits.memory) {
             self.shed(now);
         }
-        if self.outbox.to_client.len() >= HIGH_WATER && self.transaction().is_some() {
+        if self.outbox.to_client.len() >= HIGH_WATER
+            && matches!(self.state, State::Transaction(_) | State::Http2(_))
+        {
             self.client_due.get_or_insert(now + self.context.policy.timeouts.client_idle);
         }
         self.update_allowance();
@@ -82,6 +85,7 @@ impl Session {
                 transaction.exchange.fail(ServerFault::OutOfMemory, now);
             }
             State::Monitor(monitor) if monitor.memory() >= HIGH_WATER => monitor.give_up(now),
+            State::Http2(http2) => http2.shed(now),
             _ => {}
         }
         self.follow_up(now);
@@ -95,7 +99,8 @@ impl Session {
         let (request, reply) = match &self.state {
             State::Transaction(transaction) => transaction.exchange.room(),
             State::Monitor(_) => (u64::MAX, u64::MAX),
-            State::Head(_) if policy.monitors() => (u64::MAX, u64::MAX),
+            State::Head(_) | State::Http2(_) if policy.monitors() => (u64::MAX, u64::MAX),
+            State::Http2(http2) => http2.room(policy),
             State::Head(_) => (policy.limits.request, policy.limits.reply),
             State::Closing(closing) => (closing.drain, 0),
             State::Closed => return,

@@ -4,9 +4,10 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use super::http1::{self, Next, Transaction};
+use super::http2::{self, Http2};
 use super::outbox::Server;
 use super::send_buffer::SendBuffer;
-use super::{Closing, Command, Session, State};
+use super::{Closing, Command, STALL, Session, State};
 use crate::error::ClientFault;
 use crate::exchange::ServerEnd;
 use crate::wire::http::HeadBuffer;
@@ -19,6 +20,16 @@ impl Session {
                 // These bytes must not overtake those that wait.
                 State::Transaction(_) | State::Monitor(_) if !self.pipelined.is_empty() => {
                     return self.pipelined.extend_from_slice(input);
+                }
+                State::Head(head) if http2::is_preface(head.bytes(), input) => {
+                    let mut http2 = Http2::new(&self.context, &mut self.outbox, now);
+                    http2.read_client(head.bytes());
+                    self.state = State::Http2(http2);
+                    self.client_due = None;
+                }
+                State::Http2(http2) => {
+                    http2.read_client(input);
+                    return self.follow_up(now);
                 }
                 State::Head(head) if monitors && head.bytes().is_empty() => {
                     self.state = State::Monitor(Box::default());
@@ -48,12 +59,8 @@ impl Session {
                     return self.follow_up(now);
                 }
                 State::Monitor(monitor) => {
-                    let before = input;
-                    monitor.read_client(&self.context, &mut input, now);
-                    self.outbox
-                        .to_server
-                        .bytes
-                        .extend_from_slice(&before[..before.len() - input.len()]);
+                    let out = &mut self.outbox.to_server.bytes;
+                    monitor.read_client(&self.context, &mut input, out, now);
                     self.outbox.connect();
                     self.follow_up(now);
                 }
@@ -79,6 +86,7 @@ impl Session {
                 self.outbox.to_client.bytes.extend_from_slice(input);
                 monitor.read_server(mem::take(&mut input), now);
             }
+            State::Http2(http2) => http2.read_server(mem::take(&mut input)),
             _ => {}
         }
         // Nothing was asked, so this connection cannot be trusted with another request.
@@ -93,6 +101,7 @@ impl Session {
         self.outbox.reset_server();
         match &mut self.state {
             State::Transaction(transaction) => transaction.server_ended(end, was_reused, now),
+            State::Http2(http2) => http2.server_ended(end),
             State::Monitor(monitor) => {
                 let is_orderly = end == ServerEnd::Closed;
                 monitor.server_ended(end);
@@ -117,6 +126,14 @@ impl Session {
                 }
             }
             State::Monitor(_) => self.follow_monitor(now),
+            State::Http2(http2) => match http2.run(&self.context, &mut self.outbox, now) {
+                None => {}
+                Some(http2::Next::Close) => self.finish(Command::FinishClient, now),
+                Some(http2::Next::NotOffered) => {
+                    self.state = State::Head(HeadBuffer::default());
+                    self.refuse(ClientFault::Http2, now);
+                }
+            },
             _ => {}
         }
     }
@@ -159,6 +176,7 @@ impl Session {
                 transaction.write(&mut self.outbox, now);
                 self.outbox.to_client = SendBuffer::default();
             }
+            State::Http2(http2) => http2.abandon_streams(&mut self.outbox, now),
             State::Head(_) | State::Closing(_) => {}
         }
         self.state = State::Closed;
@@ -232,8 +250,6 @@ impl Session {
     }
 }
 
-/// How long a client may take over a head, or be silent within a body.
-const STALL: Duration = Duration::from_secs(60);
 const MONITOR_GRACE: Duration = Duration::from_secs(2);
 /// How much of a refused request is read, so that its sender gets to see the refusal.
 const DRAIN: u64 = 256 << 20;

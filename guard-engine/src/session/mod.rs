@@ -1,12 +1,13 @@
-//! The HTTP/1 front: one client connection, and the server connection that serves it.
+//! The fronts of one client connection, and of the server connection that serves it.
 //!
-//! It only frames, keeps connections alive and watches their clocks. Each request is an
+//! They only frame, keep connections alive and watch their clocks. Each request is an
 //! [`Exchange`](crate::exchange::Exchange), which decides what leaves.
 
 mod accounting;
 mod connection;
 mod driver;
 mod http1;
+mod http2;
 mod monitor;
 mod operator;
 mod outbox;
@@ -19,6 +20,7 @@ use std::time::{Duration, Instant};
 
 pub use self::driver::{Allowance, Command};
 use self::http1::Transaction;
+use self::http2::Http2;
 use self::monitor::Monitor;
 use self::outbox::Outbox;
 use crate::exchange::{Context, Origin, Record, ServerEnd};
@@ -57,6 +59,7 @@ enum State {
     Head(HeadBuffer),
     Transaction(Box<Transaction>),
     Monitor(Box<Monitor>),
+    Http2(Box<Http2>),
     Closing(Closing),
     Closed,
 }
@@ -124,6 +127,7 @@ impl Session {
         match &mut self.state {
             State::Transaction(transaction) => transaction.wake(&mut self.outbox, now),
             State::Monitor(monitor) => monitor.wake(now),
+            State::Http2(http2) => http2.wake(&self.outbox, now),
             _ => {}
         }
         self.follow_up(now);
@@ -149,8 +153,10 @@ impl Session {
         if buffer.len() >= HIGH_WATER {
             // The server was paused, which is not its silence.
             self.server_heard_at = now;
-            self.client_due.take_if(|_| matches!(self.state, State::Transaction(_)));
+            self.client_due
+                .take_if(|_| matches!(self.state, State::Transaction(_) | State::Http2(_)));
         }
+        self.resume_streams();
         self.memory.resize(self.held());
         if let State::Closing(closing) = &mut self.state
             && buffer.is_empty()
@@ -169,6 +175,7 @@ impl Session {
     /// Does the same as [`poll_client`](Self::poll_client), for the server.
     pub fn poll_server(&mut self, buffer: &mut Vec<u8>) {
         if self.outbox.hand_out_to_server(buffer) {
+            self.resume_streams();
             self.memory.resize(self.held());
         }
     }
@@ -187,6 +194,7 @@ impl Session {
             State::Monitor(monitor) => {
                 has_room && self.outbox.to_server.len() < HIGH_WATER && !monitor.is_closing()
             }
+            State::Http2(http2) => http2.reads_client(&self.outbox),
             _ => has_room,
         }
     }
@@ -195,7 +203,16 @@ impl Session {
     #[inline]
     pub fn reads_server(&self) -> bool {
         self.outbox.to_client.len() < HIGH_WATER
-            && self.transaction().is_none_or(|transaction| transaction.exchange.reads_response())
+            && match &self.state {
+                State::Transaction(transaction) => transaction.exchange.reads_response(),
+                State::Http2(_) => Http2::reads_server(&self.outbox),
+                _ => true,
+            }
+    }
+
+    /// Whether the client speaks HTTP/2, so that the server's connection will too.
+    pub fn speaks_http2(&self) -> bool {
+        matches!(self.state, State::Http2(_))
     }
 
     /// When to call [`handle_wake`](Self::handle_wake). By default there is no limit on the
@@ -204,9 +221,20 @@ impl Session {
         let in_state = match &self.state {
             State::Transaction(transaction) => transaction.exchange.deadline(),
             State::Monitor(monitor) => monitor.deadline(),
+            State::Http2(http2) => http2.deadline(),
             _ => None,
         };
         in_state.into_iter().chain(self.client_due).chain(self.server_due()).min()
+    }
+
+    /// Streams that have found a socket's buffer full go on once it has room.
+    #[inline]
+    fn resume_streams(&mut self) {
+        if let State::Http2(http2) = &mut self.state
+            && http2.has_found_room(&self.outbox)
+        {
+            self.context.waker.wake_by_ref();
+        }
     }
 
     #[inline]
@@ -217,5 +245,7 @@ impl Session {
 
 /// A socket is not read while this much waits for the other side.
 const HIGH_WATER: usize = 64 * 1024;
+/// How long a client may take over a head, or be silent within a body.
+const STALL: Duration = Duration::from_secs(60);
 /// How long a client has to close its side after ours.
 const LINGER: Duration = Duration::from_secs(10);

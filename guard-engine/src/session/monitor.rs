@@ -10,12 +10,13 @@ use super::Command;
 use super::http1::{self, Transaction};
 use super::outbox::Outbox;
 use crate::error::ClientFault;
-use crate::exchange::{Context, Record, ServerEnd};
-use crate::wire::http::HeadBuffer;
+use crate::exchange::{Context, Exchange, Record, ServerEnd};
+use crate::wire::http::{self, HeadBuffer};
 
 #[derive(Default)]
 pub(super) struct Monitor {
     head: HeadBuffer,
+    withheld_head: Vec<u8>,
     /// The oldest comes first. Each stays until both messages are read and its checks have ended.
     transactions: VecDeque<Box<Transaction>>,
     /// The server does not wait for a dry run. What it sends while its request is still being
@@ -31,25 +32,27 @@ pub(super) struct Monitor {
 }
 
 impl Monitor {
-    /// Takes bytes off `input`, at most up to the end of one request.
-    pub(super) fn read_client(&mut self, context: &Context, input: &mut &[u8], now: Instant) {
-        let has_open_request = self.has_open_request();
-        if self.is_lost && !has_open_request {
-            *input = &[];
-            return;
-        }
-        if !has_open_request {
-            let mut context = context.clone();
-            context.is_dry_run = true;
-            let Some(transaction) = http1::read_head(&mut self.head, input, &context, now) else {
-                return;
-            };
+    /// Moves bytes from `input` to `out`, at most up to the end of one request.
+    pub(super) fn read_client(
+        &mut self,
+        context: &Context,
+        input: &mut &[u8],
+        out: &mut Vec<u8>,
+        now: Instant,
+    ) {
+        if !self.has_open_request() {
+            if self.is_lost {
+                return out.extend_from_slice(std::mem::take(input));
+            }
+            let Some(transaction) = self.read_head(context, input, out, now) else { return };
             self.transactions.push_back(transaction);
         }
+        let before = *input;
         if let Some(transaction) = self.transactions.back_mut() {
             transaction.read_client(input, &mut self.outbox, now);
             self.is_lost |= transaction.is_lost();
         }
+        out.extend_from_slice(&before[..before.len() - input.len()]);
         self.is_lost |= self.transactions.len() > MAX_PIPELINED;
     }
 
@@ -129,8 +132,8 @@ impl Monitor {
         self.transactions.iter().filter_map(|transaction| transaction.exchange.deadline()).min()
     }
 
-    pub(super) fn snapshot(&self, now: Instant) -> Option<Record> {
-        self.transactions.iter().find_map(|transaction| transaction.exchange.snapshot(now))
+    pub(super) fn exchanges(&self) -> impl Iterator<Item = &Exchange> {
+        self.transactions.iter().map(|transaction| &transaction.exchange)
     }
 
     /// Whether the client's next byte begins a request.
@@ -160,6 +163,35 @@ impl Monitor {
     pub(super) fn memory(&self) -> usize {
         let unfinished = self.transactions.iter().map(|transaction| transaction.memory());
         self.head.bytes().len() + self.early_reply.len() + unfinished.sum::<usize>()
+    }
+
+    /// A remote server would not answer to the name that the client has dialled, so for one of
+    /// those the head waits until it is whole, and gets that server's name.
+    fn read_head(
+        &mut self,
+        context: &Context,
+        input: &mut &[u8],
+        out: &mut Vec<u8>,
+        now: Instant,
+    ) -> Option<Box<Transaction>> {
+        let mut context = context.clone();
+        context.is_dry_run = true;
+        let before = *input;
+        let transaction = http1::read_head(&mut self.head, input, &context, now);
+        let taken = &before[..before.len() - input.len()];
+        match &context.host.remote_server {
+            None => out.extend_from_slice(taken),
+            Some(authority) => {
+                self.withheld_head.extend_from_slice(taken);
+                if transaction.is_some() {
+                    http::readdress(&std::mem::take(&mut self.withheld_head), authority, out);
+                } else if self.head.bytes().is_empty() {
+                    // These are blank lines between two requests.
+                    self.withheld_head.clear();
+                }
+            }
+        }
+        transaction
     }
 
     fn has_open_request(&self) -> bool {

@@ -115,6 +115,15 @@ pub(crate) fn write_header(name: &str, value: impl AsRef<[u8]>, out: &mut Vec<u8
     }
 }
 
+/// Appends a request's head as it is, but with `authority` in its `Host`.
+pub(crate) fn readdress(head: &[u8], authority: &str, out: &mut Vec<u8>) {
+    let is_host = |line: &&[u8]| line.get(..5).is_some_and(|it| it.eq_ignore_ascii_case(b"host:"));
+    let mut lines = head.trim_ascii_start().split_inclusive(|&byte| byte == b'\n');
+    out.extend(lines.next().into_iter().flatten());
+    write_header("Host", authority, out);
+    out.extend(lines.filter(|line| !is_host(line)).flatten());
+}
+
 /// Appends the header that declares this framing, if there is one.
 pub(crate) fn write_body_length(length: BodyLength, out: &mut Vec<u8>) {
     match length {

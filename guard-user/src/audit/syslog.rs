@@ -12,10 +12,10 @@ use guard_engine::Syslog;
 use guard_verdict::tls_provider;
 use jiff::Timestamp;
 use log::{info, warn};
-use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
 use crate::metrics::Metrics;
-use crate::relay::roots;
+use crate::relay::trusted_roots;
 
 /// When this is dropped, its thread sends what it can without a retry, and counts the rest.
 pub(super) struct Forwarder {
@@ -167,11 +167,7 @@ impl Connection {
 }
 
 pub(crate) fn config(settings: &Syslog) -> Result<ClientConfig> {
-    let mut system = RootCertStore::empty();
-    if settings.ca.is_none() {
-        system.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    }
-    let roots = settings.ca.as_deref().map_or(Ok(system), roots).context("syslog_ca_file")?;
+    let roots = trusted_roots(settings.ca.as_deref()).context("syslog_ca_file")?;
     Ok(ClientConfig::builder_with_provider(tls_provider())
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots)

@@ -13,17 +13,19 @@ mod scan;
 mod table;
 mod top;
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::{env, io};
+use std::sync::Arc;
+use std::{env, fs, io};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand, value_parser};
 
 use crate::control::client::NotRunning;
 use crate::daemon::{self, ContainerOptions, Mode, Plan, Source};
 use crate::logging::{self, LogQueue};
+use crate::relay::Upstream;
 use crate::{demo, relay};
 
 /// Masks secrets in the token streams of an LLM inference server, with no change to the server or
@@ -59,9 +61,12 @@ enum Command {
         /// Where clients connect, such as 127.0.0.1:8080
         #[arg(long, value_name = "ADDR", value_parser = address)]
         listen: SocketAddr,
-        /// The server, such as 127.0.0.1:8000
-        #[arg(long, value_name = "ADDR", value_parser = address)]
-        upstream: SocketAddr,
+        /// The server, such as 127.0.0.1:8000 or https://api.example.com
+        #[arg(long, value_name = "ADDR", value_parser = Upstream::parse)]
+        upstream: Arc<Upstream>,
+        /// The CA of an https:// server, in PEM [default: the system's roots]
+        #[arg(long, value_name = "FILE")]
+        upstream_ca: Option<PathBuf>,
         #[command(flatten)]
         policy: Source,
         #[command(flatten)]
@@ -152,8 +157,18 @@ impl Command {
             Self::Run { protect, policy, relay, container } => {
                 serve(Mode::Transparent(protect), policy, relay, container)?
             }
-            Self::Proxy { listen, upstream, policy, relay } => {
-                serve(Mode::Proxy { listen, upstream }, policy, relay, ContainerOptions::default())?
+            Self::Proxy { listen, upstream, upstream_ca, policy, relay } => {
+                let read = |path: PathBuf| {
+                    fs::read_to_string(&path)
+                        .with_context(|| format!("cannot read {}", path.display()))
+                };
+                let ca = upstream_ca.map(read).transpose()?;
+                serve(
+                    Mode::Proxy { listen, upstream, ca },
+                    policy,
+                    relay,
+                    ContainerOptions::default(),
+                )?
             }
             Self::Scan { jsonl, file, policy } => {
                 return scan::run(&policy, file.as_deref(), jsonl);
@@ -198,17 +213,12 @@ fn daemons_state() -> PathBuf {
 }
 
 fn address(text: &str) -> Result<SocketAddr> {
-    if text.starts_with("https://") {
-        bail!(
-            "give HOST:PORT; TLS is set by `tls` in the policy's [[protect]] for the server's port"
-        );
-    }
-    let text = text.trim_start_matches("http://").trim_end_matches('/');
-    let mut addresses: Vec<_> =
-        text.to_socket_addrs().map_err(|error| anyhow!("expected HOST:PORT ({error})"))?.collect();
-    // `localhost` has both families, and inference servers listen on IPv4 by default.
-    addresses.sort_by_key(SocketAddr::is_ipv6);
-    addresses.first().copied().context("the name has no address")
+    let address = Upstream::parse(text)?;
+    ensure!(
+        address.authority.is_none(),
+        "give HOST:PORT; TLS is set by `tls` in the policy's [[protect]] for the server's port"
+    );
+    Ok(address.address())
 }
 
 const SERVICE_STATE: &str = "/var/lib/streamguard";

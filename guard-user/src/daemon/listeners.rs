@@ -10,11 +10,11 @@ use socket2::Socket;
 use super::namespaces::Namespaces;
 use super::netns::NetnsState;
 use super::target;
-use crate::relay::{Relay, Route};
+use crate::relay::{Relay, Route, Upstream};
 
 pub(super) enum Listeners {
     Namespaces(Box<Namespaces>),
-    Proxy { sockets: Vec<Arc<Socket>>, address: SocketAddr, upstream: SocketAddr },
+    Proxy { sockets: Vec<Arc<Socket>>, address: SocketAddr, upstream: Arc<Upstream> },
 }
 
 impl Listeners {
@@ -36,7 +36,7 @@ impl Listeners {
             netns.listen(relay);
         }
         if let Self::Proxy { sockets, address, upstream } = self {
-            let route = Route::Proxy { port: address.port(), server: *upstream };
+            let route = Route::Proxy { port: address.port(), server: upstream.clone() };
             relay.listen(PROXY_GROUP, sockets, &route);
         }
     }

@@ -3,35 +3,31 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use guard_engine::Record;
+use guard_engine::{Exchange, Record};
 
 use super::Daemon;
 use crate::control::proto::{Hold, Stream};
 
 impl Daemon {
     pub(crate) fn streams(&self) -> Result<Vec<Stream>> {
-        let records = self.relay.visit(|session| session.snapshot(Instant::now()))?;
+        let records = self.relay.visit_exchanges(|exchange| exchange.snapshot(Instant::now()))?;
         Ok(records.iter().map(stream).collect())
     }
 
     pub(crate) fn kill(&self, id: String) -> Result<String> {
         let message = format!("ended {id}");
-        let killed = self.relay.visit(move |session| {
-            if session.snapshot(Instant::now())?.id() != id {
-                return None;
-            }
-            session.kill(Instant::now());
-            Some(())
-        })?;
+        let killed = self
+            .relay
+            .visit(move |session| session.kill_exchange(&id, Instant::now()).then_some(()))?;
         ensure!(!killed.is_empty(), "it has just ended");
         Ok(message)
     }
 
     pub(crate) fn holds(&self) -> Result<Vec<Hold>> {
-        let holds = self.relay.visit(|session| {
-            session.holds().next()?;
+        let holds = self.relay.visit_exchanges(|exchange| {
+            exchange.holds().next()?;
             let now = Instant::now();
-            let stream = session.snapshot(now).as_ref().map(stream);
+            let stream = exchange.snapshot(now).as_ref().map(stream);
             let encode = |hold: &guard_engine::Hold| Hold {
                 id: hold.id.clone(),
                 stream: stream.clone(),
@@ -39,15 +35,15 @@ impl Daemon {
                 arguments: hold.arguments.clone(),
                 seconds_left: hold.expires.saturating_duration_since(now).as_secs(),
             };
-            Some(session.holds().map(encode).collect::<Vec<_>>())
+            Some(exchange.holds().map(encode).collect::<Vec<_>>())
         })?;
         Ok(holds.concat())
     }
 
     pub(crate) fn decide(&self, id: String, approves: bool) -> Result<String> {
         let decided = self.relay.visit(move |session| {
-            session.holds().find(|hold| hold.id == id)?;
-            let stream = session.snapshot(Instant::now())?;
+            let has_hold = |exchange: &&Exchange| exchange.holds().any(|hold| hold.id == id);
+            let stream = session.exchanges().into_iter().find(has_hold)?.snapshot(Instant::now())?;
             let was_open = session.decide(&id, approves, Instant::now());
             was_open.then(|| format!("the call {id} of {}", stream.id()))
         })?;

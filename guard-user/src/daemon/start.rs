@@ -25,7 +25,7 @@ use crate::control;
 use crate::kernel::{self, Pins};
 use crate::metrics::Metrics;
 use crate::pool::Pool;
-use crate::relay::{self, Certificates, Relay, Shared};
+use crate::relay::{self, Certificates, Relay, Shared, Upstream};
 use crate::verdict::Verdicts;
 
 pub(crate) struct Plan {
@@ -56,7 +56,9 @@ pub(crate) enum Mode {
     Transparent(Vec<u16>),
     Proxy {
         listen: SocketAddr,
-        upstream: SocketAddr,
+        upstream: Arc<Upstream>,
+        /// An `https://` upstream's certificate must come from the CA in this PEM.
+        ca: Option<String>,
     },
 }
 
@@ -116,11 +118,13 @@ impl Plan {
         mut inheritance: Inheritance,
     ) -> Result<Daemon> {
         let mut listeners = self.listeners(&policy, state.as_ref(), &mut inheritance)?;
-        let certificates = validate(
-            &policy,
-            &Certificates::default(),
-            matches!(listeners, Listeners::Namespaces(_)),
-        )?;
+        let certificates = match &self.mode {
+            Mode::Proxy { upstream, ca, .. } => {
+                Certificates::for_upstream(upstream, ca.as_deref())?
+            }
+            Mode::Transparent(_) => Certificates::default(),
+        };
+        let certificates = validate(&policy, &certificates, listeners.in_place().is_some())?;
         let metrics = Arc::new(Metrics::new());
         let mut verdicts = None;
         if let Some(settings) = policy.verdict() {
@@ -141,6 +145,12 @@ impl Plan {
             Some(Ok(key)) => host = host.with_pseudonym_key(key.as_bytes()),
             Some(Err(error)) => warn!("stand-ins will change at each start: {error:#}"),
             None => {}
+        }
+        if let Mode::Proxy { upstream, .. } = &self.mode {
+            upstream.follow_name()?;
+            if let Some(authority) = &upstream.authority {
+                host = host.with_remote_server(authority);
+            }
         }
         let host = Arc::new(host);
         let audit = Audit::open(folder, host.clone(), metrics)?;
@@ -218,7 +228,7 @@ impl Plan {
         inheritance: &mut Inheritance,
     ) -> Result<Listeners> {
         let (listen, upstream) = match &self.mode {
-            &Mode::Proxy { listen, upstream } => (listen, upstream),
+            Mode::Proxy { listen, upstream, .. } => (*listen, upstream.clone()),
             Mode::Transparent(ports) => {
                 let mut namespaces = Namespaces::new(ports.clone(), state);
                 ensure!(
@@ -230,15 +240,16 @@ impl Plan {
                 return Ok(Listeners::Namespaces(Box::new(namespaces)));
             }
         };
-        let same_host = listen.ip() == upstream.ip()
-            || upstream.ip().is_unspecified()
-            || (listen.ip().is_unspecified() && upstream.ip().is_loopback());
+        let server = upstream.address();
+        let same_host = listen.ip() == server.ip()
+            || server.ip().is_unspecified()
+            || (listen.ip().is_unspecified() && server.ip().is_loopback());
         ensure!(
-            !same_host || listen.port() != upstream.port(),
+            !same_host || listen.port() != server.port(),
             "--listen and --upstream are the same, so the proxy would call itself"
         );
         let mut with_tls = policy.service().tls().peekable();
-        if with_tls.peek().is_some() && with_tls.all(|(port, _)| port != upstream.port()) {
+        if with_tls.peek().is_some() && with_tls.all(|(port, _)| port != upstream.port) {
             warn!("{listen} is plain text: no tls table is for the upstream's port");
         }
         let mut sockets = inheritance.listeners(PROXY);

@@ -73,11 +73,11 @@ impl Daemon {
 
     /// Covers this process alone.
     pub(super) fn open_streams(&self) -> Result<OpenStreams> {
-        let streams = self.relay.visit(|session| {
-            let record = session.snapshot(Instant::now())?;
+        let streams = self.relay.visit_exchanges(|exchange| {
+            let record = exchange.snapshot(Instant::now())?;
             Some(OpenStreams {
                 streams: 1,
-                holds: session.holds().count() as u64,
+                holds: exchange.holds().count() as u64,
                 events: record.events(),
                 held_seconds: record.held_seconds(),
             })
@@ -97,7 +97,7 @@ impl Daemon {
                 place: format!("proxy {address}"),
                 state: guarded_state(policy).to_owned(),
                 detail: format!("only for clients that do not dial {upstream}"),
-                tls: self.shared.certificates.lock().has(upstream.port()),
+                tls: self.shared.certificates.lock().has(upstream.port),
                 ..Port::default()
             }]),
         }

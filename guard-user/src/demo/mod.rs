@@ -11,7 +11,7 @@ use nix::sched::{CloneFlags, unshare};
 use self::client::Outcome;
 use crate::daemon::{Mode, Plan, Source};
 use crate::kernel::{self, interface};
-use crate::relay;
+use crate::relay::{self, Upstream};
 
 pub(crate) fn run() -> Result<()> {
     let in_place = kernel::ensure_privileges().is_ok() && unshare(CloneFlags::CLONE_NEWNET).is_ok();
@@ -30,7 +30,11 @@ pub(crate) fn run() -> Result<()> {
     let mode = if in_place {
         Mode::Transparent(vec![server.port()])
     } else {
-        Mode::Proxy { listen: (Ipv4Addr::LOCALHOST, 0).into(), upstream: server }
+        Mode::Proxy {
+            listen: (Ipv4Addr::LOCALHOST, 0).into(),
+            upstream: Upstream::at(server),
+            ca: None,
+        }
     };
     let plan = Plan {
         mode,

@@ -156,7 +156,7 @@ impl Connection {
     fn new(shared: &Shared, route: &Route, socket: Socket) -> Option<Self> {
         let mut client = Client::admit(route, socket)?;
         let notifier = Arc::<Notifier>::default();
-        let session = Transport::new(shared, &mut client, notifier.clone().into(), Instant::now())?;
+        let session = Transport::new(shared, &mut client, notifier.clone().into(), Instant::now());
         let downstream = Side::new(&client.socket).ok()?;
         Some(Self {
             session,

@@ -8,6 +8,7 @@ mod outgoing;
 mod sockets;
 mod tls;
 mod transport;
+mod upstream;
 mod uring;
 
 use std::io::{self, Write};
@@ -22,15 +23,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::{Args, ValueEnum};
-use guard_engine::{Host, Session};
+use guard_engine::{Exchange, Host, Session};
 use log::{error, info, warn};
 use parking_lot::Mutex;
 use socket2::Socket;
 
-pub(crate) use self::certificates::{Certificates, roots};
+pub(crate) use self::certificates::{Certificates, trusted_roots};
 use self::mail::{Mailbox, WorkerMessage};
 use self::outgoing::Outgoing;
 pub(crate) use self::sockets::{Route, listen};
+pub(crate) use self::upstream::Upstream;
 use crate::audit::Audit;
 use crate::verdict::{Verdicts, WorkerLink};
 
@@ -168,10 +170,23 @@ impl Relay {
         self.visit_connections(move |session, _| look(session))
     }
 
+    /// Runs `look` on every exchange that has not ended, each on its own thread.
+    pub(crate) fn visit_exchanges<T: Send + 'static>(
+        &self,
+        look: impl Fn(&Exchange) -> Option<T> + Send + Sync + 'static,
+    ) -> Result<Vec<T>> {
+        let found = self.visit(move |session| {
+            Some(Vec::from_iter(session.exchanges().into_iter().filter_map(&look)))
+        })?;
+        Ok(found.into_iter().flatten().collect())
+    }
+
     /// Whether any connection has an exchange open, or bytes that have not reached their peer.
     /// If `closes_idle`, each of the others is closed before it can begin another exchange.
     pub(crate) fn is_busy(&self, closes_idle: bool) -> Result<bool> {
         let busy = self.visit_connections(move |session, outgoing| {
+            // This is when an HTTP/2 connection that is silent learns of the upgrade.
+            session.handle_wake(Instant::now());
             if !session.is_idle() || !outgoing.is_empty() {
                 return Some(());
             }
@@ -288,7 +303,10 @@ mod tests {
             let server = TcpListener::bind("127.0.0.1:0").unwrap();
             let listeners = listen(([127, 0, 0, 1], 0).into(), 1).unwrap();
             let front = listeners[0].local_addr().unwrap().as_socket().unwrap();
-            let route = Route::Proxy { port: front.port(), server: server.local_addr().unwrap() };
+            let route = Route::Proxy {
+                port: front.port(),
+                server: Upstream::at(server.local_addr().unwrap()),
+            };
             relay.listen(0, &listeners, &route);
 
             let open = || {

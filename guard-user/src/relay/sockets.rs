@@ -10,8 +10,8 @@ use guard_engine::{Allowance, Command, Origin, ServerEnd};
 use log::{Level, log};
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
-use super::descriptors;
 use super::transport::Transport;
+use super::{Upstream, descriptors};
 use crate::audit::Audit;
 use crate::kernel::{ConnectionTable, Exemption, TrackedConnection};
 
@@ -20,7 +20,7 @@ use crate::kernel::{ConnectionTable, Exemption, TrackedConnection};
 pub(crate) enum Route {
     Proxy {
         port: u16,
-        server: SocketAddr,
+        server: Arc<Upstream>,
     },
     /// It is the very address that the client dialled, so a loopback-only server stays private.
     Transparent(Arc<ConnectionTable>),
@@ -33,7 +33,9 @@ pub(super) struct Client {
     address: SocketAddr,
     /// The port that it dialled.
     port: u16,
+    /// A proxy takes the address from `upstream` anew for each connection.
     server: SocketAddr,
+    upstream: Option<Arc<Upstream>>,
 }
 
 pub(super) struct ServerSocket {
@@ -73,7 +75,14 @@ impl Client {
         let address = ip(socket.peer_addr()).ok()?;
         let socket = Arc::new(socket);
         Some(match route {
-            &Route::Proxy { port, server } => Self { tracked: None, socket, address, port, server },
+            Route::Proxy { port, server } => Self {
+                tracked: None,
+                socket,
+                address,
+                port: *port,
+                server: server.address(),
+                upstream: Some(server.clone()),
+            },
             Route::Transparent(table) => {
                 let server = ip(socket.local_addr()).ok()?;
                 Self {
@@ -82,13 +91,15 @@ impl Client {
                     address,
                     port: server.port(),
                     server,
+                    upstream: None,
                 }
             }
         })
     }
 
     /// Starts to connect. A failure may also show in the first send or receive.
-    pub(super) fn dial(&self) -> io::Result<ServerSocket> {
+    pub(super) fn dial(&mut self) -> io::Result<ServerSocket> {
+        self.server = self.upstream.as_ref().map_or(self.server, |upstream| upstream.address());
         let (socket, exemption) = match &self.tracked {
             Some(tracked) => {
                 let bind = || bound_for(self.server, tracked.spare_port());
@@ -138,6 +149,10 @@ impl Client {
         let command = session.poll_command();
         if command != Some(Command::ResetServer) {
             self.keep_records(session, audit);
+        } else if std::mem::take(&mut session.was_unreachable)
+            && let Some(upstream) = &self.upstream
+        {
+            upstream.note_unreachable(self.server);
         }
         command
     }

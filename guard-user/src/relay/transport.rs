@@ -19,21 +19,18 @@ pub(super) struct Transport {
     tls: Option<Box<Tls>>,
     /// Nothing that the session has can be trusted any more, so both sides are reset.
     has_panicked: bool,
+    /// The last connection to the server could not be opened.
+    pub(super) was_unreachable: bool,
 }
 
 impl Transport {
-    pub(super) fn new(
-        shared: &Shared,
-        client: &mut Client,
-        waker: Waker,
-        now: Instant,
-    ) -> Option<Self> {
-        let tls = shared.certificates.lock().accept(client.server_port()).ok()?;
+    pub(super) fn new(shared: &Shared, client: &mut Client, waker: Waker, now: Instant) -> Self {
+        let tls = shared.certificates.lock().accept(client.server_port());
         if tls.is_some() {
             client.allow(Allowance::first(&shared.host.policy()).with_overhead());
         }
         let session = Session::new(shared.host.clone(), client.origin(), waker, now);
-        Some(Self { session, tls, has_panicked: false })
+        Self { session, tls, has_panicked: false, was_unreachable: false }
     }
 
     #[inline]
@@ -57,7 +54,11 @@ impl Transport {
     }
 
     pub(super) fn handle_server_end(&mut self, end: ServerEnd, now: Instant) {
-        self.contain(|session, _| session.handle_server_end(end, now));
+        self.was_unreachable = matches!(end, ServerEnd::Unreachable(_));
+        self.contain(|session, tls| match tls {
+            Some(tls) => tls.handle_server_end(session, end, now),
+            None => session.handle_server_end(end, now),
+        });
     }
 
     pub(super) fn handle_wake(&mut self, now: Instant) {

@@ -10,6 +10,7 @@ use super::server::Server;
 use super::story::Story;
 use super::text::CANARY;
 use crate::http::Message;
+use crate::http2::{Endpoint, Stream};
 
 pub(super) struct Client {
     /// For each exchange, how much of its request has been sent.
@@ -19,6 +20,8 @@ pub(super) struct Client {
     /// The reply that is being read.
     current: usize,
     unread: Vec<u8>,
+    /// It has had a GOAWAY, and would send further requests on another connection.
+    pub(super) is_told_to_leave: bool,
 }
 
 #[derive(Clone, Default)]
@@ -62,6 +65,7 @@ impl Client {
             replies: vec![Reply::default(); story.exchanges.len() + 1],
             current: 0,
             unread: Vec::new(),
+            is_told_to_leave: false,
         }
     }
 
@@ -73,7 +77,7 @@ impl Client {
             || story.exchanges[index]
                 .pipelined_after
                 .is_some_and(|at| server.sent[index - 1] >= at);
-        is_due.then_some(index)
+        (is_due && !self.is_told_to_leave).then_some(index)
     }
 
     /// Gives at most `size` bytes, which may belong to several requests.
@@ -92,6 +96,19 @@ impl Client {
 
     pub(super) fn has_all_replies(&self) -> bool {
         self.current == self.sent.len()
+    }
+
+    /// Takes what an HTTP/2 client has of each reply.
+    pub(super) fn read_streams(&mut self, client: &Endpoint) {
+        for (reply, stream) in self.replies.iter_mut().zip(&client.streams) {
+            if !stream.message.head.is_empty() {
+                reply.read_message(&stream.message);
+                reply.wire.clone_from(&stream.message.body);
+            }
+        }
+        let is_over = |stream: &&Stream| stream.message.is_complete || stream.reset.is_some();
+        self.current = client.streams.iter().take_while(is_over).count();
+        self.is_told_to_leave = client.is_told_to_leave();
     }
 
     pub(super) fn receive(&mut self, bytes: &[u8]) {

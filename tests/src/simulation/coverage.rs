@@ -52,6 +52,9 @@ fn add_exchange(world: &World<'_>, index: usize, cases: &mut Cases) {
     let is_turn = exchange.format == Format::Realtime;
     let follows_monitored = index > 0 && world.is_guarded(index - 1) == Some(false);
     let has_new_secret = exchange.has(Kind::NewSecret) && world.changes.contains(&Change::NewRule);
+    let is_stream = world.story.is_http2;
+    let has_stopped_neighbour = exchange.pipelined_after.is_some()
+        && world.records[index - 1].iter().any(|record| record["outcome"] == "partially_delivered");
     let details = [
         ("a later request", index > 0 && !is_turn),
         ("a pipelined request", exchange.pipelined_after.is_some()),
@@ -61,6 +64,9 @@ fn add_exchange(world: &World<'_>, index: usize, cases: &mut Cases) {
         ("a secret of the new rule", has_new_secret && expected.config().has_new_rule),
         ("after 30 reloads or more", expected.reloads() >= 30),
         ("in an upgrade", world.is_draining),
+        ("in HTTP/2", is_stream),
+        ("in HTTP/2 and an upgrade", is_stream && world.is_draining),
+        ("beside a stream that was stopped", is_stream && has_stopped_neighbour),
     ];
     for (detail, applies) in details {
         if applies {

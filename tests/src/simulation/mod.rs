@@ -11,6 +11,7 @@ mod config;
 mod coverage;
 mod expectation;
 mod format;
+mod multiplexer;
 mod policy;
 mod promises;
 mod report;

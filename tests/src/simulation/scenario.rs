@@ -29,7 +29,7 @@ impl Scenario {
     pub(super) fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         let schedule = Schedule::new(&mut rng);
-        let story = Story::new(&mut rng, !schedule.is_random());
+        let story = Story::new(&mut rng, !schedule.is_random(), seed % 4 == 3);
         let monitors = rng.u8(..12) < if schedule.change == Some(Change::Mode) { 8 } else { 1 };
         let config = Config::new(&mut rng, story.is_socket(), story.has_calls(), monitors);
         Self { schedule, story, config, rng }

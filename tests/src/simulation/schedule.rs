@@ -144,6 +144,9 @@ impl Schedule {
             51..54 if is_rough => Step::Stall(DEADLINE * rng.choice([1, 1, 20, 40]).unwrap()),
             54..56 if is_rough => Step::ScorerAnswers(scorer, Behaviour::Error),
             56..62 if is_rough => Step::ScorerAnswers(scorer, Behaviour::Silent),
+            62..66 if is_rough && world.story.is_http2 => {
+                Step::ResetStream { is_by_client: rng.bool() }
+            }
             200.. if is_asking => Step::ClientSends(size),
             _ if party < server => Step::ServerSends(size),
             _ if party < server + client => Step::ClientReads(size),

@@ -35,9 +35,31 @@ impl Server {
     pub(super) fn receive(&mut self, story: &Story, bytes: &[u8]) {
         self.unread.extend_from_slice(bytes);
         while let Some((index, length)) = self.next_request(story) {
-            self.requests[index] = Some(self.unread.drain(..length).collect());
-            self.unanswered.push_back(index);
+            let request = self.unread.drain(..length).collect();
+            self.accept(index, request);
         }
+    }
+
+    pub(super) fn accept(&mut self, index: usize, request: Vec<u8>) {
+        self.requests[index] = Some(request);
+        self.unanswered.push_back(index);
+    }
+
+    pub(super) fn cancel(&mut self, index: usize) {
+        self.unanswered.retain(|&open| open != index);
+    }
+
+    pub(super) fn unanswered(&self) -> impl Iterator<Item = usize> {
+        self.unanswered.iter().copied()
+    }
+
+    /// Counts at most `size` bytes of one reply as sent, and gives the next turn to another.
+    pub(super) fn take_turn(&mut self, story: &Story, size: usize) -> Option<usize> {
+        let index = self.unanswered.pop_front()?;
+        let length = story.exchanges[index].wire.len();
+        self.sent[index] = length.min(self.sent[index] + size);
+        self.unanswered.extend((self.sent[index] < length).then_some(index));
+        Some(index)
     }
 
     /// The exchange whose reply it sends next.

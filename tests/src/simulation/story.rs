@@ -10,6 +10,8 @@ use crate::{http, websocket};
 pub(super) struct Story {
     /// On a WebSocket, the handshake and then the turns.
     pub(super) exchanges: Vec<Exchange>,
+    /// Each exchange is a stream of its own, and one that is pipelined runs beside the others.
+    pub(super) is_http2: bool,
 }
 
 pub(super) struct Exchange {
@@ -47,7 +49,7 @@ pub(super) fn exchange_named(text: &str) -> Option<usize> {
 
 impl Story {
     /// A short one suits a schedule that does much for each event.
-    pub(super) fn new(rng: &mut Rng, is_short: bool) -> Self {
+    pub(super) fn new(rng: &mut Rng, is_short: bool, prefers_http2: bool) -> Self {
         use Format::*;
         let is_socket = rng.u8(..6) == 0;
         let has_calls = rng.u8(..3) > 0;
@@ -79,7 +81,7 @@ impl Story {
             }
             exchanges.push(exchange);
         }
-        Self { exchanges }
+        Self { exchanges, is_http2: prefers_http2 && !is_socket }
     }
 
     pub(super) fn is_socket(&self) -> bool {

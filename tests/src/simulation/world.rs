@@ -12,6 +12,7 @@ use super::call::Decision;
 use super::client::Client;
 use super::config::{CHECKS, Change, Config};
 use super::expectation::Expectation;
+use super::multiplexer::Multiplexer;
 use super::policy;
 use super::scorer::{Behaviour, Scorer};
 use super::server::Server;
@@ -26,6 +27,8 @@ pub(super) struct World<'a> {
     pub(super) config: Config,
     pub(super) client: Client,
     pub(super) server: Server,
+    /// It stands between those two and the session if the story is in HTTP/2.
+    pub(super) multiplexer: Option<Multiplexer>,
     pub(super) scorers: Vec<Scorer>,
     /// One for each exchange whose request has begun.
     pub(super) expectations: Vec<Expectation>,
@@ -62,6 +65,9 @@ pub(super) enum Step {
     Upgrade,
     ServerEnds(ServerEnd),
     ClientLeaves,
+    ResetStream {
+        is_by_client: bool,
+    },
 }
 
 impl<'a> World<'a> {
@@ -85,6 +91,7 @@ impl<'a> World<'a> {
             config,
             client: Client::new(story),
             server: Server::new(story),
+            multiplexer: story.is_http2.then(Multiplexer::new),
             scorers,
             expectations: Vec::new(),
             records: vec![Vec::new(); story.exchanges.len()],
@@ -141,6 +148,7 @@ impl<'a> World<'a> {
                 }
             }
             Step::ClientLeaves => self.session.handle_client_end(self.now),
+            Step::ResetStream { is_by_client } => self.reset_stream(is_by_client),
         }
         self.flush()?;
         if self.is_draining && !self.is_over && self.in_flight.is_empty() && self.session.is_idle()
@@ -149,6 +157,7 @@ impl<'a> World<'a> {
             self.flush()?;
         }
         self.note_holds()?;
+        self.check_streams()?;
         self.check_step()
     }
 
@@ -174,8 +183,9 @@ impl<'a> World<'a> {
     }
 
     fn send_request(&mut self, size: usize) {
+        let size = if self.story.is_http2 { 0 } else { size };
         let bytes = self.client.send(self.story, &self.server, size);
-        if bytes.is_empty() {
+        if bytes.is_empty() && !self.open_stream() {
             return;
         }
         let begun = self.client.sent.iter().filter(|&&sent| sent > 0).count();
@@ -183,14 +193,14 @@ impl<'a> World<'a> {
         for scorer in &self.scorers {
             scorer.state().latest_exchange = begun - 1;
         }
-        self.session.handle_client(&bytes, self.now);
+        if !bytes.is_empty() {
+            self.session.handle_client(&bytes, self.now);
+        }
     }
 
     fn send_reply(&mut self, size: usize) {
-        let bytes = self.server.send(self.story, size);
-        if bytes.is_empty() {
-            return;
-        }
+        self.continue_stream(size);
+        let bytes = self.server.send(self.story, if self.story.is_http2 { 0 } else { size });
         for (index, expectation) in self.expectations.iter_mut().enumerate() {
             let exchange = &self.story.exchanges[index];
             let begun = exchange.position_at(self.server.sent[index]).calls;
@@ -198,7 +208,9 @@ impl<'a> World<'a> {
                 expectation.begin_call(call);
             }
         }
-        self.session.handle_server(&bytes, self.now);
+        if !bytes.is_empty() {
+            self.session.handle_server(&bytes, self.now);
+        }
     }
 
     fn read_reply(&mut self, size: usize) {
@@ -206,8 +218,9 @@ impl<'a> World<'a> {
         if self.is_traced && !bytes.is_empty() {
             println!("    the client reads {:?}", String::from_utf8_lossy(&bytes));
         }
-        if !bytes.is_empty() {
-            self.client.receive(&bytes);
+        match &mut self.multiplexer {
+            Some(multiplexer) => multiplexer.client.receive(&bytes),
+            None => self.client.receive(&bytes),
         }
     }
 
@@ -269,16 +282,11 @@ impl<'a> World<'a> {
 
     /// Does what a driver must after each call.
     fn flush(&mut self) -> Checked {
-        self.run_commands();
-        if self.in_flight.is_empty() {
-            self.session.poll_client(&mut self.in_flight, self.now);
+        self.exchange_frames();
+        self.move_bytes();
+        while !self.is_over && self.exchange_frames() {
+            self.move_bytes();
         }
-        let mut request = Vec::new();
-        self.session.poll_server(&mut request);
-        if !request.is_empty() {
-            self.server.receive(self.story, &request);
-        }
-        self.run_commands();
         while let Some(record) = self.session.poll_record() {
             let mut value = serde_json::to_value(&record).unwrap();
             value["line"] = record.to_string().into();
@@ -294,13 +302,31 @@ impl<'a> World<'a> {
         Ok(())
     }
 
+    fn move_bytes(&mut self) {
+        self.run_commands();
+        if self.in_flight.is_empty() {
+            self.session.poll_client(&mut self.in_flight, self.now);
+        }
+        let mut request = Vec::new();
+        self.session.poll_server(&mut request);
+        match &mut self.multiplexer {
+            Some(multiplexer) => multiplexer.server.receive(&request),
+            None if request.is_empty() => {}
+            None => self.server.receive(self.story, &request),
+        }
+        self.run_commands();
+    }
+
     fn run_commands(&mut self) {
         while let Some(command) = self.session.poll_command() {
             if self.is_traced && !matches!(command, Command::Allow(_)) {
                 println!("    {command:?}");
             }
             match command {
-                Command::Connect => self.server.is_connected = true,
+                Command::Connect => {
+                    self.server.is_connected = true;
+                    self.multiplexer.iter_mut().for_each(Multiplexer::reconnect);
+                }
                 Command::ResetServer => self.server.disconnect(),
                 // The client sees the end of the stream, and closes its side too.
                 Command::FinishClient => self.session.handle_client_end(self.now),

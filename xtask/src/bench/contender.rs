@@ -15,6 +15,7 @@ pub(super) enum Kind {
     Direct,
     Bare,
     Nginx(PathBuf),
+    NginxHttp2(PathBuf),
     Haproxy(PathBuf),
     LiteLlm(PathBuf),
     Guard { binary: PathBuf, is_in_place: bool, flags: &'static str, policy: String },
@@ -51,7 +52,8 @@ impl Contender {
                 command.args(["bench", "relay", &free.to_string(), &server.to_string()]);
                 command
             }
-            Kind::Nginx(binary) => setting.nginx(binary)?,
+            Kind::Nginx(binary) => setting.nginx(binary, false)?,
+            Kind::NginxHttp2(binary) => setting.nginx(binary, true)?,
             Kind::Haproxy(binary) => setting.haproxy(binary)?,
             Kind::LiteLlm(binary) => setting.litellm(binary)?,
             Kind::Guard { binary, is_in_place, flags, policy } => {

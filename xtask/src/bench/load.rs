@@ -13,15 +13,22 @@ use rustix::event::{Timespec, epoll};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use serde_json::{Value, json};
 
+use super::http2;
 use super::stage::Stage;
 
 /// The delay of a token, or `None` if it was held until its stream's next one had been sent.
 pub(super) type Arrival = Option<Duration>;
 
+#[derive(Clone, Copy)]
+pub(super) enum Protocol {
+    Http1,
+    Http2 { streams_a_connection: usize },
+}
+
 pub(super) struct Load {
     streams: Vec<Stream>,
-    /// They are ready to write, as HTTP chunks.
-    events: Vec<Vec<u8>>,
+    clients: Vec<Client>,
+    events: Vec<String>,
     /// This is the time between two tokens of any streams.
     gap: Duration,
     epoll: OwnedFd,
@@ -32,9 +39,19 @@ pub(super) struct Load {
     next_stream: usize,
 }
 
+enum Client {
+    Http1(TcpStream),
+    /// It has its streams in a row, from the index `first`.
+    Http2 {
+        connection: http2::Connection,
+        first: usize,
+    },
+}
+
 struct Stream {
     server: TcpStream,
-    client: TcpStream,
+    /// This is its number on the server's connection, in HTTP/2.
+    id: Option<u32>,
     next_event: usize,
     /// When each event that has not arrived was sent.
     in_flight: VecDeque<Instant>,
@@ -42,29 +59,58 @@ struct Stream {
 }
 
 impl Load {
-    pub(super) fn open(stage: &Stage, count: usize, tokens_a_second: usize) -> Result<Self> {
-        let events = events();
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let mut streams = Vec::new();
-        for index in 0..count {
-            let (client, server) = connect(&stage.server, stage.contender.address)?;
-            epoll::add(
-                &epoll,
-                &client,
-                epoll::EventData::new_u64(index as u64),
-                epoll::EventFlags::IN,
-            )?;
-            let next_event = index * events.len() / count;
+    pub(super) fn open(
+        stage: &Stage,
+        protocol: Protocol,
+        count: usize,
+        tokens_a_second: usize,
+    ) -> Result<Self> {
+        let events = Vec::from_iter(tokens(ANSWER).map(|token| sse(&delta(token))));
+        let front = stage.contender.address;
+        let (mut streams, mut clients) = (Vec::new(), Vec::new());
+        let mut add = |server, id| {
+            let next_event = streams.len() * events.len() / count;
             streams.push(Stream {
                 server,
-                client,
+                id,
                 next_event,
                 in_flight: VecDeque::new(),
                 last_byte: 0,
             });
+        };
+        match protocol {
+            Protocol::Http1 => {
+                for _ in 0..count {
+                    let (client, server) = connect(&stage.server, front)?;
+                    add(server, None);
+                    clients.push(Client::Http1(client));
+                }
+            }
+            Protocol::Http2 { streams_a_connection } => {
+                let mut server = http2::Server::default();
+                for first in (0..count).step_by(streams_a_connection) {
+                    let mut connection = http2::Connection::dial(front)?;
+                    for stream in (1..).step_by(2).take(streams_a_connection.min(count - first)) {
+                        connection.ask(stream)?;
+                        let (socket, id) = server.answer(&stage.server)?;
+                        add(socket, Some(id));
+                    }
+                    clients.push(Client::Http2 { connection, first });
+                }
+            }
+        }
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        for (index, client) in (0..).zip(&clients) {
+            epoll::add(
+                &epoll,
+                client.socket(),
+                epoll::EventData::new_u64(index),
+                epoll::EventFlags::IN,
+            )?;
         }
         Ok(Self {
             streams,
+            clients,
             events,
             gap: Duration::from_secs(1) / tokens_a_second as u32,
             epoll,
@@ -93,8 +139,7 @@ impl Load {
                 self.receive(&mut delays)?;
             }
             let stream = &mut self.streams[self.next_stream % count];
-            stream.in_flight.push_back(Instant::now());
-            stream.server.write_all(&self.events[stream.next_event % self.events.len()])?;
+            stream.send(&self.events[stream.next_event % self.events.len()], false)?;
             stream.next_event += 1;
             self.next_stream += 1;
         }
@@ -115,8 +160,7 @@ impl Load {
     /// Ends each stream, and fails if an event is missing.
     pub(super) fn finish(mut self) -> Result<()> {
         for stream in &mut self.streams {
-            stream.in_flight.push_back(Instant::now());
-            stream.server.write_all(END)?;
+            stream.send("data: [DONE]\n\n", true)?;
         }
         let start = Instant::now();
         while self.streams.iter().any(|stream| !stream.in_flight.is_empty()) {
@@ -130,21 +174,51 @@ impl Load {
         self.ready.clear();
         epoll::wait(&self.epoll, spare_capacity(&mut self.ready), Some(&Timespec::default()))?;
         for ready in &self.ready {
-            let stream = &mut self.streams[ready.data.u64() as usize];
-            let length = stream.client.read(&mut self.buffer)?;
+            let index = ready.data.u64() as usize;
+            let length = self.clients[index].socket().read(&mut self.buffer)?;
             let bytes = &self.buffer[..length];
             let now = Instant::now();
             ensure!(length > 0, "a stream ended early");
-            let straddles = stream.last_byte == b'\n' && bytes[0] == b'\n';
-            let count = |text: &str| memchr::memmem::find_iter(bytes, text).count();
-            // A token that is held between two turns earns its client keep-alives.
-            for _ in count(": keep-alive\n\n")..count("\n\n") + usize::from(straddles) {
-                let sent =
-                    stream.in_flight.pop_front().context("an event came that was not sent")?;
-                delays.push(stream.in_flight.is_empty().then(|| now - sent));
+            match &mut self.clients[index] {
+                Client::Http1(_) => self.streams[index].receive(bytes, now, delays)?,
+                Client::Http2 { connection, first } => connection.receive(bytes, |id, bytes| {
+                    self.streams[*first + id as usize / 2].receive(bytes, now, delays)
+                })?,
             }
-            stream.last_byte = bytes[length - 1];
         }
+        Ok(())
+    }
+}
+
+impl Client {
+    fn socket(&self) -> &TcpStream {
+        match self {
+            Self::Http1(socket) => socket,
+            Self::Http2 { connection, .. } => &connection.socket,
+        }
+    }
+}
+
+impl Stream {
+    fn send(&mut self, event: &str, is_last: bool) -> Result<()> {
+        let bytes = match self.id {
+            Some(id) => http2::data(id, event.as_bytes(), is_last),
+            None if is_last => END.to_vec(),
+            None => chunked(event),
+        };
+        self.in_flight.push_back(Instant::now());
+        Ok(self.server.write_all(&bytes)?)
+    }
+
+    fn receive(&mut self, bytes: &[u8], now: Instant, delays: &mut Vec<Arrival>) -> Result<()> {
+        let straddles = self.last_byte == b'\n' && bytes[0] == b'\n';
+        let count = |text: &str| memchr::memmem::find_iter(bytes, text).count();
+        // A token that is held between two turns earns its client keep-alives.
+        for _ in count(": keep-alive\n\n")..count("\n\n") + usize::from(straddles) {
+            let sent = self.in_flight.pop_front().context("an event came that was not sent")?;
+            delays.push(self.in_flight.is_empty().then(|| now - sent));
+        }
+        self.last_byte = bytes[bytes.len() - 1];
         Ok(())
     }
 }
@@ -212,15 +286,26 @@ fn tokens(mut text: &str) -> impl Iterator<Item = &str> {
 }
 
 pub(super) fn event(token: &str) -> Vec<u8> {
-    chunk(&json!({
+    chunk(&delta(token))
+}
+
+fn delta(token: &str) -> Value {
+    json!({
         "id": "chatcmpl-7f3a9c1e5b2d4f60a8c7e9d1b3f5a702", "object": "chat.completion.chunk",
         "created": 1_798_173_713, "model": "meta-llama/Llama-3.1-8B-Instruct",
         "choices": [{"index": 0, "delta": {"content": token}, "logprobs": null, "finish_reason": null}],
-    }))
+    })
 }
 
 pub(super) fn chunk(data: &Value) -> Vec<u8> {
-    let event = format!("data: {data}\n\n");
+    chunked(&sse(data))
+}
+
+fn sse(data: &Value) -> String {
+    format!("data: {data}\n\n")
+}
+
+fn chunked(event: &str) -> Vec<u8> {
     format!("{:x}\r\n{event}\r\n", event.len()).into_bytes()
 }
 

@@ -4,6 +4,7 @@ mod bare;
 mod bystander;
 mod contender;
 mod contracts;
+mod http2;
 mod load;
 mod neighbour;
 mod paced;
@@ -21,6 +22,7 @@ use clap::{Args, Subcommand, ValueEnum};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::contender::Kind;
+use self::load::Protocol;
 use self::stage::Cores;
 use crate::shell::{self, Run, cargo};
 use crate::tools;
@@ -57,6 +59,7 @@ pub(crate) enum Part {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Table {
     Paced,
+    Http2,
     Crowd,
     Unpaced,
     Prompt,
@@ -124,7 +127,19 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let is_wanted = |table: &&Table| options.only.is_empty() || options.only.contains(table);
     for table in Table::value_variants().iter().filter(is_wanted) {
         match table {
-            Table::Paced => paced::run(&all("")?, &options.streams, turns, cores)?,
+            Table::Paced => paced::run(&all("")?, Protocol::Http1, &options.streams, turns, cores)?,
+            Table::Http2 => {
+                let mut paths = vec![
+                    ("nginx", Kind::NginxHttp2(tools::system("nginx", "nginx-light")?)),
+                    ("bare relay", Kind::Bare),
+                ];
+                paths.extend(guards(""));
+                // An application's client has one stream at a time, and a gateway has many.
+                for streams_a_connection in [1, 64] {
+                    let protocol = Protocol::Http2 { streams_a_connection };
+                    paced::run(&paths, protocol, &options.streams, turns, cores)?;
+                }
+            }
             Table::Crowd => paced::crowd(&all("")?, cores)?,
             Table::Unpaced => {
                 let mut paths = all("")?;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit};
 
 use super::contender::Kind;
-use super::load::Load;
+use super::load::{Load, Protocol};
 use super::stage::{Cores, Stage};
 use super::{Paths, header, median, ratio};
 
@@ -21,7 +21,16 @@ struct Entry {
     p99: Vec<f64>,
 }
 
-pub(super) fn run(paths: &Paths, counts: &[usize], turns: u32, cores: Cores) -> Result<()> {
+pub(super) fn run(
+    paths: &Paths,
+    protocol: Protocol,
+    counts: &[usize],
+    turns: u32,
+    cores: Cores,
+) -> Result<()> {
+    if let Protocol::Http2 { streams_a_connection } = protocol {
+        println!("\nHTTP/2, streams a connection: {streams_a_connection}");
+    }
     header(&[
         "Streams",
         "Path",
@@ -35,7 +44,7 @@ pub(super) fn run(paths: &Paths, counts: &[usize], turns: u32, cores: Cores) -> 
     ]);
     let bare = paths.iter().position(|(_, kind)| matches!(kind, Kind::Bare)).context("no floor")?;
     for &streams in counts {
-        let open = |stage| Entry::open(stage, streams, 50 * streams);
+        let open = |stage| Entry::open(stage, protocol, streams, 50 * streams);
         let mut entries =
             Stage::all(paths, cores)?.into_iter().map(open).collect::<Result<Vec<_>>>()?;
         for _ in 0..turns {
@@ -66,7 +75,8 @@ pub(super) fn crowd(paths: &Paths, cores: Cores) -> Result<()> {
     header(&["Path", "Streams", "Memory a stream", "CPU a token", "With a tenth of the streams"]);
     for (name, kind) in paths.iter().filter(|(_, kind)| !matches!(kind, Kind::Direct)) {
         let measure = |streams| -> Result<_> {
-            let mut entry = Entry::open(Stage::new(kind, cores)?, streams, 40_000)?;
+            let mut entry =
+                Entry::open(Stage::new(kind, cores)?, Protocol::Http1, streams, 40_000)?;
             (0..12).try_for_each(|_| entry.take_turn())?;
             let memory = entry.stage.contender.memory()?.saturating_sub(entry.idle_memory);
             entry.load.finish()?;
@@ -80,9 +90,14 @@ pub(super) fn crowd(paths: &Paths, cores: Cores) -> Result<()> {
 }
 
 impl Entry {
-    fn open(stage: Stage, streams: usize, tokens_a_second: usize) -> Result<Self> {
+    fn open(
+        stage: Stage,
+        protocol: Protocol,
+        streams: usize,
+        tokens_a_second: usize,
+    ) -> Result<Self> {
         let idle_memory = stage.contender.memory()?;
-        let mut load = stage.play(|stage| Load::open(stage, streams, tokens_a_second))?;
+        let mut load = stage.play(|stage| Load::open(stage, protocol, streams, tokens_a_second))?;
         load.run(2 * TURN)?;
         Ok(Self { stage, load, idle_memory, cpu: Vec::new(), p50: Vec::new(), p99: Vec::new() })
     }

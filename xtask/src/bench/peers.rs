@@ -15,19 +15,28 @@ pub(super) struct Setting<'a> {
 }
 
 impl Setting<'_> {
-    pub(super) fn nginx(&self, binary: &Path) -> Result<Command> {
+    pub(super) fn nginx(&self, binary: &Path, is_http2: bool) -> Result<Command> {
         let Self { folder, listen, server } = self;
         let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
             .map(|name| format!("{name}_temp_path {name};"))
             .join(" ");
+        // `grpc_pass` is the only way in which nginx 1.22 speaks HTTP/2 to a server.
+        let (protocol, pass) = if is_http2 {
+            ("http2", format!("grpc_pass grpc://{server};"))
+        } else {
+            (
+                "",
+                format!("proxy_pass http://{server}; proxy_http_version 1.1; proxy_buffering off;"),
+            )
+        };
         let configuration = format!(
             "daemon off; master_process off; pid nginx.pid;
              events {{ worker_connections 32768; }}
              http {{
                  access_log off; client_max_body_size 40m; client_body_buffer_size 40m; {temporary}
                  server {{
-                     listen {listen};
-                     location / {{ proxy_pass http://{server}; proxy_http_version 1.1; proxy_buffering off; }}
+                     listen {listen} {protocol};
+                     location / {{ {pass} }}
                  }}
              }}"
         );

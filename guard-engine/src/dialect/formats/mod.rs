@@ -12,6 +12,7 @@ macro_rules! dialects {
 
 // The first that recognises an event, or serves a route, is taken.
 dialects! {
+    kserve_grpc,
     openai,
     anthropic,
     cohere,

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::Tensor;
 use crate::detect::Syntax;
+use crate::dialect::DOCUMENT;
 use crate::dialect::field::{Encoding, Field, FieldKind, Source, byte_values, hash};
 use crate::dialect::packed::Packed;
 use crate::dialect::role::{Kind, PathRole};
@@ -134,6 +135,11 @@ impl Tensor {
             fields.push(Field { encoding, list, ..Field::raw(span, meaning) });
         }
     }
+}
+
+/// Whether a reply's tensor of this name is a vector or a file, whose numbers are safe.
+pub(in crate::dialect) fn is_vector(name: &str) -> bool {
+    role_of(&DOCUMENT, name.as_bytes()) == Some(PathRole::Payload)
 }
 
 fn role_of(table: &Table, name: &[u8]) -> Option<PathRole> {

@@ -7,6 +7,7 @@ mod data;
 
 use std::ops::Range;
 
+pub(super) use self::data::is_vector;
 use super::field::{Encoding, Field, FieldKind, number};
 use super::role::Member;
 use super::table::Table;

@@ -14,6 +14,7 @@ use super::outbox::Outbox;
 use super::websocket::WebSocket;
 use crate::error::ClientFault;
 use crate::exchange::{Context, Exchange, ServerEnd};
+use crate::request::Carrier;
 use crate::wire::body::{BodyLength, BodyReader};
 use crate::wire::http::HeadBuffer;
 
@@ -73,7 +74,7 @@ impl Transaction {
     /// Answers a request whose head cannot be read.
     pub(super) fn refused(context: &Context, fault: ClientFault, now: Instant) -> Box<Self> {
         Self::new(
-            Exchange::refused(context.clone(), None, fault, now),
+            Exchange::refused(context.clone(), None, Carrier::Http, fault, now),
             Reading::Lost,
             RequestTraits::default(),
         )

@@ -8,6 +8,7 @@ use std::time::Instant;
 use super::{Reading, RequestTraits, Transaction};
 use crate::error::{ClientFault, ServerFault};
 use crate::exchange::{Context, Exchange, RequestHead, ResponseHead};
+use crate::request::Carrier;
 use crate::session::outbox::Outbox;
 use crate::session::websocket::WebSocket;
 use crate::wire::body::{BodyLength, BodyReader};
@@ -150,11 +151,10 @@ impl Transaction {
     }
 }
 
-/// Names the protocols that would otherwise fail as a bad head, or never complete one.
+/// Names what would otherwise fail as a bad head, or never complete one.
 fn check_protocol(start: &[u8]) -> Result<(), ClientFault> {
     match start {
         [0x16, 0x03, ..] => Err(ClientFault::Tls),
-        _ if start.starts_with(b"PRI * HTTP/2") => Err(ClientFault::Http2),
         [0x16] | [b'!'..=b'~', ..] | [] => Ok(()),
         _ => Err(ClientFault::Malformed(httparse::Error::Token)),
     }
@@ -179,7 +179,7 @@ fn open(bytes: &[u8], context: &Context, now: Instant) -> Result<Box<Transaction
     let traits = RequestTraits {
         is_http_10: !is_http_11,
         is_head: method == "HEAD",
-        has_host: headers.first("host").is_some(),
+        has_host: headers.first("host").is_some() || context.host.remote_server.is_some(),
         keeps_alive: headers.keeps_alive(is_http_11)
             && !context.host.is_draining.load(Ordering::Relaxed),
         expects_continue: expectation.is_some() && !reader.is_done(),
@@ -189,9 +189,10 @@ fn open(bytes: &[u8], context: &Context, now: Instant) -> Result<Box<Transaction
     let head = RequestHead::new(method, target, parsed.headers);
     let exchange = if expectation.is_some_and(|value| !value.eq_ignore_ascii_case(b"100-continue"))
     {
-        Exchange::refused(context.clone(), Some(head), ClientFault::Expectation, now)
+        Exchange::refused(context.clone(), Some(head), Carrier::Http, ClientFault::Expectation, now)
     } else {
-        Exchange::open(context.clone(), head, traits.wants_websocket, now)
+        let carrier = if traits.wants_websocket { Carrier::WebSocket } else { Carrier::Http };
+        Exchange::open(context.clone(), head, carrier, now)
     };
     Ok(Transaction::new(exchange, Reading::Body(reader), traits))
 }

@@ -25,10 +25,7 @@ pub(super) struct Connection {
 impl Driver {
     pub(super) fn open(&mut self, mut client: Client) -> io::Result<()> {
         let waker = self.wakeups.waker(self.connections.vacant_key());
-        let Some(session) = Transport::new(&self.worker.shared, &mut client, waker, self.now)
-        else {
-            return Ok(());
-        };
+        let session = Transport::new(&self.worker.shared, &mut client, waker, self.now);
         let downstream =
             self.endpoints.insert(Endpoint::new(&client.socket, self.connections.vacant_key()));
         let id = self.connections.insert(Connection {

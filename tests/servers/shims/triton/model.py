@@ -26,6 +26,8 @@ class TritonPythonModel:
             name="generated_tokens", description="Tokens sent", kind=triton.MetricFamily.COUNTER
         )
         self.generated = self.family.Metric(labels={"model": arguments["model_name"]})
+        # Triton 2.51 crashes if two threads call its back end at once.
+        self.lock = threading.Lock()
 
     def execute(self, requests: list[triton.InferenceRequest]) -> list[object] | None:
         if not self.streams:
@@ -41,12 +43,14 @@ class TritonPythonModel:
 
     def stream(self, sender: triton.InferenceResponseSender, ids: list[int]) -> None:
         for index in range(len(ids)):
-            if sender.is_cancelled():
-                break
-            sender.send(self.response(ids[0 if self.is_cumulative else index : index + 1]))
-            self.generated.increment(1)
+            with self.lock:
+                if sender.is_cancelled():
+                    break
+                sender.send(self.response(ids[0 if self.is_cumulative else index : index + 1]))
+                self.generated.increment(1)
             time.sleep(0.01)
-        sender.send(flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        with self.lock:
+            sender.send(flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
     def response(self, ids: list[int]) -> triton.InferenceResponse:
         text = self.tokenizer.decode(ids).encode()
