@@ -3,6 +3,8 @@
 
 #[cfg(not(target_arch = "bpf"))]
 pub mod ring;
+#[doc(hidden)]
+pub mod shortcut;
 
 use core::net::{IpAddr, Ipv6Addr, SocketAddr};
 

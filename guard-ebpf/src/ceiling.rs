@@ -23,10 +23,10 @@ pub(crate) fn request(packet: &impl Packet) -> Verdict {
         && maps::is_quarantined(&segment.key)
         && !maps::is_exempt(&segment.key)
     {
-        maps::count(Counter::Quarantined);
+        maps::count(Counter::Quarantined as u32);
         return Verdict::Drop;
     }
-    if segment.flags & (SYN | RST | ACK) != ACK {
+    if segment.flags & (SYN | RST | ACK) != ACK || is_idle(&segment) {
         return Verdict::Pass;
     }
     let Some(flow) = maps::flow(&segment.key) else { return Verdict::Pass };
@@ -51,6 +51,7 @@ pub(crate) fn request(packet: &impl Packet) -> Verdict {
         }
         let now = packet::now();
         if flow.over_since == 0 || flow.over_ceiling != ceiling {
+            maps::note_over_ceiling(&segment.key);
             flow.over_since = now;
             flow.over_ceiling = ceiling;
         }
@@ -62,25 +63,24 @@ pub(crate) fn request(packet: &impl Packet) -> Verdict {
                 flow.request.bytes = end;
                 return Verdict::Pass;
             }
-            maps::count(Counter::RequestDeferred);
+            maps::count(Counter::RequestDeferred as u32);
             return Verdict::Drop;
         }
         cut(packet, flow, &segment.key, Direction::Request, ceiling);
     }
     // One reset can miss the client's window, so every later packet is answered too.
-    maps::count(Counter::RequestDropped);
+    maps::count(Counter::RequestDropped as u32);
     reset(packet, &segment, Direction::Request)
 }
 
 #[inline(always)]
-pub(crate) fn reply(packet: &impl Packet) -> Verdict {
-    let Some(segment) = Segment::parse(packet, Direction::Reply) else { return Verdict::Pass };
-    if segment.flags & RST != 0 {
+pub(crate) fn reply(packet: &impl Packet, segment: &Segment) -> Verdict {
+    if segment.flags & RST != 0 || (segment.flags & SYN == 0 && is_idle(segment)) {
         return Verdict::Pass;
     }
     let Some(flow) = maps::flow(&segment.key) else { return Verdict::Pass };
     if segment.flags & SYN != 0 {
-        begin(flow, &segment);
+        begin(flow, segment);
         return Verdict::Pass;
     }
 
@@ -105,8 +105,14 @@ pub(crate) fn reply(packet: &impl Packet) -> Verdict {
     if flow.state != Flow::CUT {
         return Verdict::Pass;
     }
-    maps::count(Counter::ReplyDropped);
-    reset(packet, &segment, Direction::Reply)
+    maps::count(Counter::ReplyDropped as u32);
+    reset(packet, segment, Direction::Reply)
+}
+
+/// Whether it has nothing to count, and no connection to stop. Each token brings such an ACK.
+#[inline(always)]
+fn is_idle(segment: &Segment) -> bool {
+    segment.payload == 0 && !maps::may_be_over_ceiling(&segment.key)
 }
 
 /// Starts counting at the SYN-ACK: the kernel wrote it, so both of its numbers can be trusted.
@@ -128,11 +134,12 @@ fn begin(flow: &mut Flow, segment: &Segment) {
 
 #[inline(always)]
 fn cut(packet: &impl Packet, flow: &mut Flow, key: &FlowKey, direction: Direction, ceiling: u64) {
+    maps::note_over_ceiling(key);
     flow.state = Flow::CUT;
     if maps::report(&CeilingHit { flow: *key, direction: direction as u32, ceiling }) {
         debug!(packet, "cut a connection at {} bytes", ceiling);
     } else {
-        maps::count(Counter::HitLost);
+        maps::count(Counter::HitLost as u32);
         warn!(packet, "cut a connection at {} bytes, but the event ring is full", ceiling);
     }
 }
@@ -142,7 +149,7 @@ fn reset(packet: &impl Packet, segment: &Segment, direction: Direction) -> Verdi
     if segment.rewrite_as_reset(packet, direction).is_none() {
         return Verdict::Drop;
     }
-    maps::count(Counter::ResetSent);
+    maps::count(Counter::ResetSent as u32);
     Verdict::SendReset
 }
 

@@ -1,4 +1,5 @@
-//! Steers the protected ports to the daemon, and cuts connections that pass their byte ceiling.
+//! Steers the protected ports to the daemon, cuts connections that pass their byte ceiling, and
+//! hands the servers' tokens to the daemon by a shortcut.
 #![no_std]
 #![no_main]
 // The map and program macros export their items by name.
@@ -8,13 +9,17 @@ mod ceiling;
 mod maps;
 mod packet;
 mod segment;
+mod shortcut;
+mod socket;
 mod steer;
 
-use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action};
-use aya_ebpf::macros::{classifier, sk_lookup, xdp};
-use aya_ebpf::programs::{SkLookupContext, TcContext, XdpContext};
+use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC, sk_action, xdp_action};
+use aya_ebpf::macros::{classifier, sk_lookup, sk_msg, xdp};
+use aya_ebpf::programs::{SkLookupContext, SkMsgContext, TcContext, XdpContext};
+use guard_common::Direction;
 
 use crate::ceiling::Verdict;
+use crate::segment::{FIN, RST, SYN, Segment};
 
 #[sk_lookup]
 fn sg_steer(ctx: SkLookupContext) -> u32 {
@@ -42,10 +47,25 @@ fn sg_request_tc(ctx: TcContext) -> i32 {
 
 #[classifier]
 fn sg_reply_tc(ctx: TcContext) -> i32 {
-    match ceiling::reply(&ctx) {
+    let Some(segment) = Segment::parse(&ctx, Direction::Reply) else { return TC_ACT_UNSPEC };
+    let verdict = if segment.flags & (SYN | FIN | RST) != 0
+        && let Some(origin) = maps::exemption(&segment.key)
+    {
+        shortcut::watch(&ctx, &segment, origin)
+    } else {
+        ceiling::reply(&ctx, &segment)
+    };
+    match verdict {
         Verdict::Pass | Verdict::SendReset => TC_ACT_UNSPEC,
         Verdict::Drop => TC_ACT_SHOT,
     }
+}
+
+/// A write that is not redirected goes by TCP.
+#[sk_msg]
+fn sg_send(ctx: SkMsgContext) -> u32 {
+    shortcut::send(&ctx);
+    sk_action::SK_PASS
 }
 
 #[panic_handler]

@@ -1,9 +1,12 @@
 //! The maps, behind safe accessors.
 
-use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST};
+use core::cell::UnsafeCell;
+
+use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST};
 use aya_ebpf::helpers::{bpf_map_lookup_elem, bpf_sk_release};
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuArray, RingBuf, SockMap};
+use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuArray, RingBuf, SockHash, SockMap};
+use guard_common::shortcut::{self, Slot};
 use guard_common::{Ceiling, CeilingHit, Counter, FLOW_BYTES, FlowKey, SIGN_OF_LIFE, port_bit};
 
 /// What the kernel knows of a steered connection. The daemon never writes it.
@@ -47,6 +50,27 @@ impl Progress {
     }
 }
 
+/// A field that the daemon reads and writes too. This target has no `AtomicU32`.
+#[repr(transparent)]
+pub(crate) struct Word(UnsafeCell<u32>);
+
+// SAFETY: each access is one aligned load or store, which no CPU tears.
+unsafe impl Sync for Word {}
+
+impl Word {
+    #[inline(always)]
+    pub(crate) fn load(&self) -> u32 {
+        // SAFETY: the cell is valid, and any bits are a `u32`.
+        unsafe { self.0.get().read_volatile() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn store(&self, value: u32) {
+        // SAFETY: the cell is valid, and no reference to its content exists.
+        unsafe { self.0.get().write_volatile(value) }
+    }
+}
+
 #[inline(always)]
 pub(crate) fn is_protected(port: u16) -> bool {
     let (word, mask) = port_bit(port);
@@ -56,6 +80,18 @@ pub(crate) fn is_protected(port: u16) -> bool {
 #[inline(always)]
 pub(crate) fn is_exempt(key: &FlowKey) -> bool {
     EXEMPT.get_ptr(key).is_some()
+}
+
+/// Gives the sequence number of the server's first byte, or 0, if the connection is the daemon's.
+#[inline(always)]
+pub(crate) fn exemption(key: &FlowKey) -> Option<&'static mut u32> {
+    // SAFETY: the kernel keeps the entry alive while the program runs, and it is a plain integer.
+    EXEMPT.get_ptr_mut(key).map(|origin| unsafe { &mut *origin })
+}
+
+#[inline(always)]
+pub(crate) fn slot(port: u16) -> Option<&'static Slot<Word>> {
+    SLOTS.get(port.into())
 }
 
 #[inline(always)]
@@ -88,6 +124,18 @@ pub(crate) fn flow(key: &FlowKey) -> Option<&'static mut Flow> {
 }
 
 #[inline(always)]
+pub(crate) fn may_be_over_ceiling(key: &FlowKey) -> bool {
+    OVER_CEILING.get(u32::from(key.client_port) % BUCKETS).is_none_or(|flag| flag.load() != 0)
+}
+
+#[inline(always)]
+pub(crate) fn note_over_ceiling(key: &FlowKey) {
+    if let Some(flag) = OVER_CEILING.get(u32::from(key.client_port) % BUCKETS) {
+        flag.store(1);
+    }
+}
+
+#[inline(always)]
 pub(crate) fn expect_handshake(key: &FlowKey) {
     match flow(key) {
         Some(flow) => flow.awaits_handshake = 1,
@@ -114,8 +162,8 @@ pub(crate) fn ceiling(key: &FlowKey) -> Ceiling {
 }
 
 #[inline(always)]
-pub(crate) fn count(counter: Counter) {
-    if let Some(slot) = COUNTERS.get_ptr_mut(counter as u32) {
+pub(crate) fn count(counter: u32) {
+    if let Some(slot) = COUNTERS.get_ptr_mut(counter) {
         // SAFETY: the slot belongs to this CPU, and the program is not migrated while it runs.
         unsafe { *slot += 1 };
     }
@@ -135,7 +183,7 @@ static PORTS: Array<u64> = Array::with_max_entries(1024, 0);
 
 /// The daemon's own connections to the server.
 #[map]
-static EXEMPT: HashMap<FlowKey, u8> = HashMap::with_max_entries(CONNECTIONS, BPF_F_NO_PREALLOC);
+static EXEMPT: HashMap<FlowKey, u32> = HashMap::with_max_entries(CONNECTIONS, BPF_F_NO_PREALLOC);
 
 /// Addresses that are shut out. The daemon removes each when its time is up.
 #[map]
@@ -146,6 +194,11 @@ static QUARANTINE: HashMap<[u8; 16], u8> =
 #[map]
 static FLOWS: LruHashMap<FlowKey, Flow> = LruHashMap::with_max_entries(CONNECTIONS, 0);
 
+/// Whether a connection has ever passed its ceiling, by buckets of the clients' ports. A flag that is
+/// stale only costs a look-up in `FLOWS`.
+#[map]
+static OVER_CEILING: Array<Word> = Array::with_max_entries(BUCKETS, 0);
+
 /// Ceilings that the daemon has moved. Other connections have `FIRST_CEILING`.
 #[map]
 static CEILINGS: HashMap<FlowKey, Ceiling> =
@@ -155,9 +208,22 @@ static CEILINGS: HashMap<FlowKey, Ceiling> =
 static FIRST_CEILING: Array<Ceiling> = Array::with_max_entries(1, 0);
 
 #[map]
-static COUNTERS: PerCpuArray<u64> = PerCpuArray::with_max_entries(Counter::ALL.len() as u32, 0);
+static COUNTERS: PerCpuArray<u64> =
+    PerCpuArray::with_max_entries((Counter::ALL.len() + shortcut::Counter::ALL.len()) as u32, 0);
 
 #[map]
 static HITS: RingBuf = RingBuf::with_byte_size(64 * 1024, 0);
 
+/// The servers' sockets that take the shortcut. Each of their writes runs `sg_send`.
+#[map]
+static SENDERS: SockHash<u64> = SockHash::with_max_entries(CONNECTIONS, 0);
+
+/// The daemon's ends of the same connections.
+#[map]
+pub(crate) static RECEIVERS: SockHash<u64> = SockHash::with_max_entries(CONNECTIONS, 0);
+
+#[map]
+static SLOTS: Array<Slot<Word>> = Array::with_max_entries(shortcut::SLOTS, BPF_F_MMAPABLE);
+
+const BUCKETS: u32 = 256;
 const CONNECTIONS: u32 = 65_536;

@@ -1,9 +1,10 @@
-//! Finds the TCP segment in an Ethernet frame, and rewrites it into a reset.
+//! Finds the TCP segment in an Ethernet frame, and rewrites it.
 
+use aya_ebpf::programs::TcContext;
 use guard_common::{Direction, FlowKey};
 
 use crate::maps;
-use crate::packet::Packet;
+use crate::packet::{self, Packet};
 
 pub(crate) struct Segment {
     pub(crate) key: FlowKey,
@@ -42,8 +43,7 @@ impl Segment {
             return None;
         }
 
-        let unknown = mapped([0; 4]);
-        let mut key = FlowKey { client: unknown, server: unknown, client_port, server_port };
+        let mut key = packet::key_of_ports(client_port, server_port);
         let (source, destination) = orient((&mut key.client, &mut key.server), direction);
         if ether_type == IPV4 {
             packet.load_into(ip_at + 12, &mut source[12..])?;
@@ -67,6 +67,14 @@ impl Segment {
     /// The sequence number after the payload.
     pub(crate) fn end(&self) -> u32 {
         self.sequence.wrapping_add(self.payload)
+    }
+
+    /// Turns a reset that has ACK into a FIN.
+    #[inline(always)]
+    pub(crate) fn rewrite_as_fin(&self, packet: &TcContext) -> Option<()> {
+        Packet::store(packet, self.tcp_at + 13, &[FIN | ACK])?;
+        let [before, after] = [self.flags, FIN | ACK].map(|flags| u16::from_ne_bytes([0, flags]));
+        packet.l4_csum_replace(self.tcp_at as usize + 16, before.into(), after.into(), 2).ok()
     }
 
     /// Turns the packet into a reset from the server to the client. With IP options or extension
@@ -183,6 +191,7 @@ pub(crate) fn fold(sum: u32) -> u16 {
 }
 
 pub(crate) const TCP: u8 = 6;
+pub(crate) const FIN: u8 = 0x01;
 pub(crate) const SYN: u8 = 0x02;
 pub(crate) const RST: u8 = 0x04;
 pub(crate) const ACK: u8 = 0x10;

@@ -48,11 +48,11 @@ pub(crate) fn steer(ctx: &SkLookupContext) -> u32 {
     }
     if maps::LISTENERS.redirect_sk_lookup(ctx, listener, REPLACE).is_err() {
         // Passing would reach the server unguarded.
-        maps::count(Counter::NoListener);
+        maps::count(Counter::NoListener as u32);
         return SK_DROP;
     }
     maps::expect_handshake(&key);
-    maps::count(Counter::Steered);
+    maps::count(Counter::Steered as u32);
     SK_PASS
 }
 

@@ -1,15 +1,27 @@
 //! Shuts out callers whose requests or replies are refused again and again.
 
 use std::collections::{HashMap, VecDeque};
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use arc_swap::ArcSwapOption;
+use parking_lot::RwLock;
 
 use crate::caller::{Caller, Offender};
 use crate::policy::QuarantineConfig;
 
 #[derive(Default)]
-pub(crate) struct Quarantine(Mutex<HashMap<Offender, OffenceHistory>>);
+pub(crate) struct Quarantine {
+    offenders: RwLock<Offenders>,
+    /// When the last ban ends. From then on, a request takes no lock.
+    last_end: ArcSwapOption<Instant>,
+}
+
+#[derive(Default)]
+struct Offenders {
+    all: HashMap<Offender, OffenceHistory>,
+    swept_at: Option<Instant>,
+}
 
 #[derive(Default)]
 struct OffenceHistory {
@@ -43,9 +55,10 @@ impl Quarantine {
         now: Instant,
     ) {
         let Some(limit) = config.offences else { return };
-        let mut all = self.0.lock();
+        let Offenders { all, swept_at } = &mut *self.offenders.write();
         let is_recent = |(at, _): &(Instant, _)| now.saturating_duration_since(*at) < config.within;
-        if all.len() >= MAX_OFFENDERS {
+        if all.len() >= MAX_OFFENDERS && swept_at.is_none_or(|at| now >= at + SWEEP_EVERY) {
+            *swept_at = Some(now);
             all.retain(|_, history| {
                 history.banned_until > Some(now) || history.offences.back().is_some_and(is_recent)
             });
@@ -67,16 +80,17 @@ impl Quarantine {
                         offences: VecDeque::new(),
                         banned_until: Some(now + config.lasts),
                     };
+                    self.note_ban(now + config.lasts);
                 }
             }
         }
     }
 
     pub(crate) fn bans(&self, config: &QuarantineConfig, caller: &Caller, now: Instant) -> bool {
-        let all = self.0.lock();
-        if all.is_empty() {
+        if self.last_end.load().as_deref().is_none_or(|end| *end <= now) {
             return false;
         }
+        let all = &self.offenders.read().all;
         let identities = caller
             .keys
             .iter()
@@ -95,15 +109,21 @@ impl Quarantine {
                 history.banned_until.filter(|end| *end > now && config.may_ban(offender))?,
             ))
         };
-        self.0.lock().iter().filter_map(ban).collect()
+        self.offenders.read().all.iter().filter_map(ban).collect()
     }
 
     pub(crate) fn ban(&self, offender: Offender, end: Instant) {
-        self.0.lock().entry(offender).or_default().banned_until = Some(end);
+        self.offenders.write().all.entry(offender).or_default().banned_until = Some(end);
+        self.note_ban(end);
     }
 
     pub(crate) fn pardon(&self, offender: &Offender, now: Instant) -> bool {
-        self.0.lock().remove(offender).is_some_and(|history| history.banned_until > Some(now))
+        let history = self.offenders.write().all.remove(offender);
+        history.is_some_and(|history| history.banned_until > Some(now))
+    }
+
+    fn note_ban(&self, end: Instant) {
+        self.last_end.rcu(|last| last.clone().max(Some(Arc::new(end))));
     }
 }
 
@@ -111,3 +131,5 @@ impl Quarantine {
 const MAX_RETRIES: u8 = 6;
 /// Also the size of the kernel's map. Beyond it, new offenders are not tracked.
 const MAX_OFFENDERS: usize = 65_536;
+/// A sweep of a full table takes a millisecond, for which the requests of all threads wait.
+const SWEEP_EVERY: Duration = Duration::from_secs(1);

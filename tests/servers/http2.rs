@@ -132,7 +132,10 @@ impl Trial<'_> {
         let replies = python::http2(&self.arguments.clients, &arguments, &[]);
         let answer = |reply: &Value| {
             let body = reply["body"].as_str().unwrap_or_default();
-            let message = Message { body: body.into(), ..Message::default() };
+            let kind =
+                if body.starts_with("data:") { "text/event-stream" } else { "application/json" };
+            let head = format!("HTTP/1.1 200 OK\r\nContent-Type: {kind}\r\n\r\n");
+            let message = Message { head, body: body.into(), ..Message::default() };
             let events = Value::from(message.events());
             let whole = events[0]["choices"][0]["message"]["content"].as_str();
             let error = message.events().pop().unwrap_or_default()["error"].take();
@@ -160,7 +163,8 @@ impl Trial<'_> {
         let seen = python::http2(&self.arguments.clients, &Vec::from_iter(arguments), &environment);
         let answer = |request: &String| {
             let reply = if call == "stream" { &seen[&request[..1]] } else { &seen };
-            let texts = reply["texts"].as_array().into_iter().flatten().filter_map(Value::as_str);
+            let mut texts =
+                reply["texts"].as_array().into_iter().flatten().filter_map(Value::as_str);
             let text = match model {
                 "cumulative" => texts.next_back().unwrap_or_default().to_owned(),
                 _ => texts.collect(),

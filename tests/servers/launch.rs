@@ -37,7 +37,7 @@ pub(crate) fn start(arguments: &Arguments) -> Result<Server> {
     // The name is relative, so that no path of this machine gets into a recording.
     symlink(model, folder.path().join("smol"))?;
     let (mut command, health) = match server.as_str() {
-        "vllm" => (vllm(environment), "/health"),
+        "vllm" | "vllm-speed" => (vllm(environment), "/health"),
         "vllm-scorer" => (vllm_scorer(environment), "/health"),
         "triton-scorer" => (triton_scorer(environment, folder.path())?, "/v2/health/ready"),
         "sglang" | "sglang-http2" => (sglang(environment, folder.path()), "/v1/models"),

@@ -7,6 +7,7 @@ mod launch;
 mod plan;
 mod schema;
 mod scorer;
+mod speed;
 mod stage;
 mod tap;
 
@@ -26,7 +27,7 @@ use crate::stage::{Answer, Route, Stage};
 
 #[derive(Parser)]
 struct Arguments {
-    /// vllm, sglang, triton, sglang-http2, triton-grpc, vllm-scorer or triton-scorer
+    /// vllm, sglang, triton, sglang-http2, triton-grpc, vllm-scorer, triton-scorer or vllm-speed
     server: String,
     /// The Python environment that it is installed in
     environment: PathBuf,
@@ -36,6 +37,9 @@ struct Arguments {
     clients: PathBuf,
     #[arg(long)]
     record: bool,
+    /// The daemon whose cost is measured
+    #[arg(long)]
+    guard: Option<PathBuf>,
     /// llama-server and the model as GGUF, which run the stand-in behind Triton
     #[arg(long, num_args = 2)]
     llama_server: Vec<PathBuf>,
@@ -53,6 +57,7 @@ fn main() -> Result<()> {
     ensure!(rustix::process::geteuid().is_root(), "guarding a port in place needs root");
     let run = match arguments.server.split_once('-') {
         Some((_, "scorer")) => scorer::run,
+        Some((_, "speed")) => speed::run,
         Some(_) => http2::run,
         None => run,
     };

@@ -17,6 +17,10 @@ const SMALL_LIMITS: &str = "[limits]\nrequest_bytes = 4096\nresponse_bytes = 409
 /// The limit and the slack.
 const CEILING: usize = 4096 + 16 * 1024;
 
+fn with_xdp() -> String {
+    format!("xdp = true\n{SMALL_LIMITS}")
+}
+
 fn at(host: &str) -> SocketAddr {
     format!("{host}:{PORT}").parse().unwrap()
 }
@@ -94,7 +98,7 @@ fn every_client_is_steered_and_a_stop_or_a_kill_leaves_the_port_as_it_was() {
         assert!(counter(&running.stop(), "Steered") >= 6);
         everyone_gets(CANARY);
 
-        let killed = guard(&network.host, driver, MASK_CANARY);
+        let killed = guard(&network.host, driver, &format!("xdp = true\n{MASK_CANARY}"));
         everyone_gets("[REDACTED]");
         drop(killed);
         everyone_gets(CANARY);
@@ -243,7 +247,7 @@ fn flood_a_frozen_daemon(network: &Network, guard: Guard) {
 fn the_kernel_resets_a_request_past_its_ceiling_while_the_daemon_is_frozen() {
     on_both_drivers(|driver| {
         let Some(network) = Network::new() else { return };
-        let guard = guard(&network.host, driver, SMALL_LIMITS);
+        let guard = guard(&network.host, driver, &with_xdp());
         assert!(guard.log().contains("eth0: requests are capped in XDP"));
         flood_a_frozen_daemon(&network, guard);
     });
@@ -262,11 +266,12 @@ fn with_a_larger_limit_the_same_flood_is_not_reset() {
 #[test]
 fn another_xdp_program_is_left_in_place_and_tc_does_the_work() {
     let Some(network) = Network::new() else { return };
-    let _owner = network.host.enter(|| Guard::start(&mut Guard::run_command("auto", 9000), ""));
+    let _owner =
+        network.host.enter(|| Guard::start(&mut Guard::run_command("auto", 9000), "xdp = true"));
     let program =
         || network.host.run("ip link show eth0").split("prog/xdp").nth(1).map(str::to_owned);
     let before = program();
-    let guard = guard(&network.host, "auto", SMALL_LIMITS);
+    let guard = guard(&network.host, "auto", &with_xdp());
     assert!(guard.log().contains("ingress (it has another XDP program"));
     flood_a_frozen_daemon(&network, guard);
     assert!(before.is_some() && before == program());
@@ -275,10 +280,9 @@ fn another_xdp_program_is_left_in_place_and_tc_does_the_work() {
 #[test]
 fn xdp_gives_way_to_tc_at_a_reload() {
     let Some(network) = Network::new() else { return };
-    let guard = guard(&network.host, "auto", SMALL_LIMITS);
+    let guard = guard(&network.host, "auto", &with_xdp());
     assert!(network.host.run("ip link show eth0").contains("xdp"));
-    let policy = format!("xdp = false\n{SMALL_LIMITS}");
-    std::fs::write(guard.folder().join("policy.toml"), policy).unwrap();
+    std::fs::write(guard.folder().join("policy.toml"), SMALL_LIMITS).unwrap();
     guard.process.signal(Signal::HUP);
     guard.wait_for_log("reloaded");
     assert!(!network.host.run("ip link show eth0").contains("xdp"));
@@ -288,7 +292,7 @@ fn xdp_gives_way_to_tc_at_a_reload() {
 #[test]
 fn an_interface_that_may_be_a_nic_gets_tc_even_when_it_comes_later() {
     let Some(network) = Network::new() else { return };
-    let guard = guard(&network.host, "auto", "");
+    let guard = guard(&network.host, "auto", "xdp = true");
     network.host.run("ip link add br0 type bridge");
     guard.wait_for_log("ingress (XDP would cost it GRO)");
     assert!(!network.host.run("ip link show br0").contains("xdp"));
@@ -347,7 +351,9 @@ fn resets_have_right_checksums_when_nothing_is_offloaded() {
         namespace.run("ethtool -K eth0 tx off rx off");
     }
     overrun_replies(&network, guard(&network.host, "auto", SMALL_LIMITS));
-    flood_a_frozen_daemon(&network, guard(&network.host, "auto", SMALL_LIMITS));
+    for policy in [SMALL_LIMITS, &with_xdp()] {
+        flood_a_frozen_daemon(&network, guard(&network.host, "auto", policy));
+    }
 }
 
 #[test]
@@ -398,7 +404,7 @@ fn retransmits_are_free() {
     network.remote.run("ip link set eth0 mtu 16000");
     network.host.run("ip link set eth0 mtu 16000");
     let mut client = connect(&network.remote, at(Network::HOST_V4));
-    // Each copy passes XDP, and is then thrown away by the firewall.
+    // Each copy passes the hook, and is then thrown away by the firewall.
     network.host.run(
         "nft add table inet test ; add chain inet test in { type filter hook input priority 0 ; }",
     );

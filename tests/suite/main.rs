@@ -45,6 +45,8 @@ mod rules;
 mod scheduling;
 mod scopes;
 mod shapes;
+mod shortcut;
+mod shortcut_servers;
 mod simulation;
 mod sockets;
 mod speakers;

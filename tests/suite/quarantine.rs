@@ -45,7 +45,7 @@ fn a_key_is_shut_out_for_a_time_unless_it_is_shared() {
 }
 
 #[test]
-fn an_address_is_dropped_in_xdp_for_a_time_but_loopback_never() {
+fn an_address_is_dropped_in_the_kernel_for_a_time_but_loopback_never() {
     let Some(network) = Network::new() else { return };
     let _server = network.host.enter(|| {
         Upstream::start_at(([0, 0, 0, 0], 8000).into(), |_, peer| {

@@ -2,6 +2,7 @@
 
 mod cost;
 mod docker;
+mod kernel;
 mod kubernetes;
 mod server;
 mod systemd;
@@ -16,6 +17,7 @@ fn main() {
         Some("systemd") => &systemd::BOOTS,
         Some("docker") => &docker::BOOTS,
         Some("kubernetes") => &kubernetes::BOOTS,
+        Some("kernel") => &kernel::BOOTS,
         _ => server::run(),
     };
     let boot = fs::read("/root/boots").map_or(1, |boots| boots.len() + 1);

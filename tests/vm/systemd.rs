@@ -38,6 +38,15 @@ fn first_boot() {
     await_another(|pid| drop(sh(&format!("kill -STOP {pid}; sleep 25"))));
     step("after a freeze and the watchdog", || ()).assert_undisturbed();
 
+    assert!(sh("streamguard status").contains("by TCP: the daemon lacks CAP_SYS_PTRACE"));
+    sh("install -Dt /etc/systemd/system/streamguard.service.d /usr/share/streamguard/shortcut.conf
+        systemctl daemon-reload; systemctl restart streamguard");
+    let pause = || thread::sleep(Duration::from_secs(8));
+    step("with the shortcut", pause).assert_undisturbed();
+    assert!(!sh("streamguard status --json").contains("\"ShortcutWrites\":0"));
+    exposure("with the shortcut");
+    sh("rm /etc/systemd/system/streamguard.service.d/shortcut.conf");
+
     sh(
         "systemd-run --unit container -p PrivateNetwork=yes -p DynamicUser=yes /usr/local/bin/vllm serve; sleep 3",
     );

@@ -19,7 +19,7 @@ pub(crate) fn for_package() -> Result<PathBuf> {
     }
     let target = shell::target().join("cuda");
     build(&toolkit, &target, PACKAGE_ARCHITECTURES)?.env("CUDA_LIBRARY_PATH", &toolkit).run()?;
-    Ok(target.join("tool/gpu-verdict"))
+    Ok(target.join("release/gpu-verdict"))
 }
 
 /// Builds a sidecar that uses its host's cuBLAS 13, and has only the kernels of the kit's models.
@@ -43,7 +43,7 @@ pub(crate) fn for_kit() -> Result<PathBuf> {
         .args(["--", "-C"])
         .arg(format!("link-arg={}", libraries.join("libcublas.so").display()))
         .run()?;
-    Ok(target.join("tool/gpu-verdict"))
+    Ok(target.join("release/gpu-verdict"))
 }
 
 /// Each build has a folder of its own, so that other builds of llama.cpp stay.
@@ -51,7 +51,7 @@ fn build(toolkit: &Path, target: &Path, architectures: &str) -> Result<Command> 
     const VARIABLE: &str = "CMAKE_CUDA_ARCHITECTURES";
     tools::llama_build_tools()?;
     let mut command =
-        cargo("rustc --profile tool --locked -p gpu-verdict --bin gpu-verdict --features cuda");
+        cargo("rustc --release --locked -p gpu-verdict --bin gpu-verdict --features cuda");
     command
         .arg("--target-dir")
         .arg(target)

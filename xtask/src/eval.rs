@@ -16,10 +16,8 @@ pub(crate) fn equip(evaluation: &mut Command) -> Result<&mut Command> {
     evaluation.env("STREAMGUARD_EVAL_LLAMA_SERVER", tools::llama_server()?);
     evaluation.env("STREAMGUARD_EVAL_MODEL", tools::model(tools::CHAT_MODEL)?);
     tools::llama_build_tools()?;
-    cargo(
-        "build --profile tool --locked -p gpu-verdict -p guard-tests --bin gpu-verdict --bin guard",
-    )
-    .run()?;
+    cargo("build --release --locked -p gpu-verdict -p guard-tests --bin gpu-verdict --bin guard")
+        .run()?;
     for (variable, repository, commit) in REPOSITORIES {
         match checkout(repository, commit) {
             Ok(folder) => {

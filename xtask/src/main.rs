@@ -101,21 +101,24 @@ fn main() -> anyhow::Result<()> {
         Task::Servers(options) => servers::run(options),
         Task::Oracle => beside_nemo("record", "dev"),
         Task::Bench(bench::Options { part: Some(bench::Part::Flows), .. }) => {
-            beside_nemo("time", "tool")
+            beside_nemo("time", "release")
         }
         Task::Bench(bench::Options { part: Some(bench::Part::Sidecar(part)), .. }) => {
             sidecar::bench(&part)
         }
+        Task::Bench(bench::Options { part: Some(bench::Part::Vllm), .. }) => servers::time_vllm(),
         // The load generator is part of this program, and must not be what is measured.
         Task::Bench(_) if cfg!(debug_assertions) => {
-            shell::cargo("run --quiet --profile tool -p xtask --")
+            shell::cargo("run --quiet --release -p xtask --")
                 .args(std::env::args_os().skip(1))
                 .run()
         }
         Task::Bench(options) => bench::run(&options),
         Task::Eval(forwarded) => eval::equip(&mut rig("eval", forwarded))?.run(),
         Task::Simulate(forwarded) => rig("simulate", forwarded).run(),
-        Task::Soak(forwarded) => rig("soak", forwarded).arg("--guard").arg(shell::release()?).run(),
+        Task::Soak(forwarded) => {
+            rig("soak", forwarded).arg("--guard").arg(shell::packaged_daemon()?).run()
+        }
         Task::Mutants(options) => mutants::run(options),
         Task::Fuzz(options) => fuzz::run(options),
     }
@@ -123,7 +126,7 @@ fn main() -> anyhow::Result<()> {
 
 /// Builds the command that runs a program of the tests' package.
 fn rig(name: &str, forwarded: ForwardedArguments) -> Command {
-    let mut command = shell::cargo("run --quiet --profile tool -p guard-tests --bin");
+    let mut command = shell::cargo("run --quiet --release -p guard-tests --bin");
     command.args([name, "--"]).args(forwarded.arguments);
     command
 }

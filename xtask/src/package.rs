@@ -20,10 +20,10 @@ pub(crate) fn all(has_cuda: bool) -> Result<()> {
         (cuda::for_package()?, shell::target().join("cuda"))
     } else {
         tools::llama_build_tools()?;
-        cargo("build --profile tool --locked -p gpu-verdict").run()?;
-        (shell::target().join("tool/gpu-verdict"), shell::target())
+        cargo("build --release --locked -p gpu-verdict").run()?;
+        (shell::target().join("release/gpu-verdict"), shell::target())
     };
-    let debs = [daemon()?, deb("gpu-verdict", &binary, ("tool", &target))?];
+    let debs = [daemon()?, deb("gpu-verdict", &binary, ("release", &target))?];
 
     // The tarball has the same files, for hosts without dpkg.
     let name = format!("streamguard-{}-{}", env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
@@ -52,7 +52,7 @@ pub(crate) fn all(has_cuda: bool) -> Result<()> {
 }
 
 pub(crate) fn daemon() -> Result<PathBuf> {
-    deb("guard-user", &build_daemon()?, ("release", &shell::target()))
+    deb("guard-user", &shell::packaged_daemon()?, ("dist", &shell::target()))
 }
 
 pub(crate) fn daemon_image() -> Result<PathBuf> {
@@ -63,12 +63,7 @@ pub(crate) fn daemon_image() -> Result<PathBuf> {
         "--take-over",
         "--boot-unit=/run/streamguard/units",
     ];
-    image(&Image { name: "streamguard", program: &build_daemon()?, arguments })
-}
-
-fn build_daemon() -> Result<PathBuf> {
-    cargo("build --release --locked -p guard-user --features kubernetes").run()?;
-    Ok(shell::target().join("release/streamguard"))
+    image(&Image { name: "streamguard", program: &shell::packaged_daemon()?, arguments })
 }
 
 fn image(image: &Image<'_>) -> Result<PathBuf> {

@@ -34,10 +34,6 @@ enum Server {
 }
 
 pub(crate) fn run(options: Options) -> Result<()> {
-    tools::system("ip", "iproute2")?;
-    let clients = tools::venv("server-clients", &requirements("clients"))?.join("python");
-    let model = model(&clients)?;
-    shell::cargo("build --quiet --workspace --bin guard --bin servers").run()?;
     let all = Server::value_variants();
     for server in if options.servers.is_empty() { all } else { &options.servers } {
         let (name, environment) = match server {
@@ -49,8 +45,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
             Server::TritonScorer => ("triton-scorer", triton()?),
             Server::VllmScorer => ("vllm-scorer", vllm()?),
         };
-        let mut rig = Command::new(shell::target().join("debug/servers"));
-        rig.arg(name).args([&environment, &model, &clients]);
+        let mut rig = rig(name, &environment)?;
         if matches!(server, Server::TritonScorer) {
             rig.arg("--llama-server")
                 .args([tools::llama_server()?, tools::model(tools::CHAT_MODEL)?]);
@@ -58,6 +53,21 @@ pub(crate) fn run(options: Options) -> Result<()> {
         rig.args(options.record.then_some("--record")).run()?;
     }
     Ok(())
+}
+
+/// Measures what the guard costs real vLLM's clients.
+pub(crate) fn time_vllm() -> Result<()> {
+    let guard = shell::packaged_daemon()?;
+    rig("vllm-speed", &vllm()?)?.arg("--guard").arg(guard).run()
+}
+
+fn rig(name: &str, environment: &Path) -> Result<Command> {
+    tools::system("ip", "iproute2")?;
+    let clients = tools::venv("server-clients", &requirements("clients"))?.join("python");
+    shell::cargo("build --quiet --workspace --bin guard --bin servers").run()?;
+    let mut rig = Command::new(shell::target().join("debug/servers"));
+    rig.arg(name).args([environment, &model(&clients)?, &clients]);
+    Ok(rig)
 }
 
 fn triton() -> Result<PathBuf> {

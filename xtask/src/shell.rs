@@ -49,10 +49,10 @@ pub(crate) fn isolate(command: &mut Command) -> &mut Command {
     command
 }
 
-/// Builds the daemon as users get it.
-pub(crate) fn release() -> Result<PathBuf> {
-    cargo("build --release --locked -p guard-user").run()?;
-    Ok(target().join("release/streamguard"))
+/// Builds the daemon as the packages have it.
+pub(crate) fn packaged_daemon() -> Result<PathBuf> {
+    cargo("build --profile dist --locked -p guard-user --features kubernetes").run()?;
+    Ok(target().join("dist/streamguard"))
 }
 
 pub(crate) fn root() -> &'static Path {

@@ -68,10 +68,10 @@ pub(crate) fn bench(part: &Bench) -> Result<()> {
 /// Builds the daemon, the sidecar and the load with optimisation, and returns their folder.
 pub(crate) fn build_benchmarks() -> Result<PathBuf> {
     tools::llama_build_tools()?;
-    cargo("build --profile tool --locked -p guard-tests -p guard-user -p gpu-verdict")
+    cargo("build --release --locked -p guard-tests -p guard-user -p gpu-verdict")
         .args(PROGRAMS.iter().flat_map(|program| ["--bin", program]))
         .run()?;
-    Ok(shell::target().join("tool"))
+    Ok(shell::target().join("release"))
 }
 
 /// Makes the tests' stand-ins again, and records what transformers makes of them.

@@ -20,6 +20,8 @@ pub(crate) struct Context {
     pub(crate) policy: Arc<Policy>,
     generation: u64,
     pub(crate) waker: Waker,
+    /// Waking it drops the request at the server.
+    pub(crate) canceller: Option<Waker>,
     origin: Origin,
     /// The exchange only shows what would happen, and its bytes go nowhere.
     pub(crate) is_dry_run: bool,
@@ -30,7 +32,7 @@ impl Context {
         // In this order, a reload in between is seen at the next refresh.
         let generation = host.generation();
         let policy = host.policy();
-        Self { host, policy, generation, waker, origin, is_dry_run: false }
+        Self { host, policy, generation, waker, canceller: None, origin, is_dry_run: false }
     }
 
     /// Returns whether a reply in flight has another policy to satisfy.

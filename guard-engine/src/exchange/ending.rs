@@ -75,6 +75,13 @@ impl Exchange {
         let Some(gate) = self.gate() else {
             return self.stop(&interrupt.clone().into(), now);
         };
+        // Generation stops before time goes into the ending and the record.
+        if let Some(canceller) = &self.context.canceller
+            && matches!(self.phase, Phase::Reply(_))
+            && !self.context.is_dry_run
+        {
+            canceller.wake_by_ref();
+        }
         let resets = interrupt.resets(&gate.context().policy);
         let events = gate.ending(interrupt, self.request.wants_rollback);
         let framing = gate.framing();

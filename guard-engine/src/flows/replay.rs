@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::mem;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::RwLock;
 use sha2::{Digest, Sha256};
 
 use super::Flows;
@@ -39,7 +39,7 @@ struct Checkpoint {
 }
 
 /// A cache in two generations, of which the older is dropped whole.
-pub(super) struct Cache(Mutex<Generations>);
+pub(super) struct Cache(RwLock<Generations>);
 
 #[derive(Default)]
 struct Generations {
@@ -165,12 +165,12 @@ impl Checkpoint {
 
 impl Cache {
     pub(super) fn new(budget: usize) -> Self {
-        Self(Mutex::new(Generations { budget, ..Generations::default() }))
+        Self(RwLock::new(Generations { budget, ..Generations::default() }))
     }
 
     /// Finds the last of the keys that the cache has.
     fn find(&self, keys: &[Key]) -> Option<(usize, Arc<Checkpoint>)> {
-        let cache = self.0.lock();
+        let cache = self.0.read();
         let find =
             |(number, key)| Some((number, cache.young.get(key).or(cache.old.get(key))?.clone()));
         keys.iter().enumerate().rev().find_map(find)
@@ -181,7 +181,7 @@ impl Cache {
         let checkpoint = Arc::new(checkpoint.clone());
         // The old generation is freed after the lock is released.
         let mut _dropped = HashMap::new();
-        let cache = &mut *self.0.lock();
+        let cache = &mut *self.0.write();
         if size <= cache.budget / 2 && !cache.young.contains_key(&key) {
             if cache.size + size > cache.budget / 2 {
                 _dropped = mem::replace(&mut cache.old, mem::take(&mut cache.young));

@@ -19,6 +19,7 @@ pub(super) struct PolicyFile {
     pub(super) when_down: WhenDown,
     pub(super) gate: Option<bool>,
     pub(super) xdp: Option<bool>,
+    pub(super) shortcut: Option<bool>,
     pub(super) defaults: Option<bool>,
     pub(super) disable: Option<Spanned<List<String>>>,
     pub(super) unknown_streams: UnknownStreams,

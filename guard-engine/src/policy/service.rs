@@ -25,6 +25,8 @@ pub struct Service {
     pub has_gate: bool,
     /// Whether requests over a veth are capped in XDP, and not in tc.
     pub uses_xdp: bool,
+    /// Whether a server's tokens may reach the daemon without TCP.
+    pub uses_shortcut: bool,
     /// The `[audit]` table.
     pub audit: AuditSettings,
     /// Where metrics are served, unless they are off.
@@ -206,7 +208,8 @@ impl Service {
             protected_pods,
             refuses_when_down,
             has_gate: refuses_when_down && file.gate.unwrap_or(true),
-            uses_xdp: file.xdp.unwrap_or(true),
+            uses_xdp: file.xdp.unwrap_or(false),
+            uses_shortcut: file.shortcut.unwrap_or(true),
             audit,
             metrics,
         })

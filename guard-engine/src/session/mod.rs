@@ -91,6 +91,15 @@ impl Session {
         }
     }
 
+    /// Stops generation sooner. `canceller` is woken from within a `handle_*` call, as soon as a reply
+    /// is to be cut short, and should reset the server's connection there and then.
+    /// [`Command::ResetServer`] follows as it always does.
+    #[must_use]
+    pub fn with_canceller(mut self, canceller: Waker) -> Self {
+        self.context.canceller = Some(canceller);
+        self
+    }
+
     /// Bytes have come from the client.
     pub fn handle_client(&mut self, bytes: &[u8], now: Instant) {
         self.received += bytes.len() as u64;

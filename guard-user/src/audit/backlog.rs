@@ -1,6 +1,8 @@
 //! Bounds the records that wait for the disk, and decides when `when_full = "refuse"` refuses.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use guard_engine::Host;
@@ -11,46 +13,45 @@ use super::MAX_WAITING;
 
 pub(super) struct Backlog {
     host: Arc<Host>,
+    /// The records that have been taken, and have been neither written nor given up.
+    waiting: AtomicUsize,
+    refuses: AtomicBool,
+    /// A relay thread takes this lock only when the backlog has just become full.
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// The records that have been taken, and have been neither written nor given up.
-    waiting: usize,
     /// When the writer began the disk's work that it is still at.
     busy_since: Option<Instant>,
     has_failed: bool,
     is_stalled: bool,
-    refuses: bool,
 }
 
 impl Backlog {
     pub(super) fn new(host: Arc<Host>) -> Self {
-        Self { host, state: Mutex::default() }
+        Self { host, waiting: 0.into(), refuses: false.into(), state: Mutex::default() }
     }
 
     pub(super) fn len(&self) -> usize {
-        self.state.lock().waiting
+        self.waiting.load(Relaxed)
     }
 
     /// Returns whether there is room for one more record. While requests are refused, the second
     /// half of the room is kept from the refusals, for the replies that are still under way.
     pub(super) fn reserve(&self, is_essential: bool) -> bool {
-        let mut state = self.state.lock();
-        let room = if state.refuses && !is_essential { HIGH_WATER } else { MAX_WAITING };
-        if state.waiting >= room {
-            return false;
+        let is_kept = !is_essential && self.refuses.load(Relaxed);
+        let room = if is_kept { HIGH_WATER } else { MAX_WAITING };
+        let grow = |waiting| (waiting < room).then_some(waiting + 1);
+        let before = self.waiting.fetch_update(Relaxed, Relaxed, grow);
+        if before == Ok(HIGH_WATER - 1) {
+            self.review();
         }
-        state.waiting += 1;
-        if state.waiting == HIGH_WATER {
-            self.decide(&mut state);
-        }
-        true
+        before.is_ok()
     }
 
     pub(super) fn release(&self, records: usize) {
-        self.state.lock().waiting -= records;
+        self.waiting.fetch_sub(records, Relaxed);
     }
 
     /// Runs work that a disk may hold up for any time.
@@ -67,10 +68,7 @@ impl Backlog {
     }
 
     pub(super) fn review(&self) {
-        self.decide(&mut self.state.lock());
-    }
-
-    fn decide(&self, state: &mut State) {
+        let mut state = self.state.lock();
         let is_stalled = state.busy_since.is_some_and(|since| since.elapsed() > STALL_TIMEOUT);
         if is_stalled && !state.is_stalled {
             error!("the audit log's writer has stalled");
@@ -78,9 +76,10 @@ impl Backlog {
             info!("the audit log's writer goes on");
         }
         state.is_stalled = is_stalled;
-        let is_full = state.has_failed || is_stalled || state.waiting >= HIGH_WATER;
-        state.refuses = is_full && self.host.policy().service().audit.refuses_when_full;
-        self.host.set_unrecorded(state.refuses);
+        let is_full = state.has_failed || is_stalled || self.len() >= HIGH_WATER;
+        let refuses = is_full && self.host.policy().service().audit.refuses_when_full;
+        self.refuses.store(refuses, Relaxed);
+        self.host.set_unrecorded(refuses);
     }
 }
 

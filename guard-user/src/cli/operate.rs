@@ -1,5 +1,6 @@
 //! The commands that ask the running daemon.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
@@ -171,6 +172,14 @@ pub(super) fn status(status: &DaemonStatus, format: Format) -> Result<ExitCode> 
                 "guard model: {}",
                 if scorer.connected { "connected" } else { "out of reach" }
             )?;
+        }
+        let paths = status.ports.iter().map(|port| (port.path.as_str(), &port.path_detail));
+        for (path, detail) in BTreeSet::from_iter(paths) {
+            match path {
+                "shortcut" => writeln!(out, "tokens come from the server by the shortcut")?,
+                "tcp" => writeln!(out, "tokens come from the server by TCP: {detail}")?,
+                _ => {}
+            }
         }
         match &status.gate {
             Some(gate) if gate.attached => {

@@ -75,7 +75,7 @@ pub(super) fn find(
             };
             if stays {
                 let wanted = found.add(netns.kernel.namespace.clone(), target);
-                if let Some(pod) = netns.kernel.connections().pod(target.port) {
+                if let Some(pod) = netns.kernel.connections.pod(target.port) {
                     wanted.pods.entry(target.port).or_insert(pod);
                 }
             }

@@ -36,8 +36,8 @@ impl Listeners {
             netns.listen(relay);
         }
         if let Self::Proxy { sockets, address, upstream } = self {
-            let route = Route::Proxy { port: address.port(), server: upstream.clone() };
-            relay.listen(PROXY_GROUP, sockets, &route);
+            let route = |_| Route::Proxy { port: address.port(), server: upstream.clone() };
+            relay.listen(PROXY_GROUP, sockets, route);
         }
     }
 

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use guard_common::Counter;
 use guard_engine::Policy;
 use log::{info, warn};
 
@@ -16,7 +15,7 @@ use super::pods::Pods;
 use super::state::State;
 use super::target::{self, Target};
 use crate::audit::Audit;
-use crate::kernel::{Gate, Nat, Pins};
+use crate::kernel::{self, Gate, Nat, Pins};
 use crate::relay::Relay;
 
 pub(super) struct Namespaces {
@@ -33,7 +32,7 @@ pub(super) struct Namespaces {
     pins: Option<Pins>,
     has_followed: bool,
     /// The kernel's counters of the namespaces that have been left.
-    counted: [u64; Counter::ALL.len()],
+    counted: Vec<u64>,
 }
 
 pub(super) struct Failure {
@@ -54,7 +53,7 @@ impl Namespaces {
             ports,
             pins: state.map(|state| Pins::new(&state.folder)),
             has_followed: false,
-            counted: Default::default(),
+            counted: kernel::counter_names().map(|_| 0).collect(),
         }
     }
 
@@ -145,14 +144,12 @@ impl Namespaces {
     }
 
     pub(super) fn counters(&self) -> impl Iterator<Item = (String, u64)> {
-        let total = |(counter, gone): (Counter, u64)| {
-            (
-                format!("{counter:?}"),
-                gone + self.all.values().map(|netns| netns.kernel.count(counter)).sum::<u64>(),
-            )
-        };
+        let mut totals = self.counted.clone();
+        for netns in self.all.values() {
+            add_counts(&mut totals, netns.kernel.counts());
+        }
         let gated = self.gatekeeper.dropped().map(|count| ("Gated".to_owned(), count));
-        Counter::ALL.into_iter().zip(self.counted).map(total).chain(gated)
+        kernel::counter_names().zip(totals).chain(gated)
     }
 
     fn discover(&mut self, targets: &[Target]) -> Result<Discovery> {
@@ -167,9 +164,7 @@ impl Namespaces {
     fn leave_unwanted(&mut self, Discovery { wanted, .. }: &Discovery, relay: &Relay) {
         for (id, netns) in self.all.extract_if(.., |id, _| !wanted.contains_key(id)) {
             info!("leaving namespace {id}");
-            for (sum, counter) in self.counted.iter_mut().zip(Counter::ALL) {
-                *sum += netns.kernel.count(counter);
-            }
+            add_counts(&mut self.counted, netns.kernel.counts());
             netns.retire(relay, self.pins.as_ref());
         }
         self.failures.retain(|id, _| wanted.contains_key(id));
@@ -223,3 +218,9 @@ impl Namespaces {
 const RETRY: Duration = Duration::from_secs(2);
 /// Each takes about 10 MiB of the kernel's memory.
 const MAX_NAMESPACES: usize = 256;
+
+fn add_counts(sums: &mut [u64], counts: impl Iterator<Item = u64>) {
+    for (sum, count) in sums.iter_mut().zip(counts) {
+        *sum += count;
+    }
+}

@@ -46,7 +46,7 @@ impl NetnsState {
     ) -> Result<Self> {
         let mut listeners = inheritance.listeners(&name(namespace.id));
         let is_inherited = !listeners.is_empty();
-        let mut kernel = Kernel::load(namespace.clone())?;
+        let mut kernel = Kernel::load(namespace.clone(), threads)?;
         if listeners.is_empty() {
             listeners =
                 namespace.enter(|| relay::listen((Ipv4Addr::LOCALHOST, 0).into(), threads))??;
@@ -91,11 +91,12 @@ impl NetnsState {
         policy: &Policy,
     ) -> Result<()> {
         self.targets.clone_from(&wanted.targets);
-        self.kernel.connections().set_pods(&wanted.pods);
+        self.kernel.connections.set_pods(&wanted.pods);
         let first = Allowance::first(policy);
         let has_tls = self.targets.iter().any(|target| target.has_tls);
         self.kernel.set_first_ceiling(if has_tls { first.with_overhead() } else { first })?;
         self.kernel.use_xdp(policy.service().uses_xdp)?;
+        self.kernel.use_shortcut(policy.service().uses_shortcut);
         self.kernel.set_ports(steered)?;
         self.steered.clone_from(steered);
         Ok(())
@@ -122,11 +123,8 @@ impl NetnsState {
     }
 
     pub(super) fn listen(&self, relay: &Relay) {
-        relay.listen(
-            self.kernel.namespace.id,
-            &self.listeners,
-            &Route::Transparent(self.kernel.connections()),
-        );
+        let route = |thread| Route::Transparent(self.kernel.connections.of_thread(thread));
+        relay.listen(self.kernel.namespace.id, &self.listeners, route);
     }
 
     /// Resets the connections that were open before their port was steered. A pooled client would

@@ -24,8 +24,11 @@ impl Namespaces {
             for target in &netns.targets {
                 let problem = netns.problem(target.port, &survey, nat);
                 let (state, detail) = problem.unwrap_or((guarded_state(policy), String::new()));
-                let pod = netns.kernel.connections().pod(target.port).filter(|_| target.is_pods());
+                let pod = netns.kernel.connections.pod(target.port).filter(|_| target.is_pods());
+                let shortcut_trouble = netns.kernel.shortcut_trouble(target.port);
                 rows.push(Port {
+                    path: if shortcut_trouble.is_some() { "tcp" } else { "shortcut" }.to_owned(),
+                    path_detail: shortcut_trouble.unwrap_or_default().to_owned(),
                     uncapped: netns.kernel.uncapped(),
                     pod: pod.as_deref().unwrap_or_default().to_owned(),
                     nat: nat.state(target.port).to_owned(),

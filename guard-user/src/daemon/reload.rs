@@ -21,12 +21,12 @@ impl Daemon {
             self.can_serve(&policy, &before),
             "{STAYS}: a new scorer in [verdict], or another address in [metrics], needs `streamguard upgrade`"
         );
-        let earlier = self.shared.certificates.lock().clone();
+        let earlier = self.shared.certificates.load_full();
         let certificates = validate(&policy, &earlier, self.address().is_none()).context(STAYS)?;
         // They come before a new port is steered, since its first client may speak TLS.
-        *self.shared.certificates.lock() = certificates;
+        self.shared.certificates.store(certificates.into());
         if let Err(error) = self.follow(&policy) {
-            *self.shared.certificates.lock() = earlier;
+            self.shared.certificates.store(earlier);
             return self.follow(&before).and(Err(error)).context(STAYS);
         }
         self.shared.host.reload(policy.clone());

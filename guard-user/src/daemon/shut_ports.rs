@@ -49,7 +49,7 @@ fn shut_host_ports(pins: &Pins, ports: &[u16]) -> Result<()> {
     if ports.is_empty() || pins.all().iter().any(|(id, _)| *id == namespace.id) {
         return Ok(());
     }
-    let mut kernel = Kernel::load(namespace)?;
+    let mut kernel = Kernel::load(namespace, 1)?;
     kernel.lock(&ports)?;
     kernel.set_ports(&ports)?;
     kernel.attach()?;

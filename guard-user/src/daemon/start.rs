@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
+use arc_swap::ArcSwap;
 use clap::Args;
 use guard_engine::{Host, Policy, VerdictSettings};
 use log::{error, warn};
-use parking_lot::Mutex;
 
 use super::gap::Gap;
 use super::handover::Inheritance;
@@ -154,8 +154,12 @@ impl Plan {
         }
         let host = Arc::new(host);
         let audit = Audit::open(folder, host.clone(), metrics)?;
-        let shared =
-            Shared { host, audit, certificates: Arc::new(Mutex::new(certificates)), verdicts };
+        let shared = Shared {
+            host,
+            audit,
+            certificates: Arc::new(ArcSwap::from_pointee(certificates)),
+            verdicts,
+        };
         let relay = Relay::start(&shared, &self.relay)?;
         let scrape = match policy.service().metrics {
             Some(address) if folder.is_some() => scrape_listener(address, &mut inheritance),

@@ -97,7 +97,9 @@ impl Daemon {
                 place: format!("proxy {address}"),
                 state: guarded_state(policy).to_owned(),
                 detail: format!("only for clients that do not dial {upstream}"),
-                tls: self.shared.certificates.lock().has(upstream.port),
+                tls: self.shared.certificates.load().has(upstream.port),
+                path: "tcp".to_owned(),
+                path_detail: "a proxy has no shortcut".to_owned(),
                 ..Port::default()
             }]),
         }

@@ -31,7 +31,7 @@ impl Hooks {
                 .load()
                 .context("the kernel refused a tc program")?;
         }
-        Ok(Self { links: HashMap::new(), refreshed: None, uses_xdp: true })
+        Ok(Self { links: HashMap::new(), refreshed: None, uses_xdp: false })
     }
 
     pub(super) fn uses_xdp(&self) -> bool {
@@ -86,7 +86,7 @@ impl Hooks {
 fn attach(programs: &mut Ebpf, interface: &Interface, uses_xdp: bool) -> Result<Vec<Box<dyn Any>>> {
     let name = &interface.name;
     let xdp = match interface.kind() {
-        Kind::Veth if !uses_xdp => Err("the policy has xdp = false"),
+        Kind::Veth if !uses_xdp => Err("the policy lacks xdp = true"),
         Kind::Veth => {
             attach_xdp(programs, interface).map_err(|_| "it has another XDP program, or takes none")
         }

@@ -8,6 +8,7 @@ mod namespace;
 mod nat;
 mod pins;
 mod process;
+mod shortcut;
 pub(crate) mod tcp;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
@@ -17,30 +18,30 @@ use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use aya::Ebpf;
 use aya::maps::{Array, Map, MapData, MapError, PerCpuArray, RingBuf, SockMap};
 use aya::programs::SkLookup;
 use aya::programs::links::FdLink;
+use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use guard_common::{
     Ceiling, CeilingHit, Counter, Direction, FlowKey, LISTENER_V4, LISTENER_V6, SIGN_OF_LIFE,
     port_bit,
 };
 use guard_engine::Allowance;
-use log::warn;
+use log::{debug, info, warn};
 use rustix::thread::CapabilitySet;
 use socket2::Socket;
 
-pub(crate) use self::connections::{ConnectionTable, Exemption, TrackedConnection};
+pub(crate) use self::connections::{ConnectionTable, Connections, Exemption, TrackedConnection};
 pub(crate) use self::gate::Gate;
 use self::hooks::Hooks;
 pub(crate) use self::namespace::Namespace;
 pub(crate) use self::nat::Nat;
 pub(crate) use self::pins::Pins;
 pub(crate) use self::process::Process;
+use self::shortcut::{Shortcut, WRITE_SEQ_AT};
 
 /// Unless it is pinned, the steering is gone when this is dropped or the process dies.
 pub(crate) struct Kernel {
@@ -49,7 +50,10 @@ pub(crate) struct Kernel {
     steering: Option<FdLink>,
     pin: Option<PathBuf>,
     hooks: Hooks,
-    connections: Arc<ConnectionTable>,
+    pub(crate) connections: Connections,
+    /// If there is none, this says why.
+    shortcut: Result<Shortcut, String>,
+    uses_shortcut: bool,
     listeners: SockMap<MapData>,
     counters: PerCpuArray<MapData, u64>,
     quarantine: aya::maps::HashMap<MapData, [u8; 16], u8>,
@@ -61,30 +65,30 @@ pub(crate) struct Kernel {
 
 impl Kernel {
     /// Loads everything, and attaches nothing yet.
-    pub(crate) fn load(namespace: Namespace) -> Result<Self> {
+    pub(crate) fn load(namespace: Namespace, threads: usize) -> Result<Self> {
         ensure_privileges()?;
         let sign_of_life =
             namespace.enter(|| UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))).context(NEEDS_MORE)??;
         let object = aya::include_bytes_aligned!("guard.bpf.o");
-        let mut programs = Ebpf::load(object)
+        let mut programs = EbpfLoader::new()
+            .override_global("WRITE_SEQ_AT", WRITE_SEQ_AT.as_ref().unwrap_or(&0), true)
+            .load(object)
             .context("cannot load the eBPF maps; Linux 6.1 or later is needed")?;
         let logger = EbpfLogger::init(&mut programs)?;
         steering(&mut programs)?.load().context("the kernel refused the steering program")?;
         let hooks = Hooks::load(&mut programs)?;
         let mut listeners: SockMap<_> = take(&mut programs, "LISTENERS")?;
         listeners.set(SIGN_OF_LIFE, &sign_of_life, 0)?;
-        let connections = ConnectionTable::new(
-            namespace.clone(),
-            take(&mut programs, "EXEMPT")?,
-            take(&mut programs, "CEILINGS")?,
-            take(&mut programs, "FLOWS")?,
-        );
+        let connections = Connections::new(&mut programs, &namespace, threads)?;
+        let shortcut = Shortcut::load(&mut programs);
         Ok(Self {
             namespace,
             steering: None,
             pin: None,
             hooks,
-            connections: Arc::new(connections),
+            connections,
+            shortcut: shortcut.map_err(|error| first_line(&error)),
+            uses_shortcut: false,
             listeners,
             counters: take(&mut programs, "COUNTERS")?,
             quarantine: take(&mut programs, "QUARANTINE")?,
@@ -116,7 +120,7 @@ impl Kernel {
     }
 
     pub(crate) fn set_ports(&mut self, ports: &BTreeSet<u16>) -> Result<()> {
-        let before = self.connections.replace_ports(ports.clone());
+        let before = self.connections.change(|it| std::mem::replace(&mut it.ports, ports.clone()));
         toggle_ports(&mut self.programs, before.symmetric_difference(ports))
     }
 
@@ -132,6 +136,27 @@ impl Kernel {
             self.namespace.enter(|| self.hooks.use_xdp(uses_xdp))?;
         }
         Ok(())
+    }
+
+    /// Connections that have joined the shortcut stay on it.
+    pub(crate) fn use_shortcut(&mut self, uses_shortcut: bool) {
+        if std::mem::replace(&mut self.uses_shortcut, uses_shortcut) == uses_shortcut {
+            return;
+        }
+        if let Some(cause) = self.shortcut.as_ref().err().filter(|_| uses_shortcut) {
+            info!("tokens come from the server by TCP, and not by the shortcut: {cause}");
+        }
+        let shortcut = self.shortcut.as_ref().ok().filter(|_| uses_shortcut);
+        self.connections.change(|settings| settings.slots = shortcut.map(|it| it.slots.clone()));
+    }
+
+    /// Says why tokens come from a port's server by TCP, if they do.
+    pub(crate) fn shortcut_trouble(&self, port: u16) -> Option<&str> {
+        match &self.shortcut {
+            _ if !self.uses_shortcut => Some("the policy has shortcut = false"),
+            Err(cause) => Some(cause),
+            Ok(shortcut) => shortcut.refusals.get(&port).map(String::as_str),
+        }
     }
 
     /// Names the listener for its address family. It stands for its whole `SO_REUSEPORT` group.
@@ -193,16 +218,13 @@ impl Kernel {
         self.namespace.enter(|| tcp::destroy(connection))?
     }
 
-    pub(crate) fn connections(&self) -> Arc<ConnectionTable> {
-        self.connections.clone()
-    }
-
     /// These are readable when [`poll_events`](Self::poll_events) has work.
     pub(crate) fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
         [self.hits.as_fd(), self.logger.as_fd()]
     }
 
-    /// Ends the connections that the kernel has cut, and hooks new interfaces.
+    /// Ends the connections that the kernel has cut, hooks new interfaces, and lets streams join
+    /// the shortcut.
     pub(crate) fn poll_events(&mut self) {
         self.logger.flush();
         while let Some(record) = self.hits.next() {
@@ -217,7 +239,12 @@ impl Kernel {
             );
             self.connections.end(&flow);
         }
-        let _as_at_load = self.namespace.enter(|| self.hooks.refresh(&mut self.programs));
+        let _as_at_load = self.namespace.enter(|| {
+            self.hooks.refresh(&mut self.programs);
+            if let Some(shortcut) = self.shortcut.as_mut().ok().filter(|it| !it.is_resting()) {
+                shortcut.join(self.connections.take_joining(), self.namespace.id);
+            }
+        });
     }
 
     /// These addresses, and no others, can open no connection to the ports.
@@ -242,8 +269,10 @@ impl Kernel {
         self.hooks.uncapped()
     }
 
-    pub(crate) fn count(&self, counter: Counter) -> u64 {
-        self.counters.get(&(counter as u32), 0).map_or(0, |values| values.iter().sum())
+    /// Gives what has been counted, in the order of [`counter_names`].
+    pub(crate) fn counts(&self) -> impl Iterator<Item = u64> {
+        let sums = (0..).map_while(|slot| Some(self.counters.get(&slot, 0).ok()?.iter().sum()));
+        sums.chain(self.shortcut.iter().flat_map(|shortcut| [shortcut.joined, shortcut.refused]))
     }
 }
 
@@ -252,6 +281,12 @@ impl Drop for Kernel {
         // A clsact filter is removed by its interface's number, which only its namespace knows.
         let _as_at_load = self.namespace.enter(|| self.hooks.detach());
     }
+}
+
+pub(crate) fn counter_names() -> impl Iterator<Item = String> {
+    let shortcut = guard_common::shortcut::Counter::ALL.iter().map(|it| format!("{it:?}"));
+    let of_programs = Counter::ALL.iter().map(|it| format!("{it:?}")).chain(shortcut);
+    of_programs.chain(["ShortcutJoined", "ShortcutRefused"].map(str::to_owned))
 }
 
 pub(crate) fn ensure_privileges() -> Result<()> {
@@ -271,6 +306,12 @@ pub(crate) fn ensure_container_privileges() -> Result<()> {
 
 fn has(wanted: CapabilitySet) -> bool {
     rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(wanted))
+}
+
+/// The verifier's log would follow.
+fn first_line(error: &anyhow::Error) -> String {
+    debug!("{error:#}");
+    format!("{error:#}").lines().next().unwrap_or_default().to_owned()
 }
 
 fn steering(programs: &mut Ebpf) -> Result<&mut SkLookup> {

@@ -20,6 +20,23 @@ pub(crate) struct Listener {
     pub(crate) cookie: u64,
 }
 
+pub(super) struct Identity {
+    pub(super) cookie: u64,
+    /// It is 0 unless a process has the socket open.
+    pub(super) inode: u64,
+}
+
+/// An `inet_diag_msg`.
+type Message = [u8; 72];
+
+impl Identity {
+    fn of(found: &Message) -> Self {
+        let word =
+            |at: usize| u64::from(u32::from_ne_bytes(std::array::from_fn(|byte| found[at + byte])));
+        Self { cookie: word(44) | word(48) << 32, inode: word(68) }
+    }
+}
+
 /// Lists the sockets that listen or can send, in the namespace of a process id or `thread-self`.
 pub(crate) fn sockets(process: &str) -> Vec<Entry> {
     let entry = |line: &str| {
@@ -47,8 +64,7 @@ pub(crate) fn listeners() -> io::Result<Vec<Listener>> {
     let mut listeners = Vec::new();
     for family in [libc::AF_INET, libc::AF_INET6] {
         for found in diagnose(FIND, libc::NLM_F_DUMP, family, 1 << LISTEN, &[0; 48])? {
-            let word = |at: usize| u32::from_ne_bytes(std::array::from_fn(|byte| found[at + byte]));
-            let cookie = u64::from(word(COOKIE)) | u64::from(word(COOKIE + 4)) << 32;
+            let cookie = Identity::of(&found).cookie;
             listeners.push(Listener { port: u16::from_be_bytes([found[4], found[5]]), cookie });
         }
     }
@@ -57,36 +73,46 @@ pub(crate) fn listeners() -> io::Result<Vec<Listener>> {
 
 /// Resets a connection of this thread's namespace.
 pub(super) fn destroy(Entry { local, remote, .. }: &Entry) -> io::Result<()> {
-    let octets = |address: &SocketAddr| match address.ip() {
+    match identify(*local, *remote)? {
+        Some(Identity { cookie, .. }) => ask(DESTROY, (*local, *remote), cookie).map(drop),
+        None => Ok(()),
+    }
+}
+
+/// Finds a connection's socket in this thread's namespace, unless it has ended.
+pub(super) fn identify(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<Identity>> {
+    let found = ask(FIND, (local, remote), u64::MAX)?;
+    // For a connection that has just ended the kernel gives the listener.
+    Ok(found.filter(|found| found[1] != LISTEN).map(|found| Identity::of(&found)))
+}
+
+fn ask(
+    operation: u16,
+    (local, remote): (SocketAddr, SocketAddr),
+    cookie: u64,
+) -> io::Result<Option<Message>> {
+    let octets = |address: SocketAddr| match address.ip() {
         IpAddr::V4(ip) => [&ip.octets()[..], &[0; 12]].concat(),
         IpAddr::V6(ip) => ip.octets().to_vec(),
     };
     let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
-    let ask = |operation, cookie: &[u8]| {
-        let ports = [local.port(), remote.port()].map(u16::to_be_bytes).concat();
-        let id = [&ports, &octets(local), &octets(remote), &[0; 4][..], cookie].concat();
-        match diagnose(operation, libc::NLM_F_ACK, family, u32::MAX, &id) {
-            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESTALE)) => {
-                Ok(Vec::new())
-            }
-            result => result,
-        }
-    };
-    // For a connection that has just ended the kernel takes the listener. The cookie prevents that.
-    match ask(FIND, &[0xff; 8])?.pop() {
-        Some(found) if found[1] != LISTEN => ask(DESTROY, &found[COOKIE..]).map(drop),
-        _ => Ok(()),
+    let ports = [local.port(), remote.port()].map(u16::to_be_bytes).concat();
+    let cookie = [cookie as u32, (cookie >> 32) as u32].map(u32::to_ne_bytes).concat();
+    let id = [&ports, &octets(local), &octets(remote), &[0; 4][..], &cookie].concat();
+    match diagnose(operation, libc::NLM_F_ACK, family, u32::MAX, &id) {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESTALE)) => Ok(None),
+        result => Ok(result?.pop()),
     }
 }
 
-/// Sends an `inet_diag_req_v2`, and returns each `inet_diag_msg` up to the end of its cookie.
+/// Sends an `inet_diag_req_v2`, and returns each `inet_diag_msg`.
 fn diagnose(
     operation: u16,
     flags: i32,
     family: i32,
     states: u32,
     socket_id: &[u8],
-) -> io::Result<Vec<[u8; COOKIE + 8]>> {
+) -> io::Result<Vec<Message>> {
     const HEADER: usize = 16;
     let request: [&[u8]; 7] = [
         &72_u32.to_ne_bytes(),
@@ -138,8 +164,6 @@ fn address(text: &str) -> Option<SocketAddr> {
 const FIND: u16 = 20;
 const DESTROY: u16 = 21;
 const LISTEN: u8 = 10;
-/// The cookie lies this far into an `inet_diag_msg`.
-const COOKIE: usize = 44;
 
 #[cfg(test)]
 mod tests {

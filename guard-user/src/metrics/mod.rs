@@ -8,14 +8,17 @@ use std::collections::HashMap;
 use guard_engine::Record;
 use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
+use thread_local::ThreadLocal;
 
 pub(crate) use self::render::render;
 use crate::control::proto::Counts;
 use crate::{clock, logging};
 
 pub(crate) struct Metrics {
-    /// What this process has counted.
+    /// What this process has counted, apart from exchanges and verdicts.
     pub(crate) counts: Mutex<Counts>,
+    /// Each thread counts those for itself, so that none waits for another.
+    by_thread: ThreadLocal<Mutex<Counts>>,
     pub(crate) verdict_open: Gauge,
     /// What older processes have counted, by their start times.
     inherited: Mutex<HashMap<u64, Counts>>,
@@ -26,6 +29,7 @@ impl Metrics {
     pub(crate) fn new() -> Self {
         Self {
             counts: Mutex::default(),
+            by_thread: ThreadLocal::new(),
             verdict_open: Gauge::default(),
             inherited: Mutex::default(),
             started_at: clock::monotonic_nanos(),
@@ -33,7 +37,7 @@ impl Metrics {
     }
 
     pub(crate) fn count(&self, record: &Record) {
-        let mut counts = self.counts.lock();
+        let mut counts = self.by_thread.get_or_default().lock();
         add_to(&mut counts.outcomes, record.outcome(), 1);
         for rule in record.rules() {
             add_to(&mut counts.findings, rule, 1);
@@ -43,11 +47,15 @@ impl Metrics {
     }
 
     pub(crate) fn observe_verdict(&self, seconds: f64) {
-        self.counts.lock().verdict_seconds.get_or_insert_default().observe(seconds);
+        let mut counts = self.by_thread.get_or_default().lock();
+        counts.verdict_seconds.get_or_insert_default().observe(seconds);
     }
 
     pub(crate) fn by_process(&self) -> HashMap<u64, Counts> {
         let mut counts = self.counts.lock().clone();
+        for more in &self.by_thread {
+            merge(&mut counts, more.lock().clone());
+        }
         counts.taken_at = clock::monotonic_nanos();
         counts.log_dropped = logging::dropped_lines();
         let mut all = self.inherited.lock().clone();
@@ -69,18 +77,22 @@ impl Metrics {
     pub(crate) fn total(&self) -> Counts {
         let mut total = Counts::default();
         for counts in self.by_process().into_values() {
-            add_all(&mut total.outcomes, counts.outcomes);
-            add_all(&mut total.findings, counts.findings);
-            add_all(&mut total.kernel, counts.kernel);
-            total.events += counts.events;
-            total.hold_seconds.get_or_insert_default().add(counts.hold_seconds);
-            total.verdict_seconds.get_or_insert_default().add(counts.verdict_seconds);
-            total.audit_dropped += counts.audit_dropped;
-            total.syslog_dropped += counts.syslog_dropped;
-            total.log_dropped += counts.log_dropped;
+            merge(&mut total, counts);
         }
         total
     }
+}
+
+fn merge(total: &mut Counts, counts: Counts) {
+    add_all(&mut total.outcomes, counts.outcomes);
+    add_all(&mut total.findings, counts.findings);
+    add_all(&mut total.kernel, counts.kernel);
+    total.events += counts.events;
+    total.hold_seconds.get_or_insert_default().add(counts.hold_seconds);
+    total.verdict_seconds.get_or_insert_default().add(counts.verdict_seconds);
+    total.audit_dropped += counts.audit_dropped;
+    total.syslog_dropped += counts.syslog_dropped;
+    total.log_dropped += counts.log_dropped;
 }
 
 pub(crate) fn add_all(

@@ -233,14 +233,14 @@ impl Connection {
     }
 
     fn on_server(&mut self, event: Event) {
-        let Some((upstream, _)) = &mut self.upstream else { return };
+        let Some((upstream, server)) = &mut self.upstream else { return };
         let now = Instant::now();
         match event {
-            Event::Received(Ok(0)) if upstream.cannot_send => {
-                self.session.handle_server_end(ServerEnd::Broken, now)
+            Event::Received(Ok(0)) => {
+                self.session.handle_server_end(server.end(upstream.cannot_send), now)
             }
-            Event::Received(Ok(0)) => self.session.handle_server_end(ServerEnd::Closed, now),
             Event::Received(Ok(length)) => {
+                server.note_read(length);
                 RECEIVED.with_borrow(|bytes| self.session.handle_server(&bytes[..length], now))
             }
             Event::Sent(Ok(length)) => upstream.sent += length,
@@ -286,7 +286,11 @@ impl Connection {
                         .session
                         .handle_server_end(ServerEnd::Unreachable(error.kind()), Instant::now()),
                 },
-                Command::ResetServer => self.upstream = None,
+                Command::ResetServer => {
+                    if let Some((_, server)) = self.upstream.take() {
+                        server.reset();
+                    }
+                }
                 Command::Allow(allowance) => self.client.allow(allowance),
                 Command::FinishClient => self.client.finish(),
                 Command::CloseClient => return false,

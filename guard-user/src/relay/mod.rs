@@ -22,10 +22,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use arc_swap::ArcSwap;
 use clap::{Args, ValueEnum};
 use guard_engine::{Exchange, Host, Session};
 use log::{error, info, warn};
-use parking_lot::Mutex;
 use socket2::Socket;
 
 pub(crate) use self::certificates::{Certificates, trusted_roots};
@@ -38,7 +38,7 @@ use crate::verdict::{Verdicts, WorkerLink};
 
 #[derive(Args, Default)]
 pub(crate) struct Options {
-    /// Relay threads [default: one for each core, at most 4]
+    /// Relay threads [default: one for each core, at most 32]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
     /// How sockets are driven
@@ -70,7 +70,7 @@ pub(crate) struct Relay {
 pub(crate) struct Shared {
     pub(crate) host: Arc<Host>,
     pub(crate) audit: Audit,
-    pub(crate) certificates: Arc<Mutex<Certificates>>,
+    pub(crate) certificates: Arc<ArcSwap<Certificates>>,
     pub(crate) verdicts: Option<Arc<Verdicts>>,
 }
 
@@ -84,7 +84,8 @@ struct Worker {
 
 impl Options {
     pub(crate) fn threads(&self) -> usize {
-        let cores = || thread::available_parallelism().map_or(1, |cores| cores.get().min(4));
+        let cores =
+            || thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
         self.threads.map_or_else(cores, NonZeroUsize::get)
     }
 
@@ -144,10 +145,16 @@ impl Relay {
         self.threads.len()
     }
 
-    /// Deals a group's listeners out to the threads.
-    pub(crate) fn listen(&self, group: u64, listeners: &[Arc<Socket>], route: &Route) {
-        for (listener, (mailbox, waker)) in listeners.iter().zip(self.threads.iter().cycle()) {
-            mailbox.post(WorkerMessage::Listen(group, listener.clone(), route.clone()), waker);
+    /// Deals a group's listeners out to the threads. `route` is given a thread's number.
+    pub(crate) fn listen(
+        &self,
+        group: u64,
+        listeners: &[Arc<Socket>],
+        route: impl Fn(usize) -> Route,
+    ) {
+        let threads = self.threads.iter().enumerate().cycle();
+        for (listener, (thread, (mailbox, waker))) in listeners.iter().zip(threads) {
+            mailbox.post(WorkerMessage::Listen(group, listener.clone(), route(thread)), waker);
         }
     }
 
@@ -255,6 +262,8 @@ fn collect<T>(receiver: &mpsc::Receiver<T>) -> Result<Vec<T>> {
 /// Tells [`Relay::start`] that a thread is set up, and how to make it read its mail.
 type Ready<'a> = &'a dyn Fn(Waker) -> io::Result<()>;
 
+/// Each thread has listeners in every guarded namespace, and a link to the sidecar.
+const MAX_THREADS: usize = 32;
 /// How long a listener rests after an error such as running out of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -303,11 +312,11 @@ mod tests {
             let server = TcpListener::bind("127.0.0.1:0").unwrap();
             let listeners = listen(([127, 0, 0, 1], 0).into(), 1).unwrap();
             let front = listeners[0].local_addr().unwrap().as_socket().unwrap();
-            let route = Route::Proxy {
+            let route = |_| Route::Proxy {
                 port: front.port(),
                 server: Upstream::at(server.local_addr().unwrap()),
             };
-            relay.listen(0, &listeners, &route);
+            relay.listen(0, &listeners, route);
 
             let open = || {
                 let mut client = TcpStream::connect(front).unwrap();

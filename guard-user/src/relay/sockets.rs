@@ -2,12 +2,14 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use guard_engine::{Allowance, Command, Origin, ServerEnd};
 use log::{Level, log};
+use parking_lot::Mutex;
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
 use super::transport::Transport;
@@ -36,11 +38,16 @@ pub(super) struct Client {
     /// A proxy takes the address from `upstream` anew for each connection.
     server: SocketAddr,
     upstream: Option<Arc<Upstream>>,
+    canceller: Arc<Canceller>,
 }
+
+/// Resets the connection that a client has to its server, if it has one.
+#[derive(Default)]
+struct Canceller(Mutex<Weak<Socket>>);
 
 pub(super) struct ServerSocket {
     // This is dropped before the socket, since anyone may bind the port once that closes.
-    _exemption: Option<Exemption>,
+    exemption: Option<Exemption>,
     pub(super) socket: Arc<Socket>,
 }
 
@@ -82,6 +89,7 @@ impl Client {
                 port: *port,
                 server: server.address(),
                 upstream: Some(server.clone()),
+                canceller: Arc::default(),
             },
             Route::Transparent(table) => {
                 let server = ip(socket.local_addr()).ok()?;
@@ -92,6 +100,7 @@ impl Client {
                     port: server.port(),
                     server,
                     upstream: None,
+                    canceller: Arc::default(),
                 }
             }
         })
@@ -108,7 +117,8 @@ impl Client {
             }
             None => (tcp(self.server)?, None),
         };
-        let server_socket = ServerSocket { _exemption: exemption, socket: Arc::new(socket) };
+        let server_socket = ServerSocket { exemption, socket: Arc::new(socket) };
+        *self.canceller.0.lock() = Arc::downgrade(&server_socket.socket);
         descriptors::admit_server(&server_socket.socket)?;
         server_socket.socket.set_tcp_nodelay(true)?;
         // It always ends in a reset, which stops generation and leaves no port in TIME_WAIT.
@@ -117,6 +127,10 @@ impl Client {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
             _ => Ok(server_socket),
         }
+    }
+
+    pub(super) fn canceller(&self) -> Waker {
+        self.canceller.clone().into()
     }
 
     pub(super) fn allow(&mut self, allowance: Allowance) {
@@ -173,9 +187,31 @@ impl Client {
 }
 
 impl ServerSocket {
-    /// Resets it at once. A close would have to wait until the ring has let go of the socket.
+    /// Call this for all that is read from it.
+    #[inline]
+    pub(super) fn note_read(&mut self, length: usize) {
+        if let Some(exemption) = &mut self.exemption {
+            exemption.note_read(&self.socket, length);
+        }
+    }
+
+    /// Says what the end of its input means.
+    pub(super) fn end(&self, has_send_failed: bool) -> ServerEnd {
+        let was_reset = self.exemption.as_ref().is_some_and(Exemption::was_reset);
+        if has_send_failed || was_reset { ServerEnd::Broken } else { ServerEnd::Closed }
+    }
+
+    /// Resets it at once. A close would have to wait until all have let go of the socket.
     pub(super) fn reset(self) {
         let _close_will_do_it = rustix::net::connect_unspec(&self.socket);
+    }
+}
+
+impl Wake for Canceller {
+    fn wake(self: Arc<Self>) {
+        if let Some(socket) = self.0.lock().upgrade() {
+            let _command_will_do_it = rustix::net::connect_unspec(&socket);
+        }
     }
 }
 

@@ -25,11 +25,12 @@ pub(super) struct Transport {
 
 impl Transport {
     pub(super) fn new(shared: &Shared, client: &mut Client, waker: Waker, now: Instant) -> Self {
-        let tls = shared.certificates.lock().accept(client.server_port());
+        let tls = shared.certificates.load().accept(client.server_port());
         if tls.is_some() {
             client.allow(Allowance::first(&shared.host.policy()).with_overhead());
         }
-        let session = Session::new(shared.host.clone(), client.origin(), waker, now);
+        let session = Session::new(shared.host.clone(), client.origin(), waker, now)
+            .with_canceller(client.canceller());
         Self { session, tls, has_panicked: false, was_unreachable: false }
     }
 

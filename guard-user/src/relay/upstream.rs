@@ -7,9 +7,9 @@ use std::time::Duration;
 use std::{io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
+use arc_swap::ArcSwap;
 use hyper::Uri;
 use log::{info, warn};
-use parking_lot::Mutex;
 
 pub(crate) struct Upstream {
     /// An IPv6 address has no brackets here.
@@ -18,7 +18,7 @@ pub(crate) struct Upstream {
     /// It is present for an `https://` server, and is what its requests are addressed to.
     pub(crate) authority: Option<String>,
     /// The first is the one that is dialled. The list is never empty.
-    addresses: Mutex<Vec<SocketAddr>>,
+    addresses: ArcSwap<Vec<SocketAddr>>,
 }
 
 impl Upstream {
@@ -43,25 +43,26 @@ impl Upstream {
         let host = authority.host().trim_matches(['[', ']']).to_owned();
         let addresses = resolve(&host, port).map_err(|error| anyhow::anyhow!("{host}: {error}"))?;
         let authority = is_https.then(|| authority.as_str().trim_end_matches(":443").to_owned());
-        Ok(Arc::new(Self { host, port, authority, addresses: Mutex::new(addresses) }))
+        Ok(Arc::new(Self { host, port, authority, addresses: ArcSwap::from_pointee(addresses) }))
     }
 
     pub(crate) fn at(address: SocketAddr) -> Arc<Self> {
         let host = address.ip().to_string();
-        let addresses = Mutex::new(vec![address]);
+        let addresses = ArcSwap::from_pointee(vec![address]);
         Arc::new(Self { host, port: address.port(), authority: None, addresses })
     }
 
     pub(crate) fn address(&self) -> SocketAddr {
-        self.addresses.lock()[0]
+        self.addresses.load()[0]
     }
 
     /// The next connection tries another of its addresses.
     pub(super) fn note_unreachable(&self, address: SocketAddr) {
-        let mut addresses = self.addresses.lock();
-        if addresses[0] == address {
-            addresses.rotate_left(1);
-        }
+        self.addresses.rcu(|known| {
+            let mut addresses = known.to_vec();
+            addresses.rotate_left(usize::from(known[0] == address));
+            addresses
+        });
     }
 
     /// Keeps its addresses up to date. A look-up can take seconds, so it has a thread of its own.
@@ -75,12 +76,12 @@ impl Upstream {
 
     /// The address that is in use stays first for as long as the name has it.
     fn adopt(&self, mut found: Vec<SocketAddr>) {
-        let mut addresses = self.addresses.lock();
-        match found.iter().position(|address| *address == addresses[0]) {
+        let current = self.address();
+        match found.iter().position(|address| *address == current) {
             Some(in_use) => found.rotate_left(in_use),
             None => info!("{} is now at {}", self.host, found[0]),
         }
-        *addresses = found;
+        self.addresses.store(Arc::new(found));
     }
 }
 

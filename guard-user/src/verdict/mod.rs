@@ -6,7 +6,7 @@ mod client;
 mod remote;
 mod transport;
 
-use std::cell::OnceCell;
+use std::cell::Cell;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::{Arc, mpsc};
@@ -27,13 +27,10 @@ use crate::metrics::Metrics;
 
 pub(crate) struct Verdicts {
     pub(crate) scorer: Scorer,
-    backend: Backend,
-}
-
-enum Backend {
-    /// Each relay thread has one, and polls it from its own ring.
-    Sidecar(Vec<Arc<WorkerLink>>),
-    Remote(Arc<Client>),
+    /// Each relay thread has its own, so that no token waits for another thread's.
+    clients: Vec<Arc<Client>>,
+    /// With a sidecar, each relay thread also has one of these, and polls it from its own ring.
+    worker_links: Vec<Arc<WorkerLink>>,
 }
 
 /// One relay thread's link to the sidecar.
@@ -62,55 +59,45 @@ impl Verdicts {
         let (first, tried) = mpsc::channel();
         let status = |name| Status { name, trouble: None, first: Some(first) };
         let thread = std::thread::Builder::new().name("verdict".into());
-        let backend = match &settings.scorer {
+        let clients = Vec::from_iter((0..threads).map(|_| Client::new(metrics.clone())));
+        let mut worker_links = Vec::new();
+        match &settings.scorer {
             Scorer::Socket(path) => {
-                let worker_link = |_| {
-                    Ok(Arc::new(WorkerLink {
-                        client: Client::new(metrics.clone()),
-                        notifier: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
-                    }))
-                };
-                let worker_links = (0..threads).map(worker_link).collect::<Result<Vec<_>>>()?;
+                for client in &clients {
+                    let notifier = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+                    worker_links.push(Arc::new(WorkerLink { client: client.clone(), notifier }));
+                }
                 let path = folder.join(path);
                 let watched = worker_links.clone();
                 let status = status(path.display().to_string());
                 thread.spawn(move || keep_linked(&watched, &path, status))?;
-                Backend::Sidecar(worker_links)
             }
             Scorer::Remote(remote) => {
-                let client = Client::new(metrics.clone());
-                let connected = client.clone();
+                let connected = clients.clone();
                 let remote = remote.clone();
                 let categories = client::encode(settings).categories;
                 let status = status(remote.url.clone());
                 thread.spawn(move || {
                     remote::keep_connected(&connected, &remote, &categories, status)
                 })?;
-                Backend::Remote(client)
             }
-        };
+        }
         let _either_way = tried.recv_timeout(Duration::from_secs(3));
-        Ok(Arc::new(Self { scorer: settings.scorer.clone(), backend }))
+        Ok(Arc::new(Self { scorer: settings.scorer.clone(), clients, worker_links }))
     }
 
     /// Whether the scorer is there, and how many streams wait for it.
     pub(crate) fn state(&self) -> (bool, usize) {
-        let clients = match &self.backend {
-            Backend::Sidecar(worker_links) => {
-                worker_links.iter().map(|worker_link| &worker_link.client).collect()
-            }
-            Backend::Remote(client) => vec![client],
-        };
         (
-            clients.iter().all(|client| client.is_attached()),
-            clients.iter().map(|client| client.waiting()).sum(),
+            self.clients.iter().all(|client| client.is_attached()),
+            self.clients.iter().map(|client| client.waiting()).sum(),
         )
     }
 
-    /// Makes a link the calling relay thread's own.
+    /// Makes a client the calling relay thread's own, and gives the link that it must poll.
     pub(crate) fn enter(&self, thread: usize) -> Option<Arc<WorkerLink>> {
-        let Backend::Sidecar(worker_links) = &self.backend else { return None };
-        Some(WORKER_LINK.with(|cell| cell.get_or_init(|| worker_links[thread].clone()).clone()))
+        RELAY_THREAD.set(Some(thread));
+        self.worker_links.get(thread).cloned()
     }
 }
 
@@ -121,12 +108,7 @@ impl Check for Verdicts {
         conversation: &[Turn],
         waker: &Waker,
     ) -> Option<Box<dyn Inquiry>> {
-        match &self.backend {
-            Backend::Sidecar(_) => {
-                WORKER_LINK.with(|cell| cell.get()?.client.open(policy, conversation, waker))
-            }
-            Backend::Remote(client) => client.open(policy, conversation, waker),
-        }
+        self.clients[RELAY_THREAD.get()?].open(policy, conversation, waker)
     }
 }
 
@@ -198,7 +180,7 @@ fn has_hung_up(sockets: &[Arc<Socket>]) -> bool {
 }
 
 thread_local! {
-    static WORKER_LINK: OnceCell<Arc<WorkerLink>> = const { OnceCell::new() };
+    static RELAY_THREAD: Cell<Option<usize>> = const { Cell::new(None) };
 }
 
 const RETRY: Duration = Duration::from_millis(250);

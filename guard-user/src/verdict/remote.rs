@@ -9,6 +9,7 @@ use guard_engine::{Protocol, Remote};
 use guard_verdict::proto::Category;
 use guard_verdict::remote::{Address, Completer, Completion, OpenAi, Triton};
 use guard_verdict::{SelfTest, Service, Template, grpc};
+use tokio::task::JoinSet;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
@@ -17,7 +18,7 @@ use super::client::Client;
 use super::transport::{Queued, Transport};
 
 pub(super) fn keep_connected(
-    client: &Arc<Client>,
+    clients: &[Arc<Client>],
     remote: &Remote,
     categories: &[Category],
     mut status: Status,
@@ -26,12 +27,14 @@ pub(super) fn keep_connected(
     let address = Address { url, model, ca, api_key };
     loop {
         let ended = match remote.protocol {
-            Protocol::GpuVerdict => call_sidecar(client, &address, &mut status),
+            Protocol::GpuVerdict => call_sidecar(clients, &address, &mut status),
             Protocol::Openai | Protocol::Triton => {
-                schedule(client, remote, (&address, categories), &mut status)
+                schedule(clients, remote, (&address, categories), &mut status)
             }
         };
-        client.detach();
+        for client in clients {
+            client.detach();
+        }
         status.down(
             ended
                 .map_or_else(|error| format!("{error:#}"), |()| "it has ended the call".to_owned()),
@@ -39,24 +42,31 @@ pub(super) fn keep_connected(
     }
 }
 
-fn call_sidecar(client: &Client, address: &Address, status: &mut Status) -> Result<()> {
+fn call_sidecar(clients: &[Arc<Client>], address: &Address, status: &mut Status) -> Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let (transport, queue) = Transport::channel();
-        let requests = UnboundedReceiverStream::new(queue).map(Queued::take);
-        let (mut answers, capacity) = grpc::call_with(address, requests).await?;
-        client.attach(transport, capacity);
-        status.up();
-        while let Some(answer) = answers.message().await.map_err(grpc::describe)? {
-            client.receive(answer);
+        let mut calls = JoinSet::new();
+        for client in clients {
+            let (transport, queue) = Transport::channel();
+            let requests = UnboundedReceiverStream::new(queue).map(Queued::take);
+            let (mut answers, capacity) = grpc::call_with(address, requests).await?;
+            client.attach(transport, capacity);
+            let client = client.clone();
+            calls.spawn(async move {
+                while let Some(answer) = answers.message().await.map_err(grpc::describe)? {
+                    client.receive(answer);
+                }
+                Ok(())
+            });
         }
-        Ok(())
+        status.up();
+        calls.join_next().await.context("there is no relay thread")??
     })
 }
 
 /// Does the sidecar's work here, with an inference server for its model, for as long as that
 /// server is well.
 fn schedule(
-    client: &Arc<Client>,
+    clients: &[Arc<Client>],
     remote: &Remote,
     (address, categories): (&Address, &[Category]),
     status: &mut Status,
@@ -84,21 +94,23 @@ fn schedule(
         let mut scorer = Server { has_failed: server.has_failed.clone(), ..connect()? };
         spawn(move || service.run_guard_until_stopped(0, &mut scorer))?;
     }
-    let (transport, mut queue) = Transport::channel();
-    let answered = client.clone();
-    let mut connection = service.0.connect(move |answer| answered.receive(answer));
-    spawn(move || {
-        while let Some(queued) = queue.blocking_recv() {
-            connection.handle(queued.take());
-        }
-    })?;
-    client.attach(transport, remote.capacity);
+    for client in clients {
+        let (transport, mut queue) = Transport::channel();
+        let answered = client.clone();
+        let mut connection = service.0.connect(move |answer| answered.receive(answer));
+        spawn(move || {
+            while let Some(queued) = queue.blocking_recv() {
+                connection.handle(queued.take());
+            }
+        })?;
+        client.attach(transport, remote.capacity);
+    }
     status.up();
 
     // One known text is enough to tell a broken server from one that has refused a single prompt.
     self_test.safe.truncate(1);
     self_test.unsafe_.clear();
-    while client.is_attached() {
+    while clients.iter().all(|client| client.is_attached()) {
         std::thread::sleep(PROBE_INTERVAL);
         server.completer.probe()?;
         if server.has_failed.swap(false, Ordering::Relaxed) {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::contender::{Contender, Kind, Process, await_port};
-use super::stage::{Cores, Namespace, pin};
+use super::stage::{Cores, HOST, Namespace, pin};
 use super::{header, median, ratio};
 use crate::shell::Run;
 use crate::tools;
@@ -20,11 +20,11 @@ pub(super) fn run(guard: &Path, turns: u32, cores: Cores) -> Result<()> {
         flags: "--driver auto",
         policy: policy.into(),
     };
-    let kinds = [Kind::Direct, guarded(""), guarded("xdp = false")];
+    let kinds = [Kind::Direct, guarded(""), guarded("xdp = true")];
     let hosts = kinds.iter().map(|kind| Host::new(&iperf, kind, cores));
     let hosts = hosts.collect::<Result<Vec<_>>>()?;
     pin(cores.load)?;
-    header(&["iperf3 over veth", "No hooks", "Hooks, × that", "With `xdp = false`"]);
+    header(&["iperf3 over veth", "No hooks", "Hooks, × that", "With `xdp = true`"]);
     for (direction, flags) in [("to the host", &[][..]), ("from the host", &["--reverse"])] {
         let mut rates = [Vec::new(), Vec::new(), Vec::new()];
         for _ in 0..2 * turns {
@@ -36,10 +36,10 @@ pub(super) fn run(guard: &Path, turns: u32, cores: Cores) -> Result<()> {
                 rates.push(rate.with_context(|| format!("iperf3: {}", report["error"]))? / 1e9);
             }
         }
-        let [bare, xdp, tc] = &rates;
+        let [bare, tc, xdp] = &rates;
         let xdp = ratio(xdp, bare);
         let tc = ratio(tc, bare);
-        println!("| {direction} | {:.1} Gbit/s | {xdp} | {tc} |", median(bare));
+        println!("| {direction} | {:.1} Gbit/s | {tc} | {xdp} |", median(bare));
     }
     Ok(())
 }
@@ -53,26 +53,16 @@ struct Host {
 
 impl Host {
     fn new(iperf: &Path, kind: &Kind, cores: Cores) -> Result<Self> {
-        let ip = |arguments: &str| Command::new("ip").args(arguments.split(' ')).run();
         let inside = Namespace::new()?;
-        let outside = Namespace::new()?;
+        let outside = inside.wire_to_new()?;
         pin(cores.contender)?;
         let mut server = Command::new(iperf);
         server.arg("--server").stdout(Stdio::null()).stderr(Stdio::null());
         let server = inside.within(|| Process::start(&mut server))?;
-        outside.within(|| {
-            ip(&format!("link add wire type veth peer name wire netns {}", server.id()))?;
-            ip("address add 192.0.2.2/24 dev wire")?;
-            ip("link set wire up")
-        })?;
         let contender = inside.within(|| {
-            ip(&format!("address add {HOST}/24 dev wire"))?;
-            ip("link set wire up")?;
             await_port(([127, 0, 0, 1], 5201).into())?;
             Contender::start(kind, ([127, 0, 0, 1], 8000).into())
         })?;
         Ok(Self { outside, _server: server, _contender: contender })
     }
 }
-
-const HOST: &str = "192.0.2.1";

@@ -29,13 +29,21 @@ pub(super) struct Contender {
     _folder: TempDir,
 }
 
+pub(super) const TWO_THREADS: &str = "--threads=2";
+
 /// Killed when it is dropped.
 pub(super) struct Process(Child);
+
+impl Kind {
+    pub(super) fn threads(&self) -> usize {
+        if matches!(self, Self::Guard { flags: TWO_THREADS, .. }) { 2 } else { 1 }
+    }
+}
 
 impl Contender {
     pub(super) fn start(kind: &Kind, server: SocketAddr) -> Result<Self> {
         let folder = tempfile::tempdir()?;
-        let free = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+        let free = TcpListener::bind((server.ip(), 0))?.local_addr()?;
         let mut address = free;
         let setting = Setting { folder: folder.path(), listen: free, server };
         let mut command = match kind {
@@ -65,7 +73,8 @@ impl Contender {
                 };
                 fs::write(folder.path().join("policy.toml"), policy)?;
                 let mut command = Command::new(binary);
-                command.args(mode.split(' ')).args(flags.split(' ')).args(["--threads", "1"]);
+                command.args(mode.split(' ')).args(flags.split(' '));
+                command.args((kind.threads() == 1).then_some("--threads=1"));
                 command.args(["--policy", "policy.toml", "--state-dir"]).arg(folder.path());
                 command.current_dir(folder.path());
                 command
@@ -86,13 +95,18 @@ impl Contender {
 
     /// Time on the CPU so far, in user space and the kernel, over all threads.
     pub(super) fn cpu(&self) -> Result<Duration> {
-        let Some(process) = &self.process else { return Ok(Duration::ZERO) };
-        let mut nanoseconds = 0;
+        Ok(self.cpu_by_thread()?.into_iter().sum())
+    }
+
+    pub(super) fn cpu_by_thread(&self) -> Result<Vec<Duration>> {
+        let Some(process) = &self.process else { return Ok(Vec::new()) };
+        let mut times = Vec::new();
         for task in fs::read_dir(format!("/proc/{}/task", process.id()))? {
             let figures = fs::read_to_string(task?.path().join("schedstat"))?;
-            nanoseconds += figures.split(' ').next().context("empty schedstat")?.parse::<u64>()?;
+            let nanoseconds = figures.split(' ').next().context("empty schedstat")?;
+            times.push(Duration::from_nanos(nanoseconds.parse()?));
         }
-        Ok(Duration::from_nanos(nanoseconds))
+        Ok(times)
     }
 
     /// Resident KiB that are not files' pages.
@@ -135,7 +149,7 @@ pub(super) fn await_port(address: SocketAddr) -> Result<()> {
     })
 }
 
-fn await_that(is_so: impl Fn() -> Result<bool>) -> Result<()> {
+pub(super) fn await_that(is_so: impl Fn() -> Result<bool>) -> Result<()> {
     for _ in 0..4500 {
         if is_so()? {
             return Ok(());

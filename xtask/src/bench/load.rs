@@ -25,12 +25,25 @@ pub(super) enum Protocol {
     Http2 { streams_a_connection: usize },
 }
 
+/// What the clients ask, and how the server sends its tokens.
+#[derive(Clone, Copy)]
+pub(super) struct Traffic {
+    pub(super) protocol: Protocol,
+    /// All streams get their tokens at once, as from one step of a batch.
+    pub(super) is_bursty: bool,
+    /// Only HTTP/1 has a choice of it.
+    pub(super) question: fn() -> Value,
+}
+
 pub(super) struct Load {
     streams: Vec<Stream>,
     clients: Vec<Client>,
     events: Vec<String>,
     /// This is the time between two tokens of any streams.
     gap: Duration,
+    is_bursty: bool,
+    /// The server has spent this long in `write` during the last turn.
+    pub(super) writing: Duration,
     epoll: OwnedFd,
     ready: Vec<epoll::Event>,
     buffer: Vec<u8>,
@@ -58,10 +71,14 @@ struct Stream {
     last_byte: u8,
 }
 
+impl Traffic {
+    pub(super) const EVEN: Self = Self { protocol: Protocol::Http1, is_bursty: false, question };
+}
+
 impl Load {
     pub(super) fn open(
         stage: &Stage,
-        protocol: Protocol,
+        Traffic { protocol, is_bursty, question }: Traffic,
         count: usize,
         tokens_a_second: usize,
     ) -> Result<Self> {
@@ -81,7 +98,7 @@ impl Load {
         match protocol {
             Protocol::Http1 => {
                 for _ in 0..count {
-                    let (client, server) = connect(&stage.server, front)?;
+                    let (client, server) = ask(&stage.server, front, &question())?;
                     add(server, None);
                     clients.push(Client::Http1(client));
                 }
@@ -99,6 +116,8 @@ impl Load {
                 }
             }
         }
+        // Only sockets that do not block join the shortcut. vLLM, SGLang and Ollama have such.
+        streams.iter().try_for_each(|stream| stream.server.set_nonblocking(true))?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         for (index, client) in (0..).zip(&clients) {
             epoll::add(
@@ -113,6 +132,8 @@ impl Load {
             clients,
             events,
             gap: Duration::from_secs(1) / tokens_a_second as u32,
+            is_bursty,
+            writing: Duration::ZERO,
             epoll,
             ready: Vec::with_capacity(64),
             buffer: vec![0; 64 * 1024],
@@ -121,7 +142,7 @@ impl Load {
         })
     }
 
-    /// Sends tokens, evenly spread. It spins, so that its own wake-ups add nothing.
+    /// Sends tokens at their pace. It spins, so that its own wake-ups add nothing.
     pub(super) fn run(&mut self, duration: Duration) -> Result<Vec<Arrival>> {
         let start = Instant::now();
         let count = self.streams.len();
@@ -132,14 +153,17 @@ impl Load {
 
         let gap = self.gap;
         let mut delays = Vec::new();
-        for due in (0..).map(|token| start + gap * token).take_while(|due| *due < start + duration)
-        {
+        self.writing = Duration::ZERO;
+        let at_once = if self.is_bursty { count as u32 } else { 1 };
+        let times = (0..).map(|token| start + gap * (token - token % at_once));
+        for due in times.take_while(|due| *due < start + duration) {
             self.receive(&mut delays)?;
             while Instant::now() < due {
                 self.receive(&mut delays)?;
             }
             let stream = &mut self.streams[self.next_stream % count];
-            stream.send(&self.events[stream.next_event % self.events.len()], false)?;
+            self.writing +=
+                stream.send(&self.events[stream.next_event % self.events.len()], false)?;
             stream.next_event += 1;
             self.next_stream += 1;
         }
@@ -200,14 +224,17 @@ impl Client {
 }
 
 impl Stream {
-    fn send(&mut self, event: &str, is_last: bool) -> Result<()> {
+    /// Gives the time that the write has taken.
+    fn send(&mut self, event: &str, is_last: bool) -> Result<Duration> {
         let bytes = match self.id {
             Some(id) => http2::data(id, event.as_bytes(), is_last),
             None if is_last => END.to_vec(),
             None => chunked(event),
         };
-        self.in_flight.push_back(Instant::now());
-        Ok(self.server.write_all(&bytes)?)
+        let start = Instant::now();
+        self.in_flight.push_back(start);
+        self.server.write_all(&bytes)?;
+        Ok(start.elapsed())
     }
 
     fn receive(&mut self, bytes: &[u8], now: Instant, delays: &mut Vec<Arrival>) -> Result<()> {
@@ -225,9 +252,13 @@ impl Stream {
 
 /// The two ends of a stream whose head has been sent.
 pub(super) fn connect(listener: &TcpListener, front: SocketAddr) -> Result<(TcpStream, TcpStream)> {
+    ask(listener, front, &question())
+}
+
+fn ask(listener: &TcpListener, front: SocketAddr, body: &Value) -> Result<(TcpStream, TcpStream)> {
     let mut client = TcpStream::connect(front)?;
     client.set_read_timeout(Some(PATIENCE))?;
-    client.write_all(&request(&question()))?;
+    client.write_all(&request(body))?;
     let mut server = accept(listener)?;
     server.set_nodelay(true)?;
     server.write_all(STREAM_HEAD)?;

@@ -9,8 +9,10 @@ mod load;
 mod neighbour;
 mod paced;
 mod peers;
+mod policies;
 mod reset;
 mod stage;
+mod threads;
 mod unpaced;
 
 use std::net::SocketAddr;
@@ -22,8 +24,8 @@ use clap::{Args, Subcommand, ValueEnum};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::contender::Kind;
-use self::load::Protocol;
-use self::stage::Cores;
+use self::load::{Protocol, Traffic};
+use self::stage::{Cores, Wiring};
 use crate::shell::{self, Run, cargo};
 use crate::tools;
 
@@ -43,12 +45,17 @@ pub(crate) struct Options {
     /// Another streamguard binary to measure beside this one
     #[arg(long, value_name = "BINARY")]
     against: Option<PathBuf>,
+    /// Measure this streamguard binary, and build none
+    #[arg(long, value_name = "BINARY")]
+    guard: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
 pub(crate) enum Part {
     /// A turn of a conversation, beside nemoguardrails
     Flows,
+    /// Real vLLM's tokens a second and first token, with and without the guard; needs root
+    Vllm,
     #[command(flatten)]
     Sidecar(crate::sidecar::Bench),
     /// Be the bare relay
@@ -59,6 +66,10 @@ pub(crate) enum Part {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Table {
     Paced,
+    Bursts,
+    Veth,
+    Policies,
+    Threads,
     Http2,
     Crowd,
     Unpaced,
@@ -82,7 +93,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
-    let guard = shell::release()?;
+    let guard = match &options.guard {
+        Some(binary) => binary.canonicalize()?,
+        None => shell::packaged_daemon()?,
+    };
     let turns = options.turns;
     let is_root = rustix::process::geteuid().is_root();
     if is_root {
@@ -105,11 +119,20 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         ];
         if is_root {
             paths.push(("guard, in place", guard_path(&guard, true, "--driver io-uring")));
+            let by_tcp = Kind::Guard {
+                binary: guard.clone(),
+                is_in_place: true,
+                flags: "--driver io-uring",
+                policy: format!("shortcut = false\n{policy}"),
+            };
+            paths.push(("guard, in place with `shortcut = false`", by_tcp));
             paths.push(("guard, in place on tokio", guard_path(&guard, true, "--driver tokio")));
         }
-        let other =
-            |binary| ("other binary, proxy", guard_path(binary, false, "--driver io-uring"));
-        paths.extend(options.against.iter().map(other));
+        if let Some(binary) = &options.against {
+            paths.push(("other binary, proxy", guard_path(binary, false, "--driver io-uring")));
+            let in_place = guard_path(binary, true, "--driver io-uring");
+            paths.extend(is_root.then_some(("other binary, in place", in_place)));
+        }
         paths
     };
     let all = |policy| -> Result<Paths> {
@@ -124,10 +147,34 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     };
 
     let cores = Cores::find()?;
+    let paced = |title: &str, paths: &Paths, traffic, wiring| {
+        paced::run(title, paths, (traffic, wiring), &options.streams, turns, cores)
+    };
     let is_wanted = |table: &&Table| options.only.is_empty() || options.only.contains(table);
     for table in Table::value_variants().iter().filter(is_wanted) {
         match table {
-            Table::Paced => paced::run(&all("")?, Protocol::Http1, &options.streams, turns, cores)?,
+            Table::Paced => paced("Evenly paced", &all("")?, Traffic::EVEN, Wiring::Loopback)?,
+            Table::Bursts => {
+                let traffic = Traffic { is_bursty: true, ..Traffic::EVEN };
+                paced("In bursts", &all("")?, traffic, Wiring::Loopback)?;
+            }
+            Table::Veth if is_root => {
+                paced("Clients behind a veth", &all("")?, Traffic::EVEN, Wiring::Veth)?
+            }
+            Table::Policies => {
+                let sidecar = policies::Sidecar::start(cores)?;
+                let mut paths = all("")?;
+                paths.retain(|(_, kind)| matches!(kind, Kind::Nginx(_) | Kind::Bare));
+                paths.extend(policies::paths(&guard, options.against.as_ref(), is_root, &sidecar));
+                let traffic = Traffic { question: policies::question, ..Traffic::EVEN };
+                paced(
+                    "An agent's request, under fuller policies",
+                    &paths,
+                    traffic,
+                    Wiring::Loopback,
+                )?;
+            }
+            Table::Threads => threads::run(&guard, is_root, turns, cores)?,
             Table::Http2 => {
                 let mut paths = vec![
                     ("nginx", Kind::NginxHttp2(tools::system("nginx", "nginx-light")?)),
@@ -137,7 +184,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 // An application's client has one stream at a time, and a gateway has many.
                 for streams_a_connection in [1, 64] {
                     let protocol = Protocol::Http2 { streams_a_connection };
-                    paced::run(&paths, protocol, &options.streams, turns, cores)?;
+                    let title = format!("HTTP/2, streams a connection: {streams_a_connection}");
+                    paced(&title, &paths, Traffic { protocol, ..Traffic::EVEN }, Wiring::Loopback)?;
                 }
             }
             Table::Crowd => paced::crowd(&all("")?, cores)?,
@@ -151,7 +199,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             Table::Connections => unpaced::connections(&all("")?, turns, cores)?,
             Table::Reset => reset::run(&guards(reset::POLICY), turns, cores)?,
             Table::Bystander if is_root => bystander::run(&guard, turns, cores)?,
-            Table::Bystander => {}
+            Table::Bystander | Table::Veth => {}
             Table::Neighbour => {
                 let nginx = tools::system("nginx", "nginx-light")?;
                 let paths = |policy: &str| {
@@ -176,8 +224,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 }
 
 fn engine() -> Result<PathBuf> {
-    cargo("build --release --locked -p guard-tests --bin engine-bench").run()?;
-    Ok(shell::target().join("release/engine-bench"))
+    cargo("build --profile dist --locked -p guard-tests --bin engine-bench").run()?;
+    Ok(shell::target().join("dist/engine-bench"))
 }
 
 fn header(columns: &[&str]) {

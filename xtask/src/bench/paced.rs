@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit};
 
 use super::contender::Kind;
-use super::load::{Load, Protocol};
-use super::stage::{Cores, Stage};
+use super::load::{Load, Traffic};
+use super::stage::{Cores, Stage, Wiring};
 use super::{Paths, header, median, ratio};
 
 /// One path with its streams open, and its figures by turn.
@@ -17,26 +17,28 @@ struct Entry {
     idle_memory: u64,
     /// These are all in microseconds.
     cpu: Vec<f64>,
+    write: Vec<f64>,
     p50: Vec<f64>,
     p99: Vec<f64>,
 }
 
 pub(super) fn run(
+    title: &str,
     paths: &Paths,
-    protocol: Protocol,
+    (traffic, wiring): (Traffic, Wiring),
     counts: &[usize],
     turns: u32,
     cores: Cores,
 ) -> Result<()> {
-    if let Protocol::Http2 { streams_a_connection } = protocol {
-        println!("\nHTTP/2, streams a connection: {streams_a_connection}");
-    }
+    println!("\n{title}");
     header(&[
         "Streams",
         "Path",
         "CPU a token",
         "× nginx",
         "× bare relay",
+        "Server's write",
+        "× nginx",
         "p50 delay",
         "× nginx",
         "p99 delay",
@@ -44,9 +46,9 @@ pub(super) fn run(
     ]);
     let bare = paths.iter().position(|(_, kind)| matches!(kind, Kind::Bare)).context("no floor")?;
     for &streams in counts {
-        let open = |stage| Entry::open(stage, protocol, streams, 50 * streams);
+        let open = |stage| Entry::open(stage, traffic, streams, 50 * streams);
         let mut entries =
-            Stage::all(paths, cores)?.into_iter().map(open).collect::<Result<Vec<_>>>()?;
+            Stage::all(paths, wiring, cores)?.into_iter().map(open).collect::<Result<Vec<_>>>()?;
         for _ in 0..turns {
             entries.iter_mut().try_for_each(Entry::take_turn)?;
         }
@@ -59,9 +61,10 @@ pub(super) fn run(
                 0.0 => "| |".to_owned(),
                 _ => cell(&entry.cpu, &nginx.cpu) + " | " + &ratio(&entry.cpu, &entries[bare].cpu),
             };
+            let write = cell(&entry.write, &nginx.write);
             let p50 = cell(&entry.p50, &nginx.p50);
             let p99 = cell(&entry.p99, &nginx.p99);
-            println!("| {streams} | {name} | {cpu} | {p50} | {p99} |");
+            println!("| {streams} | {name} | {cpu} | {write} | {p50} | {p99} |");
         }
         entries.into_iter().try_for_each(|entry| entry.load.finish())?;
     }
@@ -75,8 +78,8 @@ pub(super) fn crowd(paths: &Paths, cores: Cores) -> Result<()> {
     header(&["Path", "Streams", "Memory a stream", "CPU a token", "With a tenth of the streams"]);
     for (name, kind) in paths.iter().filter(|(_, kind)| !matches!(kind, Kind::Direct)) {
         let measure = |streams| -> Result<_> {
-            let mut entry =
-                Entry::open(Stage::new(kind, cores)?, Protocol::Http1, streams, 40_000)?;
+            let stage = Stage::new(kind, Wiring::Loopback, cores)?;
+            let mut entry = Entry::open(stage, Traffic::EVEN, streams, 40_000)?;
             (0..12).try_for_each(|_| entry.take_turn())?;
             let memory = entry.stage.contender.memory()?.saturating_sub(entry.idle_memory);
             entry.load.finish()?;
@@ -92,14 +95,16 @@ pub(super) fn crowd(paths: &Paths, cores: Cores) -> Result<()> {
 impl Entry {
     fn open(
         stage: Stage,
-        protocol: Protocol,
+        traffic: Traffic,
         streams: usize,
         tokens_a_second: usize,
     ) -> Result<Self> {
         let idle_memory = stage.contender.memory()?;
-        let mut load = stage.play(|stage| Load::open(stage, protocol, streams, tokens_a_second))?;
-        load.run(2 * TURN)?;
-        Ok(Self { stage, load, idle_memory, cpu: Vec::new(), p50: Vec::new(), p99: Vec::new() })
+        let mut load = stage.play(|stage| Load::open(stage, traffic, streams, tokens_a_second))?;
+        // By then its streams have joined the shortcut.
+        load.run(5 * TURN)?;
+        let [cpu, write, p50, p99] = Default::default();
+        Ok(Self { stage, load, idle_memory, cpu, write, p50, p99 })
     }
 
     fn take_turn(&mut self) -> Result<()> {
@@ -107,6 +112,7 @@ impl Entry {
         let arrivals = self.load.run(TURN)?;
         let cpu = self.stage.contender.cpu()? - before;
         self.cpu.push(cpu.as_secs_f64() * 1e6 / arrivals.len() as f64);
+        self.write.push(self.load.writing.as_secs_f64() * 1e6 / arrivals.len() as f64);
         let mut delays: Vec<_> = arrivals.into_iter().flatten().collect();
         delays.sort_unstable();
         for (figures, percent) in [(&mut self.p50, 50), (&mut self.p99, 99)] {

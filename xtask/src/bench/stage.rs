@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::net::TcpListener;
+use std::os::fd::AsRawFd;
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -15,8 +16,16 @@ use crate::shell::Run;
 pub(super) struct Stage {
     pub(super) server: TcpListener,
     pub(super) contender: Contender,
+    /// The clients are in this one.
     namespace: Namespace,
     cores: Cores,
+}
+
+/// How clients reach the host.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Wiring {
+    Loopback,
+    Veth,
 }
 
 /// Holds none without root.
@@ -30,21 +39,23 @@ pub(super) struct Cores {
 }
 
 impl Stage {
-    pub(super) fn new(kind: &Kind, cores: Cores) -> Result<Self> {
+    pub(super) fn new(kind: &Kind, wiring: Wiring, cores: Cores) -> Result<Self> {
         // A namespace each, so that one path's hooks cost the others nothing.
-        let namespace = Namespace::new()?;
-        let (server, contender) = namespace.within(|| {
-            let server = TcpListener::bind("127.0.0.1:0")?;
-            // A child inherits the core that its parent is pinned to.
-            pin(cores.contender)?;
+        let host = Namespace::new()?;
+        let outside = (wiring == Wiring::Veth).then(|| host.wire_to_new()).transpose()?;
+        let (server, contender) = host.within(|| {
+            let server =
+                TcpListener::bind((if outside.is_some() { HOST } else { "127.0.0.1" }, 0))?;
+            // A child inherits the cores that its parent is pinned to.
+            if kind.threads() > 1 { cores.unpin() } else { pin(cores.contender) }?;
             let contender = Contender::start(kind, server.local_addr()?)?;
             Ok((server, contender))
         })?;
-        Ok(Self { server, contender, namespace, cores })
+        Ok(Self { server, contender, namespace: outside.unwrap_or(host), cores })
     }
 
-    pub(super) fn all(paths: &Paths, cores: Cores) -> Result<Vec<Self>> {
-        paths.iter().map(|(name, kind)| Self::new(kind, cores).context(*name)).collect()
+    pub(super) fn all(paths: &Paths, wiring: Wiring, cores: Cores) -> Result<Vec<Self>> {
+        paths.iter().map(|(name, kind)| Self::new(kind, wiring, cores).context(*name)).collect()
     }
 
     /// Runs the load, in the stage's namespace.
@@ -61,7 +72,7 @@ pub(super) fn rounds<T>(
     cores: Cores,
     turn: impl Fn(&Stage) -> Result<T>,
 ) -> Result<Vec<Vec<T>>> {
-    let stages = Stage::all(paths, cores)?;
+    let stages = Stage::all(paths, Wiring::Loopback, cores)?;
     let mut figures: Vec<_> = stages.iter().map(|_| Vec::new()).collect();
     for round in 0..=turns {
         for ((stage, figures), (name, _)) in stages.iter().zip(&mut figures).zip(paths) {
@@ -82,6 +93,22 @@ impl Namespace {
         setns(home, CloneFlags::CLONE_NEWNET)?;
         new.within(|| Command::new("ip").args(["link", "set", "lo", "up"]).run())?;
         Ok(new)
+    }
+
+    /// Makes another namespace, from which this one is reached as [`HOST`] over a veth.
+    pub(super) fn wire_to_new(&self) -> Result<Self> {
+        let ip = |arguments: &str| Command::new("ip").args(arguments.split(' ')).run();
+        let outside = Self::new()?;
+        let file = self.0.as_ref().context("a veth needs root")?.as_raw_fd();
+        let peer = format!("/proc/{}/fd/{file}", std::process::id());
+        outside.within(|| ip(&format!("link add wire type veth peer name wire netns {peer}")))?;
+        for (namespace, address) in [(self, HOST), (&outside, "192.0.2.2")] {
+            namespace.within(|| {
+                ip(&format!("address add {address}/24 dev wire"))?;
+                ip("link set wire up")
+            })?;
+        }
+        Ok(outside)
     }
 
     pub(super) fn within<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -114,4 +141,5 @@ pub(super) fn pin(core: usize) -> Result<()> {
     Ok(sched_setaffinity(None, &set)?)
 }
 
+pub(super) const HOST: &str = "192.0.2.1";
 const CURRENT: &str = "/proc/thread-self/ns/net";

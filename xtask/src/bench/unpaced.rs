@@ -60,29 +60,31 @@ pub(super) fn prompt(paths: &Paths, turns: u32, cores: Cores) -> Result<()> {
 }
 
 pub(super) fn connections(paths: &Paths, turns: u32, cores: Cores) -> Result<()> {
-    const AT_ONCE: usize = 16;
-    let request = load::request(&load::question());
-    let batch = |stage: &Stage| {
-        let mut clients = Vec::new();
-        for _ in 0..AT_ONCE {
-            let mut client = TcpStream::connect(stage.contender.address)?;
-            client.write_all(&request)?;
-            clients.push(client);
-        }
-        (0..AT_ONCE).try_for_each(|_| answer(load::accept(&stage.server)?))?;
-        clients.into_iter().try_for_each(expect_answer)
-    };
     let figures = rounds(paths, turns, cores, |stage| {
         let start = Instant::now();
         let mut count = 0;
         while start.elapsed() < Duration::from_millis(50) {
-            batch(stage)?;
-            count += AT_ONCE;
+            count += short_exchanges(stage)?;
         }
         Ok(count as f64 / start.elapsed().as_secs_f64())
     })?;
     print(paths, "Connections a second", 0, &figures);
     Ok(())
+}
+
+/// Makes a few, each on a new connection, and returns how many.
+pub(super) fn short_exchanges(stage: &Stage) -> Result<usize> {
+    const AT_ONCE: usize = 16;
+    let request = load::request(&load::question());
+    let mut clients = Vec::new();
+    for _ in 0..AT_ONCE {
+        let mut client = TcpStream::connect(stage.contender.address)?;
+        client.write_all(&request)?;
+        clients.push(client);
+    }
+    (0..AT_ONCE).try_for_each(|_| answer(load::accept(&stage.server)?))?;
+    clients.into_iter().try_for_each(expect_answer)?;
+    Ok(AT_ONCE)
 }
 
 fn answer(mut server: TcpStream) -> Result<()> {

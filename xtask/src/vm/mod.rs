@@ -2,9 +2,10 @@
 
 mod guest;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
 use self::guest::Guest;
@@ -20,6 +21,8 @@ pub(crate) enum Scenario {
     Docker,
     /// A one-node cluster, guarded by the Helm chart
     Kubernetes,
+    /// The tests of the shortcut and the ceilings, on the oldest kernel that is supported
+    Kernel,
 }
 
 pub(crate) fn run(scenario: Scenario) -> Result<()> {
@@ -29,6 +32,7 @@ pub(crate) fn run(scenario: Scenario) -> Result<()> {
         Scenario::Systemd => systemd(),
         Scenario::Docker => docker(),
         Scenario::Kubernetes => kubernetes(),
+        Scenario::Kernel => kernel(),
     }
 }
 
@@ -68,6 +72,27 @@ fn kubernetes() -> Result<()> {
     guest.run(&[ONE_CORE; 2], "apparmor=0")
 }
 
+fn kernel() -> Result<()> {
+    let packages = "nftables,ethtool,python3-uvicorn";
+    let guest = Guest::new("kernel", tools::debian("debian-kernel", "bookworm", packages)?)?;
+    let built =
+        cargo("test --workspace --locked --test suite --no-run --message-format json").read()?;
+    let executable = |line: &str| {
+        let artifact: serde_json::Value = serde_json::from_str(line).ok()?;
+        let path = artifact["executable"].as_str()?;
+        (artifact["target"]["name"] == "suite").then(|| PathBuf::from(path))
+    };
+    let suite = built.lines().find_map(executable).context("cargo has built no suite")?;
+    Command::new("strip").arg(suite).arg("-o").arg(guest.path("root/suite")).run()?;
+    guest.add(&shell::packaged_daemon()?, "root/guard")?;
+    // They find their libraries beside themselves.
+    for (program, to) in [(tools::llama_server()?, "opt/llama"), (tools::ollama()?, "opt/ollama")] {
+        let environment = program.ancestors().nth(2).context("no environment")?;
+        Command::new("cp").arg("-a").arg(environment).arg(guest.path(to)).run()?;
+    }
+    guest.run(&["-cpu max -smp 2 -m 4096"], "")
+}
+
 /// Adds the daemon's image, and the guest's own program under each of these names.
 fn add_images(guest: &Guest, names: &[&str]) -> Result<()> {
     guest.add(&package::daemon_image()?, "root/streamguard.tar")?;
@@ -78,7 +103,7 @@ fn add_images(guest: &Guest, names: &[&str]) -> Result<()> {
     Ok(())
 }
 
-fn built_program() -> std::path::PathBuf {
+fn built_program() -> PathBuf {
     shell::target().join("debug/vm-guest")
 }
 

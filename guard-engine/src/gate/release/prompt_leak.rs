@@ -5,10 +5,16 @@
 
 use std::ops::Range;
 
+use crate::dialect::mix;
+
 /// Every run of the forbidden length, sorted.
 pub(super) struct PromptIndex {
     letters: Vec<char>,
     runs: Vec<Run>,
+    /// So many letters of every run may escape, so nothing is searched for fewer.
+    opening_length: usize,
+    /// A Bloom filter of those letters. It spares nearly every letter of a reply its search.
+    openings: Vec<u64>,
 }
 
 struct Run {
@@ -21,6 +27,9 @@ struct Run {
 #[derive(Default)]
 pub(super) struct LeakMatcher {
     attempts: Vec<Attempt>,
+    /// The last letters and their offsets, with the latest at the end.
+    recent: [char; MAX_OPENING],
+    offsets: [usize; MAX_OPENING],
     after_backslash: bool,
 }
 
@@ -62,11 +71,40 @@ impl PromptIndex {
         };
         let mut runs: Vec<_> = starts.windows(words + 1).map(run).collect();
         runs.sort_unstable_by_key(|run| (&letters[run.letters.clone()], run.free));
-        Self { letters, runs }
+        let opening_length = runs.iter().map(|run| run.free).fold(MAX_OPENING, usize::min).max(1);
+        let openings = vec![0; (runs.len() / 2).next_power_of_two()];
+        let mut index = Self { letters, runs, opening_length, openings };
+        for run in &index.runs {
+            let (word, bit) = index.slot(&index.letters[run.letters.start..][..opening_length]);
+            index.openings[word] |= bit;
+        }
+        index
     }
 
     pub(super) fn memory(&self) -> usize {
-        size_of_val(&self.letters[..]) + size_of_val(&self.runs[..])
+        size_of_val(&self.letters[..])
+            + size_of_val(&self.runs[..])
+            + size_of_val(&self.openings[..])
+    }
+
+    fn slot(&self, opening: &[char]) -> (usize, u64) {
+        let hash = opening.iter().fold(0, |hash, &letter| mix(hash, letter.into()));
+        ((hash >> 32) as usize & (self.openings.len() - 1), 1 << (hash >> 58))
+    }
+
+    /// Begins an attempt that has read all but the last letter of an opening.
+    fn attempt(&self, opening: &[char], start: usize) -> Option<Attempt> {
+        let (word, bit) = self.slot(opening);
+        (self.openings[word] & bit != 0).then(|| {
+            let length = opening.len() - 1;
+            let narrow = |runs, place| self.narrow(runs, place, opening[place]);
+            Attempt {
+                runs: (0..length).fold(0..self.runs.len(), narrow),
+                length,
+                start,
+                pending: None,
+            }
+        })
     }
 
     fn narrow(&self, range: Range<usize>, place: usize, letter: char) -> Range<usize> {
@@ -88,12 +126,12 @@ impl LeakMatcher {
     ) -> Option<usize> {
         for (at, character) in text.char_indices().map(|(at, character)| (offset + at, character)) {
             let Some(letter) = letter(character, &mut self.after_backslash) else { continue };
-            self.attempts.push(Attempt {
-                runs: 0..prompt.runs.len(),
-                length: 0,
-                start: at,
-                pending: None,
-            });
+            self.recent.copy_within(1.., 0);
+            self.offsets.copy_within(1.., 0);
+            self.recent[MAX_OPENING - 1] = letter;
+            self.offsets[MAX_OPENING - 1] = at;
+            let first = MAX_OPENING - prompt.opening_length;
+            self.attempts.extend(prompt.attempt(&self.recent[first..], self.offsets[first]));
             let mut leaked = None;
             self.attempts.retain_mut(|attempt| {
                 attempt.runs = prompt.narrow(attempt.runs.clone(), attempt.length, letter);
@@ -110,7 +148,7 @@ impl LeakMatcher {
                 true
             });
             if leaked.is_some() {
-                self.attempts.clear();
+                *self = Self::default();
                 return leaked;
             }
         }
@@ -131,6 +169,7 @@ fn letter(character: char, after_backslash: &mut bool) -> Option<char> {
 }
 
 const FREE_WORDS: usize = 4;
+const MAX_OPENING: usize = 8;
 /// So many letters are a prompt leak however few words they are, which bounds the attempts.
 const MAX_RUN: usize = 1024;
 

@@ -6,6 +6,7 @@ use crate::error::{Interrupt, ServerFault};
 use crate::gate::inspector::{Inspector, Pass};
 use crate::gate::outlet::Outlet;
 use crate::gate::part::EventPart;
+use crate::gate::queue::Queued;
 use crate::gate::release::Earlier;
 
 /// The bytes that are in doubt when an event joins the queue.
@@ -24,18 +25,31 @@ impl Stream {
         outlet: &mut Outlet<'_>,
     ) -> Result<(), Interrupt> {
         let number = self.number(event, effect)?;
-        let is_direct = !outlet.has_release()
-            && !self.inspector.awaits_prompt_scan()
-            && !self.inspector.seeks_entities();
+        let is_ready = !self.inspector.awaits_prompt_scan() && !self.inspector.seeks_entities();
+        let is_direct = is_ready && !outlet.has_release();
         if is_direct && !self.queue.is_empty() {
             self.poll(outlet)?;
         }
-        if is_direct && self.queue.is_empty() && self.inspector.are_settled(&self.parts) {
+        // Most events have nothing to wait for, and are spared the copy into the queue.
+        let is_next = is_ready
+            && self.queue.is_empty()
+            && self.inspector.are_settled(&self.parts)
+            && !outlet.is_judging();
+        if is_next && !is_direct {
+            let has_items = self.dialect().has_items();
+            let event = Queued { number, bytes: event, parts: &self.parts, effect };
+            preview(&mut self.inspector, &event, has_items, 0, outlet)?;
+        }
+        if is_next && number < outlet.barrier()? {
             send(&mut self.inspector, event, &self.parts, effect, outlet)?;
             self.parts.clear();
+            outlet.note_released(self.next_number);
             return Ok(());
         }
         let waiting = self.enqueue(number, event, effect);
+        if is_next {
+            self.queue.advance();
+        }
         if !is_direct {
             self.poll(outlet)?;
         }
@@ -139,9 +153,7 @@ impl Stream {
         if outlet.has_release() {
             let lookahead = self.queue.unpreviewed() as u64 - 1;
             let has_items = self.dialect().has_items();
-            self.inspector.edit(event.bytes, event.parts, Pass::Preview)?;
-            self.inspector.read(event.bytes, event.parts, has_items, lookahead);
-            if outlet.preview(event.number, event.effect, self.inspector.pieces())?
+            if preview(&mut self.inspector, &event, has_items, lookahead, outlet)?
                 == Earlier::NeverLeave
             {
                 self.queue.discard_previewed();
@@ -174,6 +186,19 @@ impl Stream {
         outlet.note_released(self.queue.first_number().unwrap_or(self.next_number));
         Ok(())
     }
+}
+
+#[inline]
+fn preview(
+    inspector: &mut Inspector,
+    event: &Queued<'_, EventPart>,
+    has_items: bool,
+    lookahead: u64,
+    outlet: &mut Outlet<'_>,
+) -> Result<Earlier, Interrupt> {
+    inspector.edit(event.bytes, event.parts, Pass::Preview)?;
+    inspector.read(event.bytes, event.parts, has_items, lookahead);
+    outlet.preview(event.number, event.effect, inspector.pieces())
 }
 
 #[inline]

@@ -77,7 +77,7 @@ fn host() -> Vec<Check> {
             ),
         ];
     }
-    let kernel = match Namespace::current().map_err(Into::into).and_then(Kernel::load) {
+    let kernel = match Namespace::current().map_err(Into::into).and_then(|it| Kernel::load(it, 1)) {
         Ok(_) => good("kernel", format!("{release} accepts the eBPF programs")),
         Err(error) => bad(
             "kernel",

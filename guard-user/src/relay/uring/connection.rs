@@ -51,21 +51,25 @@ impl Driver {
         }
         if let Some(connection) = endpoint.connection.map(|id| &mut self.connections[id]) {
             let session = &mut connection.session;
-            let is_client = connection.downstream == key;
-            match &result {
-                Ok(Some(filled)) if is_client => {
+            let upstream = connection.upstream.as_mut().filter(|(upstream, _)| *upstream == key);
+            let server = upstream.map(|(_, server)| server);
+            match (&result, server) {
+                (Ok(Some(filled)), None) => {
                     session.handle_client(self.ring.bytes(filled), self.now)
                 }
-                Ok(Some(filled)) => session.handle_server(self.ring.bytes(filled), self.now),
-                // It is out of buffers or paused, and is armed again when there is room.
-                Err(error)
-                    if matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::ECANCELED)) => {}
-                _ if is_client => session.handle_client_end(self.now),
-                Ok(None) if endpoint.cannot_send => {
-                    session.handle_server_end(ServerEnd::Broken, self.now)
+                (Ok(Some(filled)), Some(server)) => {
+                    let bytes = self.ring.bytes(filled);
+                    server.note_read(bytes.len());
+                    session.handle_server(bytes, self.now)
                 }
-                Ok(None) => session.handle_server_end(ServerEnd::Closed, self.now),
-                Err(error) => session.handle_server_end(server_end(error), self.now),
+                // It is out of buffers or paused, and is armed again when there is room.
+                (Err(error), _)
+                    if matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::ECANCELED)) => {}
+                (_, None) => session.handle_client_end(self.now),
+                (Ok(None), Some(server)) => {
+                    session.handle_server_end(server.end(endpoint.cannot_send), self.now)
+                }
+                (Err(error), Some(_)) => session.handle_server_end(server_end(error), self.now),
             }
         }
         if let Ok(Some(filled)) = result {

@@ -73,6 +73,8 @@ impl Stream {
         let (head, body) = request.into_parts();
         let mut context = context.clone();
         context.is_dry_run = context.policy.monitors();
+        // The server's connection carries other streams too.
+        context.canceller = None;
         let server = Upstream::new(&head, context.host.remote_server.as_deref());
         let mut outputs = Outputs::default();
         if context.is_dry_run {
