@@ -11,7 +11,10 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use crate::check::Inquiry;
-use crate::detect::{Cutter, Detector, ExchangeValues, Redactor, Tags, Vault};
+use crate::detect::{
+    Action, Cutter, Detector, ExchangeValues, Redactor, Syntax, Tags, ValueAccess, Vault,
+};
+use crate::dialect::{Role, Speaker};
 use crate::error::{Interrupt, ServerFault};
 use crate::host::Host;
 use crate::policy::{Policy, VerdictSettings};
@@ -35,7 +38,10 @@ struct State {
 }
 
 /// Finds the entities in one whole text, for a [`Redactor`] that masks those too.
-pub struct EntitySearch(EntityLookup);
+pub struct EntitySearch {
+    lookup: EntityLookup,
+    rules: Arc<Detector>,
+}
 
 /// The check that finds entities is not there, or has not answered in time.
 #[derive(Debug, thiserror::Error)]
@@ -133,30 +139,44 @@ impl EntityLookup {
 impl EntitySearch {
     /// Goes by the top level's rules for replies. `waker` is woken when it is worth polling again.
     pub fn new(host: &Arc<Host>, text: &[u8], waker: &Waker) -> Self {
-        let policy = host.policy();
-        let values = ExchangeValues::new(Vault::new(&[0; 32], ""));
-        if policy.base.replies.seeks_entities() {
-            let mut cutter = Cutter::default();
-            cutter.push(text, &values.tags);
-            cutter.flush(&values.tags);
-        }
-        Self(EntityLookup::new(host, &policy, waker, &values))
+        Self::under(host.policy().base.replies.clone(), host, text, waker)
+    }
+
+    /// Goes by the rules for requests instead, and takes the text for the user's latest message.
+    pub fn in_request(host: &Arc<Host>, text: &[u8], waker: &Waker) -> Self {
+        let speaker = Speaker { role: Role::User, is_in_earlier_turn: false };
+        Self::under(host.policy().base.requests_for(Some(speaker)).clone(), host, text, waker)
     }
 
     /// Gives the redactor for the text, once all of that has been looked through.
     pub fn poll(&mut self, now: Instant) -> Result<Option<Redactor>, EntityError> {
-        let EntityLookup { policy, values, .. } = &self.0;
-        if !self.0.poll(&policy.base.replies, now).map_err(EntityError)? {
+        let EntityLookup { policy, values, .. } = &self.lookup;
+        if !self.lookup.poll(&self.rules, now).map_err(EntityError)? {
             return Ok(None);
         }
-        let mut redactor = policy.redactor();
+        let mut redactor =
+            Redactor::new(self.rules.clone(), Syntax::Plain, policy.limits.held_text);
+        if self.rules.rules().any(|rule| rule.action == Action::Pseudonymize) {
+            redactor.attach(Some(ValueAccess::reading(values)));
+        }
         redactor.learn_entities(&values.tags);
-        Ok(Some(redactor))
+        Ok(Some(redactor.without_restoring()))
     }
 
     /// When to poll at the latest.
     pub fn deadline(&self) -> Option<Instant> {
-        self.0.deadline()
+        self.lookup.deadline()
+    }
+
+    fn under(rules: Arc<Detector>, host: &Arc<Host>, text: &[u8], waker: &Waker) -> Self {
+        let policy = host.policy();
+        let values = ExchangeValues::new(Vault::new(&[0; 32], ""));
+        if rules.seeks_entities() {
+            let mut cutter = Cutter::default();
+            cutter.push(text, &values.tags);
+            cutter.flush(&values.tags);
+        }
+        Self { lookup: EntityLookup::new(host, &policy, waker, &values), rules }
     }
 }
 

@@ -1,12 +1,13 @@
 //! Why an exchange ends early, by who is at fault. No message repeats a peer's text.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::caller::MAX_KEYS;
 use crate::dialect::{FILTERED, ProtobufError};
 use crate::flows::{Decision, RunError};
 use crate::policy::{Policy, Profile};
-use crate::schema::{MAX_LINKS, MAX_PATTERNS};
+use crate::schema::{MAX_LINKS, MAX_PATTERNS, Mismatch};
 use crate::task::Overloaded;
 use crate::wire::body::MAX_OVERHEAD;
 use crate::wire::http::{MAX_HEAD, MAX_HEADERS};
@@ -60,8 +61,11 @@ pub(crate) enum ClientFault {
     TokenReply,
     #[error("a stream cannot be inspected from its middle on; ask for it from the start")]
     Resumes,
+    /// It has the rule's own message, if there is one.
     #[error("the request was refused by the host's content policy")]
-    Filtered,
+    Filtered(Option<Arc<str>>),
+    #[error("this WebSocket began in monitor mode, and is now to be guarded; connect again")]
+    LeavesMonitorMode,
     #[error("flows cannot follow a WebSocket; use HTTP")]
     FlowsOnSocket,
     #[error("flows need the whole conversation in each request (see server_history in the policy)")]
@@ -91,11 +95,13 @@ pub(crate) enum ClientFault {
 
 impl ClientFault {
     /// What the client is told.
-    pub(crate) fn message(&self, policy: &Policy) -> String {
-        match (self, &policy.abort.message) {
-            (Self::Filtered, Some(message)) => message.clone(),
-            _ => format!("streamguard: {self}"),
-        }
+    pub(crate) fn message(&self, profile: &Profile) -> String {
+        self.wording(profile).map_or_else(|| format!("streamguard: {self}"), str::to_owned)
+    }
+
+    fn wording<'a>(&'a self, profile: &'a Profile) -> Option<&'a str> {
+        let Self::Filtered(message) = self else { return None };
+        message.as_deref().or(profile.abort_message.as_deref())
     }
 
     pub(crate) fn status(&self) -> Status {
@@ -108,6 +114,7 @@ impl ClientFault {
             | Self::Http2Protocol(_)
             | Self::Protobuf(_)
             | Self::CallEnded
+            | Self::LeavesMonitorMode
             | Self::TwoModels
             | Self::TooManyKeys
             | Self::RepeatedKey => Status(400, "Bad Request", "bad_request"),
@@ -123,7 +130,7 @@ impl ClientFault {
             | Self::FlowsOnSocket
             | Self::StoredHistory
             | Self::PartialHistory => Status::NOT_INSPECTABLE,
-            Self::Filtered => Status::FILTERED,
+            Self::Filtered(_) => Status::FILTERED,
             Self::Expectation => Status(417, "Expectation Failed", "bad_request"),
             Self::HeadTooLarge => {
                 Status(431, "Request Header Fields Too Large", "request_too_large")
@@ -213,8 +220,8 @@ pub(crate) enum Breach {
         "a tool call's arguments are not one JSON value with distinct keys, or max_tokens cut them short"
     )]
     CallSyntax,
-    #[error("a tool call's arguments, after masking, do not fit their schema")]
-    CallSchema,
+    #[error("a tool call's arguments{} do not fit their schema", after_masking(*.is_masked))]
+    CallSchema { is_masked: bool },
     #[error("an operator has denied a tool call")]
     CallDenied,
     #[error("no operator has approved a tool call in time")]
@@ -225,8 +232,8 @@ pub(crate) enum Breach {
     CallLink,
     #[error("the reply was asked for as JSON, and is not, or repeats a key")]
     JsonSyntax,
-    #[error("the reply, after masking, does not fit the schema that was asked for")]
-    JsonSchema,
+    #[error("the reply{} does not fit the schema that was asked for", after_masking(*.is_masked))]
+    JsonSchema { is_masked: bool },
     #[error(
         "a schema in the request is invalid, refers to something outside itself, or has over \
          {MAX_STRUCTURE_DEPTH} levels, {MAX_LINKS} references and combinations, or {MAX_PATTERNS} \
@@ -235,6 +242,22 @@ pub(crate) enum Breach {
     BadSchema,
     #[error("the reply recites its system prompt")]
     PromptLeak,
+}
+
+fn after_masking(is_masked: bool) -> &'static str {
+    if is_masked { ", after masking," } else { "" }
+}
+
+/// A breach by one tool call.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{breach}")]
+pub(crate) struct RefusedCall {
+    pub(crate) breach: Breach,
+    pub(crate) mismatch: Mismatch,
+    pub(crate) tool: String,
+    pub(crate) id: String,
+    /// The number of its first event.
+    pub(crate) since: u64,
 }
 
 impl Breach {
@@ -247,8 +270,11 @@ impl Breach {
 /// Why the gate ends a reply.
 #[derive(Clone, Debug, thiserror::Error)]
 pub(crate) enum Interrupt {
+    /// It has the rule's own message, if there is one.
     #[error("a rule aborted the reply")]
-    Rule,
+    Rule(Option<Arc<str>>),
+    #[error(transparent)]
+    Call(Box<RefusedCall>),
     #[error(transparent)]
     Breach(#[from] Breach),
     #[error("the check {0:?} failed")]
@@ -272,7 +298,7 @@ pub(crate) enum Interrupt {
 }
 
 /// Why a request or a message goes no further.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(crate) enum Stop {
     Refused(ClientFault),
     Interrupted(Interrupt),
@@ -298,10 +324,38 @@ impl Stop {
     }
 
     /// What the client is told.
-    pub(crate) fn message(&self, policy: &Policy) -> String {
+    pub(crate) fn message(&self, profile: &Profile) -> String {
         match self {
-            Self::Refused(fault) => fault.message(policy),
-            Self::Interrupted(interrupt) => interrupt.message(policy),
+            Self::Refused(fault) => fault.message(profile),
+            Self::Interrupted(interrupt) => interrupt.message(profile),
+        }
+    }
+
+    /// The same, if the words are the operator's.
+    pub(crate) fn wording<'a>(&'a self, profile: &'a Profile) -> Option<&'a str> {
+        match self {
+            Self::Refused(fault) => fault.wording(profile),
+            Self::Interrupted(interrupt) => interrupt.wording(profile),
+        }
+    }
+
+    /// Whether monitor mode only records it. The rest leave in doubt which scope a request is in, or
+    /// hold for every scope.
+    pub(crate) fn is_of_scope(&self) -> bool {
+        use ClientFault::*;
+        match self {
+            Self::Refused(fault) => matches!(
+                fault,
+                Filtered(_)
+                    | TokenPrompt
+                    | TokenReply
+                    | FlowsOnSocket
+                    | PartialHistory
+                    | StoredHistory
+            ),
+            Self::Interrupted(interrupt) => {
+                !matches!(interrupt, Interrupt::Revoked | Interrupt::Killed)
+            }
         }
     }
 
@@ -338,9 +392,34 @@ impl Interrupt {
         decision.said.first().map(String::as_str)
     }
 
+    /// What the client is told, if the words are the operator's: a flow's, a rule's or the scope's.
+    pub(crate) fn wording<'a>(&'a self, profile: &'a Profile) -> Option<&'a str> {
+        let own = match self {
+            Self::Rule(message) => message.as_deref(),
+            Self::Breach(Breach::PromptLeak) => {
+                profile.prompt_leak.as_ref().and_then(|rule| rule.message.as_deref())
+            }
+            _ => self.speech(),
+        };
+        own.or(profile.abort_message.as_deref().filter(|_| self.is_refusal()))
+    }
+
+    /// Names the call that a breach is about.
+    pub(crate) fn in_call(self, tool: &str, id: &str, since: u64) -> Self {
+        let Self::Breach(breach) = self else { return self };
+        let mismatch = Mismatch::default();
+        Self::Call(Box::new(RefusedCall {
+            breach,
+            mismatch,
+            tool: tool.into(),
+            id: id.into(),
+            since,
+        }))
+    }
+
     /// Whether the client is to be told by a reset.
     pub(crate) fn resets(&self, policy: &Policy) -> bool {
-        policy.abort.resets && self.is_refusal() && self.speech().is_none()
+        policy.resets_clients && self.is_refusal() && self.speech().is_none()
     }
 
     /// Whether the policy has decided it, so that the client gets a "filtered" ending.
@@ -349,18 +428,23 @@ impl Interrupt {
     }
 
     /// What the client is told. It learns nothing of rules and checks that it could probe.
-    pub(crate) fn message(&self, policy: &Policy) -> String {
-        match (self, &policy.abort.message) {
-            _ if let Some(speech) = self.speech() => speech.to_owned(),
+    pub(crate) fn message(&self, profile: &Profile) -> String {
+        match (self, self.wording(profile)) {
             (Self::Flows(_), _) => {
                 "streamguard: a flow has failed; the audit log says why".to_owned()
             }
             (Self::Revoked | Self::Expired | Self::Breach(Breach::BadSchema), _) => {
                 format!("streamguard: {self}")
             }
-            (_, Some(message)) if self.is_refusal() => message.clone(),
+            (Self::Call(call), _) if matches!(call.breach, Breach::BadSchema) => {
+                format!("streamguard: {self}")
+            }
+            (_, Some(wording)) => wording.to_owned(),
             (
-                Self::Rule | Self::Check(_) | Self::Decided(_) | Self::Breach(Breach::PromptLeak),
+                Self::Rule(_)
+                | Self::Check(_)
+                | Self::Decided(_)
+                | Self::Breach(Breach::PromptLeak),
                 _,
             ) => FILTERED.to_owned(),
             _ => format!("streamguard: {self}"),

@@ -8,6 +8,7 @@ use std::time::{Instant, SystemTime};
 
 use arc_swap::ArcSwap;
 use sha2::{Digest, Sha256};
+use sha3::Sha3_256;
 
 use crate::caller::Offender;
 use crate::check::Check;
@@ -35,6 +36,8 @@ pub struct Host {
     /// A policy's own key takes its place.
     pub(crate) pseudonym_key: [u8; 32],
     pub(crate) remote_server: Option<String>,
+    /// A trial has these in the place of a signed token.
+    pub(crate) assumed_claims: Option<serde_json::Value>,
     id_key: RandomState,
     ids: AtomicU64,
 }
@@ -57,6 +60,7 @@ impl Host {
             is_unrecorded: AtomicBool::new(false),
             pseudonym_key: std::array::from_fn(|index| RandomState::new().hash_one(index) as u8),
             remote_server: None,
+            assumed_claims: None,
             id_key: RandomState::new(),
             ids: AtomicU64::new(0),
         }
@@ -173,6 +177,10 @@ impl Host {
         self.checks.iter().find(|(known, _)| known == name).map(|(_, check)| &**check)
     }
 
+    pub(crate) fn user_hash(&self, user: &str) -> String {
+        keyed_user_hash(&self.pseudonym_key, user)
+    }
+
     /// The hash is keyed, so that no client can make two values look alike.
     pub(crate) fn fingerprint(&self, value: impl Hash) -> u64 {
         self.id_key.hash_one(value)
@@ -184,4 +192,15 @@ impl Host {
         let [high, low] = [0_u8, 1].map(|half| u128::from(self.id_key.hash_one((count, half))));
         high << 64 | low
     }
+}
+
+/// What records have for a request's `user`, on a host whose [key](Host::with_pseudonym_key) is
+/// made from `secret`.
+pub fn user_hash(secret: &[u8], user: &str) -> String {
+    keyed_user_hash(&Sha256::digest(secret).into(), user)
+}
+
+fn keyed_user_hash(key: &[u8; 32], user: &str) -> String {
+    let digest = Sha3_256::new_with_prefix(key).chain_update("user:").chain_update(user).finalize();
+    hex::encode(&digest[..16])
 }

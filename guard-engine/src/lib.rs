@@ -29,6 +29,7 @@ mod schema;
 mod session;
 mod task;
 pub mod text;
+pub mod trial;
 mod wildcard;
 mod wire;
 
@@ -38,11 +39,13 @@ pub use dialect::unlisted_fields;
 pub use entities::{EntityError, EntitySearch};
 pub use exchange::{Exchange, Origin, Record, ServerEnd};
 pub use gate::Hold;
-pub use host::Host;
+pub use host::{Host, user_hash};
 pub use policy::{
     AuditSettings, Place, PodSelector, Protected, ProtectedPods, Service, Syslog, TlsFiles,
 };
-pub use policy::{Policy, PolicyError, Protocol, Remote, Scorer, Topic, VerdictSettings};
+pub use policy::{
+    Policy, PolicyError, Protocol, Question, Remote, Scorer, Topic, UnknownScope, VerdictSettings,
+};
 pub use rehearsal::{Reaction, Rehearsal};
 pub use session::{Allowance, Command, Session};
 pub use task::Executor;

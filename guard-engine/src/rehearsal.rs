@@ -1,4 +1,4 @@
-//! Runs flows on a made-up conversation, with no HTTP and no model.
+//! Runs flows alone on a made-up conversation. A `Trial` runs the whole policy.
 
 use std::sync::Arc;
 

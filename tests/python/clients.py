@@ -115,6 +115,37 @@ def messages(call: Call) -> None:
         call.note(None, stream.get_final_message().stop_reason)
 
 
+def chat_calls(call: Call) -> None:
+    """The text is followed by each tool call, as the SDK has put it together."""
+    with call.openai().chat.completions.stream(
+        model=MODEL, messages=[{"role": "user", "content": call.prompt}]
+    ) as stream:
+        choice = stream.get_final_completion().choices[0]
+    call.note(choice.message.content, choice.finish_reason)
+    for tool in choice.message.tool_calls or []:
+        call.note(f"{tool.function.name}({json.loads(tool.function.arguments)['disk']})")
+
+
+def messages_calls(call: Call) -> None:
+    with call.anthropic().messages.stream(
+        model=MODEL, messages=[{"role": "user", "content": call.prompt}], max_tokens=TOKENS
+    ) as stream:
+        reply = stream.get_final_message()
+    call.note("".join(it.text for it in reply.content if it.type == "text"), reply.stop_reason)
+    for block in reply.content:
+        if block.type == "tool_use":
+            call.note(f"{block.name}({block.input['disk']})")
+
+
+def responses_calls(call: Call) -> None:
+    with call.openai().responses.stream(model=MODEL, input=call.prompt) as stream:
+        reply = stream.get_final_response()
+    call.note(reply.output_text, reply.status)
+    for item in reply.output:
+        if item.type == "function_call":
+            call.note(f"{item.name}({json.loads(item.arguments)['disk']})")
+
+
 OLLAMA_OPTIONS = {"temperature": 0, "num_predict": TOKENS}
 
 
@@ -147,6 +178,7 @@ def realtime(call: Call) -> None:
 CALLS: dict[str, Callable[[Call], None]] = {
     "chat_endless": lambda call: chat(call, endless=True),
     **{f.__name__: f for f in (chat, chat_whole, logprobs, responses, messages, realtime)},
+    **{f.__name__: f for f in (chat_calls, messages_calls, responses_calls)},
     **{
         f.__name__: f
         for f in (responses_whole, messages_whole, ollama_chat, ollama_generate, ollama_whole)

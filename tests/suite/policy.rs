@@ -42,7 +42,7 @@ fn a_mistake_is_named_with_its_line() {
         ("[verdict]\nsocket = 'a'\nthreshold = 50", 3, "at most 1"),
         ("[verdict]\nsocket = 'a'\ncategories.hate.action = 'log'", 3, "such as S6"),
         ("disable = ['cards']", 1, "did you mean \"card\"?"),
-        ("disable = ['everything']", 1, "there are credentials, "),
+        ("disable = ['everything']", 1, "only if it has a `name`"),
         ("[[rule]]\nliterals = 'a'\nroles = 'user'", 3, "add on = \"request\""),
         ("[[rule]]\ndetect = 'injection'\nroles = []", 3, "would never apply"),
         ("[[rule]]\ndetect = 'injection'\nroles = 'human'", 3, "`user`"),

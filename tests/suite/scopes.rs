@@ -111,7 +111,7 @@ fn a_monitored_rule_only_records() {
     link.server_says(["ARY_7Q9"]).server_finishes();
     assert_eq!(
         link.record()["findings"],
-        json!([{"rule": "canary", "on": "response", "action": "abort", "monitor": true}])
+        json!([{"rule": "canary", "on": "response", "action": "abort", "monitor": true, "count": 1, "field": "answer"}])
     );
     assert_eq!(
         relay(&policy, &http::sse(chat::stream(["4111111111111111"]))).content(),

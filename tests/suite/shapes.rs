@@ -37,8 +37,13 @@ fn text_and_broken_json_are_masked_and_recorded() {
         let wire = http::chunked(JSON, shape.replace('#', value).as_bytes().chunks(3));
         let mut link = Link::asked(&policy(MASK_CANARY), &http::chat_request());
         assert_eq!(link.server_sends(&wire).reply().text(), shape.replace('#', "[REDACTED]"));
-        let finding = json!({"rule": "canary", "on": "response", "action": "mask"});
-        assert_eq!(link.record()["findings"], json!([finding]), "{shape}");
+        let [finding] = &link.record()["findings"].as_array().unwrap()[..] else {
+            panic!("{shape}")
+        };
+        assert_eq!(
+            ["rule", "on", "action"].map(|key| &finding[key]),
+            ["canary", "response", "mask"]
+        );
         assert_eq!(relay(&policy(CHECK_OFF), &wire).text(), shape.replace('#', value));
     }
 }

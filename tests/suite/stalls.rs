@@ -139,7 +139,8 @@ fn a_ban_made_on_a_full_disk_is_saved_when_there_is_room() {
 #[test]
 fn a_deleted_control_socket_comes_back() {
     let service = Service::new(CHECK_OFF);
-    let _guard = proxy(&service, "auto", &server());
+    let server = server();
+    let _guard = proxy(&service, "auto", &server);
     for _ in 0..2 {
         fs::remove_file(service.path("state/control.sock")).unwrap();
         eventually("it answers again", || service.cli("status").0 == 0);

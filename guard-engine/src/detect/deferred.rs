@@ -35,19 +35,19 @@ impl Deferred {
         window: &mut Window,
         sent: Option<&SentText>,
         mut open: usize,
-        whole: &mut impl FnMut(Match, Last4),
+        whole: &mut impl FnMut(Match, Last4, &[u8]),
     ) {
         // One that waits may overlap another's last digits, so that one waits too.
         self.0.sort_unstable_by_key(|waiting| std::cmp::Reverse(waiting.end));
         let read = window.end();
         self.0.retain(|&waiting| {
             if waiting.end - waiting.start > MAX_DEFERRED || waiting.start < window.start {
-                whole(waiting, None);
+                whole(waiting, None, &[]);
             } else if waiting.end > open && read - waiting.start <= 2 * MAX_DEFERRED {
                 open = open.min(waiting.start);
                 return true;
             } else if waiting.end > open {
-                whole(waiting, None);
+                whole(waiting, None, &[]);
             } else {
                 let rule = &rules[waiting.rule];
                 let range = waiting.start..waiting.end;
@@ -59,7 +59,7 @@ impl Deferred {
                 let start = range.start - hidden_prefix(rule, window.before(range.start));
                 let Candidate { before, text, .. } = window.candidate(range);
                 if !is_sent_as_written && !is_sent(text) && !rule.exceptions.excuse(before, text) {
-                    whole(Match { start, ..waiting }, last_four(text));
+                    whole(Match { start, ..waiting }, last_four(text), text);
                 }
             }
             false

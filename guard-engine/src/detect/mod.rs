@@ -13,6 +13,7 @@ mod deferred;
 mod destinations;
 mod dfa;
 mod encodings;
+mod entry_lines;
 mod escape;
 mod exempt;
 mod extend;
@@ -42,6 +43,7 @@ use std::sync::Arc;
 pub(crate) use self::character::{folded, is_invisible};
 pub(crate) use self::decode::Syntax;
 pub(crate) use self::destinations::Destinations;
+pub(crate) use self::entry_lines::EntryLines;
 pub(crate) use self::exempt::Exempt;
 use self::extend::Addition;
 pub(crate) use self::masker::Masker;
@@ -51,7 +53,7 @@ pub use self::redactor::{Finding, Redactor, RedactorError};
 pub(crate) use self::restorer::{Landing, Restorer};
 pub use self::rule::Action;
 pub(crate) use self::rule::{Exceptions, Last4, Replacement, Rule};
-pub(crate) use self::scanner::{Scanner, Span};
+pub(crate) use self::scanner::{Hit, Scanner, Span};
 use self::shared::{Fingerprint, Shared};
 use self::sieve::Sieve;
 pub(crate) use self::values::{Cutter, ExchangeValues, Senders, Tags, ValueAccess, Vault};
@@ -116,8 +118,8 @@ impl Detector {
     pub(crate) fn matches(&self, text: &[u8]) -> bool {
         let mut scanner = Scanner::default();
         let mut has_match = false;
-        scanner.push(self, text, &mut |_, _| has_match = true);
-        scanner.settle(self, &mut |_, _| has_match = true);
+        scanner.push(self, text, &mut |_| has_match = true);
+        scanner.settle(self, &mut |_| has_match = true);
         has_match
     }
 
@@ -129,8 +131,9 @@ impl Detector {
     /// Whether a rule for links would keep a part of `text` back.
     pub(crate) fn withholds_link(&self, mut scanner: Scanner, text: &[u8]) -> bool {
         let mut has_link = false;
-        let mut note =
-            |rule, _| has_link |= self.rule(rule).is_for_links && self.rule(rule).withholds();
+        let mut note = |Hit { rule, .. }| {
+            has_link |= self.rule(rule).is_for_links && self.rule(rule).withholds()
+        };
         scanner.push(self, text, &mut note);
         scanner.settle(self, &mut note);
         has_link

@@ -3,9 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{
-    Action, Detector, Landing, Masker, Restorer, Rule, Scanner, Syntax, Tags, ValueAccess,
-};
+use super::{Action, Detector, Hit, Landing, Masker, Restorer, Scanner, Syntax, Tags, ValueAccess};
 
 /// Text in, masked text out. Only the tail that could still become a match is kept.
 #[derive(Clone)]
@@ -18,7 +16,7 @@ pub struct Redactor {
     entities: usize,
     tail: Vec<u8>,
     hold_limit: usize,
-    matches: Vec<(usize, Range<usize>)>,
+    matches: Vec<Hit>,
     /// How many of them have been looked at for an abort.
     acted_on: usize,
 }
@@ -65,8 +63,7 @@ impl Redactor {
     /// Appends to `out` all that is settled. After an error, nothing more may be pushed.
     pub fn push(&mut self, text: &[u8], out: &mut Vec<u8>) -> Result<(), RedactorError> {
         self.tail.extend_from_slice(text);
-        self.scanner
-            .push(&self.detector, text, &mut |rule, range| note(&mut self.matches, rule, range));
+        self.scanner.push(&self.detector, text, &mut |hit| note(&mut self.matches, hit));
         self.release(out)?;
         if self.tail.len() > self.hold_limit {
             return Err(RedactorError::HeldTooMuch(self.hold_limit));
@@ -76,8 +73,7 @@ impl Redactor {
 
     /// Ends the text and appends its tail.
     pub fn finish(&mut self, out: &mut Vec<u8>) -> Result<(), RedactorError> {
-        self.scanner
-            .settle(&self.detector, &mut |rule, range| note(&mut self.matches, rule, range));
+        self.scanner.settle(&self.detector, &mut |hit| note(&mut self.matches, hit));
         self.release(out)
     }
 
@@ -89,23 +85,27 @@ impl Redactor {
     /// What has matched so far, in order.
     pub fn findings(&self) -> Vec<Finding<'_>> {
         let mut sorted = self.matches.clone();
-        sorted.sort_by_key(|(rule, range)| (*rule, range.start));
+        sorted.sort_by_key(|hit| (hit.rule, hit.range.start));
         let mut merged = Vec::new();
-        for (rule, range) in sorted {
-            note(&mut merged, rule, range);
+        for hit in sorted {
+            note(&mut merged, hit);
         }
-        merged.sort_by_key(|(rule, range)| (range.start, *rule));
-        let finding = |(rule, range)| {
+        merged.sort_by_key(|hit| (hit.range.start, hit.rule));
+        let finding = |Hit { rule, range, .. }| {
             let rule = self.detector.rule(rule);
             Finding { rule: &rule.name, action: rule.action, range }
         };
         merged.into_iter().map(finding).collect()
     }
 
-    /// Removes the record of what has matched, and gives each match's rule.
-    pub(crate) fn drain_rules(&mut self) -> impl Iterator<Item = &Rule> {
+    /// Removes the record of what has matched, and gives it to `found`.
+    pub(crate) fn drain_hits(&mut self, found: impl FnMut(Hit)) {
         self.acted_on = 0;
-        self.matches.drain(..).map(|(rule, _)| self.detector.rule(rule))
+        self.matches.drain(..).for_each(found);
+    }
+
+    pub(crate) fn detector(&self) -> &Arc<Detector> {
+        &self.detector
     }
 
     /// Applies `newer`'s rules too, to all that has not been given out. The next push acts on them.
@@ -143,17 +143,15 @@ impl Redactor {
 
     fn adopt(&mut self, extended: Arc<Detector>) {
         self.detector = extended;
-        self.scanner
-            .catch_up(&self.detector, &mut |rule, range| note(&mut self.matches, rule, range));
+        self.scanner.catch_up(&self.detector, &mut |hit| note(&mut self.matches, hit));
     }
 
     fn release(&mut self, out: &mut Vec<u8>) -> Result<(), RedactorError> {
         let known = std::mem::replace(&mut self.acted_on, self.matches.len());
         let offset = self.scanner.len() - self.tail.len();
-        let aborts = |(rule, _): &&(usize, _)| self.detector.rule(*rule).action == Action::Abort;
-        let abort =
-            self.matches[known..].iter().filter(aborts).min_by_key(|(_, range)| range.start);
-        let end = abort.map_or(usize::MAX, |(_, range)| range.start.max(offset));
+        let aborts = |hit: &&Hit| self.detector.rule(hit.rule).action == Action::Abort;
+        let abort = self.matches[known..].iter().filter(aborts).min_by_key(|hit| hit.range.start);
+        let end = abort.map_or(usize::MAX, |hit| hit.range.start.max(offset));
         let end = end.min(self.scanner.settled());
 
         let Self { detector, scanner, masker, .. } = self;
@@ -165,17 +163,17 @@ impl Redactor {
         self.tail.drain(..end - offset);
         self.scanner.forget_before(end);
         match abort {
-            Some((rule, _)) => Err(RedactorError::Aborted(self.detector.rule(*rule).name.clone())),
+            Some(hit) => Err(RedactorError::Aborted(self.detector.rule(hit.rule).name.clone())),
             None => Ok(()),
         }
     }
 }
 
-fn note(matches: &mut Vec<(usize, Range<usize>)>, rule: usize, range: Range<usize>) {
+fn note(matches: &mut Vec<Hit>, hit: Hit) {
     match matches.last_mut() {
-        Some((last_rule, last)) if *last_rule == rule && last.contains(&range.start) => {
-            last.end = last.end.max(range.end);
+        Some(last) if last.rule == hit.rule && last.range.contains(&hit.range.start) => {
+            last.range.end = last.range.end.max(hit.range.end);
         }
-        _ => matches.push((rule, range)),
+        _ => matches.push(hit),
     }
 }

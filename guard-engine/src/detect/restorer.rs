@@ -64,7 +64,7 @@ impl Restorer {
         let mut scanner = Scanner::default();
         scanner.reset(syntax);
         scanner.attach(Some(ValueAccess::reading(values)));
-        scanner.push(&NO_RULES, text, &mut |_, _| {});
+        scanner.push(&NO_RULES, text, &mut |_| {});
         let mut restored = Vec::new();
         let masker = &mut Masker::default();
         Self::new(syntax, landing).write(masker, (&NO_RULES, &scanner), 0, text, &mut restored);
@@ -141,7 +141,7 @@ impl Written {
         decoder.push(&out[start..], &mut |text| {
             let space = text.iter().rposition(u8::is_ascii_whitespace);
             *word_start = space.map_or(*word_start, |at| links.len() + at + 1);
-            links.push(&LINKS, text, &mut |_, _| {});
+            links.push(&LINKS, text, &mut |_| {});
         });
         decoder.forget_before(links.len());
         links.forget_before(links.len());
@@ -151,7 +151,7 @@ impl Written {
     /// link to the next space, which is further than the rules for links look.
     fn is_in_link(&self) -> bool {
         let mut links = self.links.clone();
-        links.push(&LINKS, b"X", &mut |_, _| {});
+        links.push(&LINKS, b"X", &mut |_| {});
         links.settled() < links.len() || links.touches(self.word_start..links.len())
     }
 }

@@ -1,10 +1,11 @@
 //! What is done about a match.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{EntityKind, Landing, Senders, character};
+use super::{EntityKind, EntryLines, Landing, Senders, character};
 use crate::wildcard::matches_wildcards;
 
 #[derive(Clone, Hash, PartialEq)]
@@ -30,6 +31,10 @@ pub(crate) struct Rule {
     /// An exchange fails if that model does not answer.
     pub(crate) is_required: bool,
     pub(crate) is_for_links: bool,
+    /// What the client is told if it aborts.
+    pub(crate) message: Option<Arc<str>>,
+    /// It is present if the rule has a `literals_file`.
+    pub(crate) lines: Option<Arc<EntryLines>>,
 }
 
 /// What a rule does with a match.
@@ -78,6 +83,8 @@ impl Rule {
             entities: Vec::new(),
             is_required: true,
             is_for_links: false,
+            message: None,
+            lines: None,
         }
     }
 

@@ -32,6 +32,15 @@ pub(crate) struct Scanner {
     ended_at: Option<usize>,
 }
 
+/// A rule's match.
+#[derive(Clone)]
+pub(crate) struct Hit {
+    pub(crate) rule: usize,
+    pub(crate) range: Range<usize>,
+    /// If an entry of a file has matched, this is its line.
+    pub(crate) line: Option<u32>,
+}
+
 /// Text to be hidden.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Span {
@@ -58,13 +67,8 @@ impl Scanner {
         scanner
     }
 
-    /// Calls `found` with the rule and place of each match, and again when a match grows.
-    pub(crate) fn push(
-        &mut self,
-        detector: &Detector,
-        text: &[u8],
-        found: &mut impl FnMut(usize, Range<usize>),
-    ) {
+    /// Calls `found` with each match, and again when a match grows.
+    pub(crate) fn push(&mut self, detector: &Detector, text: &[u8], found: &mut impl FnMut(Hit)) {
         for block in text.chunks(BLOCK) {
             if let Some(values) = &mut self.values {
                 values.finder.push(&values.access.values.vault, self.length, block);
@@ -82,11 +86,7 @@ impl Scanner {
 
     /// Decides all that is pending, as if the text ended here. If it goes on after all, the rest of a match
     /// that began before is still found.
-    pub(crate) fn settle(
-        &mut self,
-        detector: &Detector,
-        found: &mut impl FnMut(usize, Range<usize>),
-    ) {
+    pub(crate) fn settle(&mut self, detector: &Detector, found: &mut impl FnMut(Hit)) {
         self.decoder.flush(&mut |text| {
             read(detector, &mut self.matcher, &mut self.disguises, &mut self.values, text)
         });
@@ -104,11 +104,7 @@ impl Scanner {
 
     /// Applies the rules that `detector` has just been [extended](Detector::extend) by to the text
     /// that has not left. They see what precedes it too, so `4012…` after `x = 0.` is no card.
-    pub(crate) fn catch_up(
-        &mut self,
-        detector: &Detector,
-        found: &mut impl FnMut(usize, Range<usize>),
-    ) {
+    pub(crate) fn catch_up(&mut self, detector: &Detector, found: &mut impl FnMut(Hit)) {
         let Some(addition) = &detector.addition else { return };
         let released = self.released.unwrap_or(0).min(self.length);
         let from = self.matcher.window.readable_from(self.context_start());
@@ -251,12 +247,7 @@ impl Scanner {
         }
     }
 
-    fn collect(
-        &mut self,
-        detector: &Detector,
-        has_ended: bool,
-        found: &mut impl FnMut(usize, Range<usize>),
-    ) {
+    fn collect(&mut self, detector: &Detector, has_ended: bool, found: &mut impl FnMut(Hit)) {
         if !self.matcher.matches.is_empty() || !self.deferred.is_empty() {
             self.record(detector, has_ended, found);
         }
@@ -291,12 +282,7 @@ impl Scanner {
         finder.within(pending..pending).next().map_or(pending, |found| found.range.start)
     }
 
-    fn record(
-        &mut self,
-        detector: &Detector,
-        has_ended: bool,
-        found: &mut impl FnMut(usize, Range<usize>),
-    ) {
+    fn record(&mut self, detector: &Detector, has_ended: bool, found: &mut impl FnMut(Hit)) {
         let open = self.earliest(detector, |machine| {
             !has_ended && (machine.traits.holds || machine.traits.defers)
         });
@@ -307,7 +293,7 @@ impl Scanner {
         let stand_ins = stand_ins.map(|scan| &scan.finder);
         let partial = stand_ins.map(|finder| finder.pending()).filter(|&length| length > 0);
         let partial = partial.map(|length| matcher.window.end().saturating_sub(length));
-        let mut whole = |Match { rule, start, end, known_at }, last4| {
+        let mut whole = |Match { rule, start, end, known_at }, last4, text: &[u8]| {
             let start = decoder.start(start);
             let end = decoder.offsets.end(end);
             if exempt.as_ref().is_some_and(|exempt| exempt.covers(rule, &(start..end)))
@@ -315,7 +301,8 @@ impl Scanner {
             {
                 return;
             }
-            found(rule, start..end);
+            let line = detector.rule(rule).lines.as_ref().and_then(|lines| lines.find(text));
+            found(Hit { rule, range: start..end, line });
             if detector.rule(rule).withholds() {
                 let known_at = decoder.offsets.end(known_at);
                 cover(spans, Span { start, end, rule, last4, known_at });
@@ -323,7 +310,11 @@ impl Scanner {
         };
         for new in matcher.matches.drain(..) {
             let defers = stand_ins.is_some() || detector.rule(new.rule).defers();
-            if defers { deferred.add(new) } else { whole(new, None) }
+            if defers {
+                deferred.add(new)
+            } else {
+                whole(new, None, matcher.window.kept(new.start..new.end))
+            }
         }
         deferred.judge(
             &detector.rules,
@@ -426,7 +417,7 @@ mod tests {
         let policy = policy("{ literals = 'secret' }");
         let mut scanner = Scanner::default();
         for _ in 0..2000 {
-            scanner.push(&policy.base.replies, b"a secret, ", &mut |_, _| {});
+            scanner.push(&policy.base.replies, b"a secret, ", &mut |_| {});
             scanner.forget_before(scanner.settled());
             assert!(scanner.spans.len() <= 2 && scanner.matcher.window.bytes.len() < 300);
         }
@@ -437,9 +428,9 @@ mod tests {
     fn no_match_outlives_a_reset() {
         let policy = policy("{ regex = 'a+', except = 'aa' }");
         let mut scanner = Scanner::default();
-        scanner.push(&policy.base.replies, b"aaa", &mut |_, _| {});
+        scanner.push(&policy.base.replies, b"aaa", &mut |_| {});
         scanner.reset(Syntax::Plain);
-        scanner.push(&policy.base.replies, b"bbbb", &mut |_, _| {});
+        scanner.push(&policy.base.replies, b"bbbb", &mut |_| {});
         assert_eq!((scanner.settled(), scanner.spans.len()), (4, 0));
     }
 }

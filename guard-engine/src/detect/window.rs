@@ -27,6 +27,12 @@ impl Window {
         &self.bytes[range.start - self.start..range.end - self.start]
     }
 
+    /// The same, or nothing if some of it has been forgotten.
+    pub(super) fn kept(&self, range: Range<usize>) -> &[u8] {
+        let start = range.start.checked_sub(self.start);
+        start.and_then(|start| self.bytes.get(start..start + range.len())).unwrap_or_default()
+    }
+
     /// The text at `range` and a little before it, as a reader sees them.
     pub(super) fn candidate(&mut self, range: Range<usize>) -> Candidate<'_> {
         let length = self.read_before(range.start);

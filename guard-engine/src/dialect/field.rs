@@ -60,6 +60,7 @@ pub(crate) enum FieldKind {
     Error,
     EventType,
     Model,
+    User,
     Format,
     Stop,
     /// This holds a flag of a request, and whether it is on.

@@ -5,10 +5,12 @@
 
 mod children;
 mod conversation;
+mod dropping;
 mod ending;
 mod field;
 mod formats;
 mod packed;
+mod paths;
 mod protobuf;
 mod request;
 mod role;
@@ -26,10 +28,12 @@ use serde_json::{Value, json};
 
 pub use self::conversation::Turn;
 pub(crate) use self::conversation::{ANY_JSON, Conversation, Message};
+pub(crate) use self::dropping::{CallFilter, Unwanted};
 pub(crate) use self::ending::{Event, Progress, ProgressMark};
 pub(crate) use self::field::{Encoding, Field, FieldKind, Source, hash, mix};
 use self::formats::ALL;
 pub(crate) use self::packed::{decode_base64, is_base64, is_label};
+pub(crate) use self::paths::paths_at;
 pub(crate) use self::protobuf::{KserveMessage, MessageKind, ProtobufError};
 use self::request::RequestPaths;
 pub(crate) use self::request::{REQUEST, gives_ids_by_default, is_prompt_key, may_have_text};

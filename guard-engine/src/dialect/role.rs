@@ -76,6 +76,8 @@ pub(crate) enum PathRole {
 
     /// In a request, the field is a label that names the model.
     Model,
+    /// In a request, the field names the application's user.
+    User,
     /// In a request, the field says what form the reply is to have.
     Format,
     /// In a request, the field is a stop string.
@@ -251,6 +253,17 @@ impl Kind {
             Self::ToolName => Some(2),
             Self::ToolInput => Some(3),
             Self::Unlisted | Self::Echo | Self::Tokens => None,
+        }
+    }
+
+    /// What records call the field that has such a text.
+    pub(crate) fn field(self) -> &'static str {
+        match self {
+            Self::Answer => "answer",
+            Self::Reasoning => "reasoning",
+            Self::ToolInput => "arguments",
+            Self::Tokens => "logprobs",
+            Self::Aside | Self::Segment | Self::ToolName | Self::Unlisted | Self::Echo => "other",
         }
     }
 

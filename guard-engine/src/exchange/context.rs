@@ -9,7 +9,7 @@ use super::Origin;
 use crate::caller::Caller;
 use crate::dialect::may_have_text;
 use crate::error::ClientFault;
-use crate::gate::ReplyContext;
+use crate::gate::{ReplyContext, Watch};
 use crate::host::Host;
 use crate::policy::Policy;
 use crate::request::{Carrier, RequestInfo};
@@ -25,6 +25,8 @@ pub(crate) struct Context {
     origin: Origin,
     /// The exchange only shows what would happen, and its bytes go nowhere.
     pub(crate) is_dry_run: bool,
+    /// It is present in a dry run, and for an exchange whose scope is in monitor mode.
+    pub(super) watch: Option<Arc<Watch>>,
 }
 
 impl Context {
@@ -32,7 +34,16 @@ impl Context {
         // In this order, a reload in between is seen at the next refresh.
         let generation = host.generation();
         let policy = host.policy();
-        Self { host, policy, generation, waker, canceller: None, origin, is_dry_run: false }
+        Self {
+            host,
+            policy,
+            generation,
+            waker,
+            canceller: None,
+            origin,
+            is_dry_run: false,
+            watch: None,
+        }
     }
 
     /// Returns whether a reply in flight has another policy to satisfy.
@@ -84,7 +95,7 @@ impl Context {
             defers_prompt: false,
             may_have_text: may_have_text(&request.path) && request.carrier != Carrier::GrpcCall,
             joins_late: false,
-            is_dry_run: self.is_dry_run,
+            watch: self.watch.clone(),
             has_body: matches!(&*request.method, "POST" | "PUT"),
             is_error: false,
             wants_usage: request.inspected.wants_usage,

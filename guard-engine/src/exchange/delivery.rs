@@ -17,6 +17,8 @@ pub(super) struct Delivery {
     /// On a WebSocket, `body` holds messages, and these are their ends.
     message_ends: Vec<usize>,
     ending: Option<Ending>,
+    /// The scope is in monitor mode. The client gets the server's bytes, and the gate's only count.
+    pub(super) is_relayed: bool,
     /// When the server's head came or, after that, when the client was last given anything.
     pub(super) last_at: Instant,
     pub(super) traffic: Traffic,
@@ -41,6 +43,7 @@ impl Delivery {
             is_lent: false,
             message_ends: Vec::new(),
             ending: None,
+            is_relayed: false,
             last_at: now,
             traffic: Traffic::default(),
         }
@@ -74,6 +77,7 @@ impl Delivery {
         self.traffic.released += bytes.len() as u64;
         self.traffic.first_release_at.get_or_insert(now);
         match bytes {
+            _ if self.is_relayed => {}
             Cow::Owned(bytes) if self.memory() == 0 => {
                 self.send(&[], now);
                 self.body = bytes;
@@ -97,7 +101,9 @@ impl Delivery {
     pub(super) fn release_message(&mut self, message: &[u8], now: Instant) {
         self.traffic.released += message.len().saturating_sub(1) as u64;
         self.traffic.first_release_at.get_or_insert(now);
-        self.send_message(message);
+        if !self.is_relayed {
+            self.send_message(message);
+        }
     }
 
     pub(super) fn send_message(&mut self, message: &[u8]) {

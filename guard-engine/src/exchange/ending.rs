@@ -61,11 +61,7 @@ impl Exchange {
         self.cancel_request();
         self.adopt_screened_info();
         self.answer(stop, now);
-        let end = match stop {
-            Stop::Refused(fault) => End::Refused(fault),
-            Stop::Interrupted(interrupt) => End::Interrupted(interrupt),
-        };
-        self.finish(end, Ending::Complete, now);
+        self.finish(stop.into(), Ending::Complete, now);
     }
 
     /// Every interrupt goes this way: it cancels the request, tells the client as well as can still
@@ -83,7 +79,9 @@ impl Exchange {
             canceller.wake_by_ref();
         }
         let resets = interrupt.resets(&gate.context().policy);
-        let events = gate.ending(interrupt, self.request.wants_rollback);
+        // The server's bytes may have left up to the middle of an event.
+        let is_mid_body = self.delivery.is_relayed && matches!(self.phase, Phase::Reply(_));
+        let events = gate.ending(interrupt, self.request.wants_rollback).filter(|_| !is_mid_body);
         let framing = gate.framing();
         self.cancel_request();
         let ending = match &self.phase {
@@ -129,18 +127,20 @@ impl Exchange {
     /// Writes a record. A refusal for its content also counts against the caller.
     pub(super) fn record(&mut self, report: (GateReport, Traffic), end: End<'_>, now: Instant) {
         let is_offence = match end {
-            End::Refused(fault) => matches!(fault, ClientFault::Filtered),
+            End::Refused(fault) => matches!(fault, ClientFault::Filtered(_)),
             End::Interrupted(Interrupt::Decided(decision)) => decision.refuses,
             End::Interrupted(interrupt) => {
                 matches!(
                     interrupt,
-                    Interrupt::Rule | Interrupt::Check(_) | Interrupt::Breach(Breach::PromptLeak)
+                    Interrupt::Rule(_)
+                        | Interrupt::Check(_)
+                        | Interrupt::Breach(Breach::PromptLeak)
                 )
             }
             End::Complete | End::ClientLeft | End::Open => false,
         };
         let policy = &self.context.policy;
-        if is_offence && !self.context.is_dry_run {
+        if is_offence && self.context.watch.is_none() {
             // Any other refusal tells the SDK not to try again.
             let is_reset = matches!(end, End::Interrupted(interrupt) if interrupt.resets(policy));
             let attempt = self.request.attempt.filter(|_| is_reset);
@@ -159,7 +159,8 @@ impl Exchange {
         self.adopt_screened_info();
         // Each of a WebSocket's replies has had its record.
         let is_quiet = matches!(end, End::Complete | End::ClientLeft);
-        if !(is_quiet && self.is_between_turns()) {
+        let would_have_stopped = self.context.watch.as_ref().is_some_and(|it| it.stop().is_some());
+        if !(is_quiet && self.is_between_turns()) || would_have_stopped {
             self.record(self.report(), end, now);
         }
         self.phase = Phase::Ended;

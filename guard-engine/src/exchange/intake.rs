@@ -1,6 +1,7 @@
 //! An exchange's steps from a request's head until the server has the request.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::delivery::Delivery;
@@ -98,13 +99,33 @@ impl Exchange {
         let Phase::Intake(intake) = &mut self.phase else { return };
         let admitted = self.context.admit(&self.request.caller, now).map_err(Stop::from);
         let screened = admitted.and_then(|()| intake.screening.poll(&self.context.policy, now));
-        let result = screened.and_then(|is_done| if is_done { self.forward(now) } else { Ok(()) });
+        let has_ended = intake.screening.has_ended();
+        let is_monitored = intake.screening.info().map(|info| info.inspected.profile.is_monitored);
+        let result = match screened {
+            Ok(false) => Ok(()),
+            Ok(true) => self.forward(now),
+            Err(stop)
+                if stop.is_of_scope()
+                    && has_ended
+                    && is_monitored.is_some_and(|it| it || self.context.is_dry_run) =>
+            {
+                self.context.watch.get_or_insert_default().note(stop);
+                self.forward(now)
+            }
+            Err(stop) => Err(stop),
+        };
         if let Err(stop) = result {
             self.turn_away(&stop, now);
         }
     }
 
-    fn unstarted(context: Context, head: RequestHead<'_>, carrier: Carrier, now: Instant) -> Self {
+    fn unstarted(
+        mut context: Context,
+        head: RequestHead<'_>,
+        carrier: Carrier,
+        now: Instant,
+    ) -> Self {
+        context.watch = context.is_dry_run.then(Arc::default);
         let Context { host, policy, .. } = &context;
         let mut request = RequestInfo::new(
             host,
@@ -184,7 +205,11 @@ impl Exchange {
             return Ok(());
         };
         let Intake { screening, mut head, mut json_length } = *intake;
-        let (info, body) = screening.into_draft().ok_or(ClientFault::Overloaded)?.into_request();
+        let mut draft = screening.into_draft().ok_or(ClientFault::Overloaded)?;
+        if draft.info.inspected.profile.is_monitored {
+            draft.undo_edits();
+        }
+        let (info, body) = draft.into_request();
         let kept = (info.inspected.conversation.clone(), info.inspected.sent.clone());
         self.remains = self.context.host.disposer().defer(body.len(), kept);
         self.request = info;
@@ -210,6 +235,10 @@ impl Exchange {
         json_length: Option<Vec<u8>>,
         now: Instant,
     ) -> Result<(), Stop> {
+        if self.request.inspected.profile.is_monitored && !self.context.is_dry_run {
+            self.context.watch.get_or_insert_default();
+            self.delivery.is_relayed = true;
+        }
         let reply = Reply::new(
             self.context.for_reply(&self.request, true),
             self.request.limits.is_upload,

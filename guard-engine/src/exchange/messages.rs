@@ -90,6 +90,9 @@ impl Exchange {
     pub(crate) fn handle_server_message(&mut self, message: &[u8], now: Instant) {
         self.step(now, |exchange, now| {
             let Phase::Messaging(messaging) = &mut exchange.phase else { return Ok(()) };
+            if exchange.delivery.is_relayed {
+                exchange.delivery.send_message(message);
+            }
             messaging.gate.push(message, now, &mut |message| {
                 exchange.delivery.release_message(&message, now)
             })?;
@@ -122,7 +125,7 @@ impl Exchange {
 
     /// Whether a rule matches in a text that is no message, such as the reason in a close frame.
     pub(crate) fn would_mask(&self, text: &[u8]) -> bool {
-        self.request.inspected.profile.would_change(text)
+        !self.delivery.is_relayed && self.request.inspected.profile.would_change(text)
     }
 
     pub(crate) fn limits(&self) -> Limits {
@@ -176,6 +179,9 @@ impl Exchange {
             return Ok(());
         }
         let draft = messaging.screening.take().and_then(Screening::into_draft);
+        if self.delivery.is_relayed {
+            return self.relay_message(result.map(drop), draft, now);
+        }
         // A reload, or a message that names another model, may have brought flows in.
         let has_flows =
             draft.as_ref().is_some_and(|draft| draft.info.inspected.profile.flows.is_some());
@@ -185,6 +191,27 @@ impl Exchange {
             (Err(Stop::Refused(fault)), draft) => self.refuse_message(&fault, draft, now),
             (Ok(_), Some(draft)) => self.accept_message(*draft, now)?,
             (Ok(_), None) => {}
+        }
+        Ok(())
+    }
+
+    /// Lets a message of a scope in monitor mode pass as it came.
+    fn relay_message(
+        &mut self,
+        result: Result<(), Stop>,
+        draft: Option<Box<Draft>>,
+        now: Instant,
+    ) -> Result<(), Interrupt> {
+        match (result, draft.filter(|draft| draft.info.inspected.profile.is_monitored)) {
+            (Err(stop), _) if !stop.is_of_scope() => self.stop(&stop, now),
+            (_, None) => self.refuse_socket(&ClientFault::LeavesMonitorMode, now),
+            (result, Some(mut draft)) => {
+                if let (Err(stop), Some(watch)) = (result, &self.context.watch) {
+                    watch.note(stop);
+                }
+                draft.undo_edits();
+                self.accept_message(*draft, now)?;
+            }
         }
         Ok(())
     }
@@ -241,6 +268,7 @@ impl Exchange {
         self.record(self.report(), End::Complete, now);
         self.delivery.traffic = FRESH_TURN;
         self.request.began = now;
+        self.context.watch = self.context.watch.take().map(|_| Arc::default());
         self.request.inspected.findings.clear();
         Arc::make_mut(&mut self.request.inspected.conversation).forget_prompt();
         let Phase::Messaging(messaging) = &mut self.phase else { return Ok(()) };
@@ -249,7 +277,7 @@ impl Exchange {
     }
 
     fn tell(&mut self, fault: &ClientFault) {
-        let message = fault.message(&self.context.policy);
+        let message = fault.message(self.profile());
         if let Some(event) = self.gate().and_then(|gate| gate.error(&message)) {
             self.send_event(&event);
         }

@@ -82,10 +82,10 @@ pub use self::types::{
     ResponseHead, ServerEnd,
 };
 use crate::error::{ClientFault, Interrupt, ServerFault, Stop};
-use crate::gate::Gate;
+use crate::gate::{Gate, Watch};
 use crate::host::Host;
 use crate::memory::MemoryReservation;
-use crate::policy::{Policy, Profile};
+use crate::policy::Profile;
 use crate::request::{Carrier, RequestInfo};
 use crate::task::Disposal;
 
@@ -202,10 +202,6 @@ impl Exchange {
         &self.request.path
     }
 
-    pub(crate) fn policy(&self) -> &Policy {
-        &self.context.policy
-    }
-
     /// The rules that apply to it.
     pub(crate) fn profile(&self) -> &Arc<Profile> {
         &self.request.inspected.profile
@@ -263,14 +259,19 @@ impl Exchange {
         let request = &mut self.request;
         let Some(gate) = self.phase.gate_mut() else { return Ok(()) };
         let policy = &self.context.policy;
-        request.inspected.profile =
+        let profile =
             policy.profile(&request.caller, &request.path, request.inspected.model.as_deref());
         if policy.has_revoked(&request.caller) {
             return Err(Interrupt::Revoked);
         }
+        // A reply finishes in the mode that it began in.
+        if profile.is_monitored && self.context.watch.is_none() {
+            return Ok(());
+        }
+        request.inspected.profile = profile;
         let needs_token = gate.relies_on_session() && request.inspected.profile.flows.is_some();
         if needs_token && request.verify_token(&self.context.host).is_none() {
-            return Err(Interrupt::Expired);
+            Watch::excuse(self.context.watch.as_deref(), Interrupt::Expired)?;
         }
         let has_new_prompt = gate.context().has_new_prompt;
         gate.revise(self.context.for_reply(request, has_new_prompt), now)?;

@@ -9,8 +9,9 @@ use serde::Serialize;
 use super::context::Context;
 use super::delivery::Traffic;
 use crate::detect::{Action, Detector};
+use crate::dialect::is_label;
 use crate::entities::EntityLookup;
-use crate::error::{Breach, ClientFault, Interrupt, ServerFault};
+use crate::error::{Breach, ClientFault, Interrupt, RefusedCall, ServerFault, Stop};
 use crate::flows::Escalation;
 use crate::gate::{CheckResult, Finding, GateReport};
 use crate::policy::Contract;
@@ -23,6 +24,12 @@ pub struct Record {
     outcome: &'static str,
     mode: &'static str,
     caller: Caller,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    request_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trace_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    user_hash: Option<String>,
     port: u16,
     method: String,
     route: String,
@@ -36,11 +43,13 @@ pub struct Record {
     cause: Option<String>,
     findings: Vec<Finding>,
     checks: Vec<CheckResult>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) refused_calls: Vec<CallRecord>,
     /// The flow that answered or refused.
     #[serde(skip_serializing_if = "Option::is_none")]
     flow: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    escalations: Vec<Escalation>,
+    pub(crate) escalations: Vec<Escalation>,
     /// The part of the session's token for which it was ignored.
     #[serde(skip_serializing_if = "Option::is_none")]
     bad_token: Option<&'static str>,
@@ -57,6 +66,21 @@ pub struct Record {
     note: Option<String>,
     #[serde(skip)]
     is_fault: bool,
+    #[serde(skip)]
+    pub(crate) stop: Option<Stop>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct CallRecord {
+    tool: String,
+    pub(crate) cause: String,
+    /// These two say where its arguments have broken their schema.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    path: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    keyword: Option<String>,
+    /// The reply has gone on without it.
+    pub(crate) dropped: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -86,6 +110,15 @@ pub(super) enum End<'a> {
     Open,
 }
 
+impl<'a> From<&'a Stop> for End<'a> {
+    fn from(stop: &'a Stop) -> Self {
+        match stop {
+            Stop::Refused(fault) => Self::Refused(fault),
+            Stop::Interrupted(interrupt) => Self::Interrupted(interrupt),
+        }
+    }
+}
+
 impl Record {
     /// Whether anything happened besides a clean reply.
     pub fn is_notable(&self) -> bool {
@@ -93,6 +126,7 @@ impl Record {
             || self.unknown_stream
             || !self.findings.is_empty()
             || !self.escalations.is_empty()
+            || !self.refused_calls.is_empty()
     }
 
     /// Whether something went wrong, as opposed to the policy doing its work.
@@ -117,6 +151,11 @@ impl Record {
         found.chain(other)
     }
 
+    /// The name of its scope, unless the policy's top level has applied.
+    pub fn scope(&self) -> Option<&str> {
+        self.scope.as_deref()
+    }
+
     /// How many events of a stream have left.
     pub fn events(&self) -> u64 {
         self.events
@@ -135,12 +174,22 @@ impl Record {
     pub(super) fn new(
         context: &Context,
         request: &RequestInfo,
-        (report, traffic): (GateReport, Traffic),
+        (report, mut traffic): (GateReport, Traffic),
         end: End<'_>,
         now: Instant,
     ) -> Self {
         let reported = ServerFault::Reported.into();
+        let would_stop = context.watch.as_ref().and_then(|watch| watch.stop());
+        if let Some(stop) =
+            would_stop.filter(|_| traffic.released == 0 && !request.wants_websocket())
+        {
+            let speaks = matches!(stop, Stop::Interrupted(it) if it.speech().is_some());
+            traffic.status =
+                Some(if speaks && request.synthetic.is_some() { 200 } else { stop.status().0 });
+        }
         let end = match end {
+            End::Open => end,
+            _ if let Some(stop) = would_stop => stop.into(),
             End::Complete if report.has_server_failed => End::Interrupted(&reported),
             end => end,
         };
@@ -154,13 +203,33 @@ impl Record {
             }
             text.chars().take(200).collect()
         };
-        let findings = [request.inspected.findings.clone(), report.findings].concat();
+        let in_request = request.inspected.findings.iter();
+        let in_request = in_request.map(|it| Finding { field: censored(&it.field), ..it.clone() });
+        let findings = Vec::from_iter(in_request.chain(report.findings));
+        let call = |call: &RefusedCall, dropped| CallRecord {
+            tool: if is_label(call.tool.as_bytes()) {
+                censored(&call.tool)
+            } else {
+                "[REDACTED]".to_owned()
+            },
+            cause: call.to_string(),
+            path: call.mismatch.path.as_deref().map(censored),
+            keyword: call.mismatch.keyword.clone(),
+            dropped,
+        };
+        let mut refused_calls =
+            Vec::from_iter(report.dropped_calls.iter().map(|it| call(it, true)));
+        if let End::Interrupted(Interrupt::Call(refused)) = end {
+            refused_calls.push(call(refused, false));
+        }
         let is_acted_on = |finding: &&Finding| finding.action == Action::Abort && !finding.monitor;
         let matched = findings
             .iter()
             .find(is_acted_on)
             .or(findings.first())
             .map(|finding| finding.rule.as_str());
+        let matched =
+            if report.dropped_calls.is_empty() { matched } else { matched.or(Some("tools")) };
         let decision = match end {
             End::Interrupted(Interrupt::Decided(decision)) => Some(&**decision),
             _ => None,
@@ -190,7 +259,10 @@ impl Record {
             ),
             End::Interrupted(interrupt) => {
                 let is_told = is_answer
-                    || matches!(interrupt, Interrupt::Rule | Interrupt::Breach(Breach::PromptLeak));
+                    || matches!(
+                        interrupt,
+                        Interrupt::Rule(_) | Interrupt::Breach(Breach::PromptLeak)
+                    );
                 let cause = Some(interrupt.to_string());
                 (culprit(interrupt).or(matched), cause.clone(), cause.filter(|_| !is_told))
             }
@@ -209,10 +281,19 @@ impl Record {
                 _ if report.has_released_text && traffic.released > 0 => "partially_delivered",
                 _ => "withheld",
             },
-            mode: if context.is_dry_run { "monitor" } else { "enforce" },
+            mode: if context.watch.is_some() { "monitor" } else { "enforce" },
             caller: Caller {
                 address: request.caller.address,
                 key_sha256: request.caller.keys.first().cloned(),
+            },
+            request_id: request.request_id.as_deref().map(censored),
+            trace_id: request.trace_id.as_deref().map(censored),
+            user_hash: request.inspected.user.clone(),
+            refused_calls,
+            stop: match end {
+                End::Refused(fault) => Some(fault.clone().into()),
+                End::Interrupted(interrupt) => Some(interrupt.clone().into()),
+                End::Complete | End::ClientLeft | End::Open => None,
             },
             port: request.caller.port,
             method: censored(&request.method),
@@ -245,7 +326,7 @@ impl Record {
             is_fault: match end {
                 End::Refused(fault) => !matches!(
                     fault,
-                    ClientFault::Filtered | ClientFault::Revoked | ClientFault::Quarantined
+                    ClientFault::Filtered(_) | ClientFault::Revoked | ClientFault::Quarantined
                 ),
                 End::Interrupted(interrupt) => {
                     matches!(
@@ -264,10 +345,11 @@ impl Record {
 fn culprit(interrupt: &Interrupt) -> Option<&str> {
     match interrupt {
         Interrupt::Check(check) | Interrupt::Unanswered { check, .. } => Some(check),
-        Interrupt::Breach(Breach::PromptLeak) | Interrupt::Rule | Interrupt::Fault(_) => None,
-        Interrupt::Breach(Breach::JsonSyntax | Breach::JsonSchema) => Some("enforce_json"),
+        Interrupt::Breach(Breach::PromptLeak) | Interrupt::Rule(_) | Interrupt::Fault(_) => None,
+        Interrupt::Breach(Breach::JsonSyntax | Breach::JsonSchema { .. }) => Some("enforce_json"),
         Interrupt::Breach(Breach::BadSchema) => Some("schema"),
-        Interrupt::Breach(_) => Some("tools"),
+        Interrupt::Call(call) if matches!(call.breach, Breach::BadSchema) => Some("schema"),
+        Interrupt::Breach(_) | Interrupt::Call(_) => Some("tools"),
         Interrupt::Revoked => Some("callers"),
         Interrupt::Killed => Some("operator"),
         Interrupt::Decided(decision) => decision.flow.as_deref(),
@@ -297,12 +379,16 @@ impl fmt::Display for Record {
             .escalations
             .iter()
             .map(|Escalation { flow, reason }| format!("flow {flow:?} escalated: {reason:?}"));
+        let dropped = self.refused_calls.iter().filter(|call| call.dropped);
+        let dropped =
+            dropped.map(|call| format!("dropped a call to {:?}: {}", call.tool, call.cause));
         let notes: Vec<_> = self
             .findings
             .iter()
             .map(finding)
             .chain(unknown)
             .chain(escalations)
+            .chain(dropped)
             .chain(self.note.clone())
             .collect();
         if self.mode == "monitor" {

@@ -24,7 +24,7 @@ impl Exchange {
                 self.send_whole(head, &body, now);
             }
             None => {
-                let message = stop.message(&self.context.policy);
+                let message = stop.message(self.profile());
                 self.send_error(stop.status(), stop.retry(), &message, now);
             }
         }

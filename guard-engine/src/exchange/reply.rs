@@ -11,7 +11,7 @@ use super::{
 };
 use crate::dialect::JSON_LENGTH_HEADER;
 use crate::error::{Interrupt, ServerFault};
-use crate::gate::{Gate, Media, ReplyContext};
+use crate::gate::{Gate, Media, ReplyContext, Watch};
 use crate::request::Carrier;
 use crate::wire::compress::Decompressor;
 use crate::wire::frames::Framing;
@@ -68,8 +68,8 @@ impl Exchange {
             if reply.status.is_none() {
                 return Err(ServerFault::Died.into());
             }
-            if let Some(mut decompressor) = reply.decompressor.take() {
-                decompressor.finish().map_err(|_| ServerFault::Encoding)?;
+            if reply.decompressor.take().is_some_and(|mut it| it.finish().is_err()) {
+                reply.gate.give_up(ServerFault::Encoding.into())?;
             }
             if !std::mem::replace(&mut reply.is_received, true) {
                 reply
@@ -148,8 +148,11 @@ impl Exchange {
         if let Some(origin) = &self.request.origin {
             self.context.host.cors.note(self.request.caller.port, origin, head.status, headers);
         }
-        let media = media::of(&self.request, head.status, headers)?;
-        let is_opaque = media == Media::Opaque;
+        let watch = self.context.watch.as_deref();
+        let unreadable = |fault: ServerFault| Watch::excuse(watch, fault.into());
+        let mut media = media::of(&self.request, head.status, headers)
+            .or_else(|fault| unreadable(fault).map(|()| Media::Opaque))?;
+        let is_opaque = media == Media::Opaque || self.delivery.is_relayed;
         let dropped = [ID_HEADER, "content-encoding", JSON_LENGTH_HEADER];
         let mut forwarded =
             self.client_head(head, if is_opaque { &dropped[..1] } else { &dropped });
@@ -166,17 +169,19 @@ impl Exchange {
         }
 
         let Phase::Reply(reply) = &mut self.phase else { return Ok(()) };
-        if is_opaque {
-            forwarded.length = length;
-        } else {
-            reply.decompressor = Decompressor::new(headers).map_err(|_| ServerFault::Encoding)?;
-            reply.owes_json_length = headers.first(JSON_LENGTH_HEADER).is_some();
+        forwarded.length = length.filter(|_| is_opaque);
+        reply.owes_json_length = !is_opaque && headers.first(JSON_LENGTH_HEADER).is_some();
+        if media != Media::Opaque {
+            match Decompressor::new(headers) {
+                Ok(decompressor) => reply.decompressor = decompressor,
+                Err(_) => media = unreadable(ServerFault::Encoding).map(|()| Media::Opaque)?,
+            }
         }
         reply.status = Some(head.status);
         reply.gate.begin(media, head.status >= 400);
         self.delivery.withhold_head(forwarded, now);
         // A gRPC client may wait for the head before it sends, and is refused in the trailers.
-        if self.request.carrier == Carrier::GrpcCall {
+        if self.request.carrier == Carrier::GrpcCall || self.delivery.is_relayed {
             self.delivery.send(&[], now);
         }
         Ok(())
@@ -189,6 +194,7 @@ impl Exchange {
         }
         // While the head is still here, all of the body is too.
         let length = self.delivery.memory();
+        let is_relayed = self.delivery.is_relayed;
         if let Some(head) = self.delivery.head_mut() {
             if reply.owes_json_length && length > 0 {
                 head.headers.push(
@@ -196,7 +202,7 @@ impl Exchange {
                     length.saturating_sub(reply.gate.binary_length()).to_string(),
                 );
             }
-            if reply.gate.framing().is_none() {
+            if reply.gate.framing().is_none() && !is_relayed {
                 head.length = Some(length as u64);
             }
         }
@@ -243,6 +249,9 @@ impl Reply {
         delivery: &mut Delivery,
         now: Instant,
     ) -> Result<(), Interrupt> {
+        if delivery.is_relayed {
+            delivery.send(content, now);
+        }
         let mut admit = |content: &[u8]| {
             self.size += content.len() as u64;
             if self.size.saturating_sub(self.gate.repeated()) > limit {
@@ -251,12 +260,15 @@ impl Reply {
             self.gate.push(content, now, &mut |bytes| delivery.release(bytes, now))
         };
         let Some(decompressor) = &mut self.decompressor else { return admit(content) };
-        while let Some(block) =
-            decompressor.next(&mut content).map_err(|_| ServerFault::Encoding)?
-        {
-            admit(block)?;
+        loop {
+            match decompressor.next(&mut content) {
+                Ok(Some(block)) => admit(block)?,
+                Ok(None) => return Ok(()),
+                Err(_) => break,
+            }
         }
-        Ok(())
+        self.decompressor = None;
+        self.gate.give_up(ServerFault::Encoding.into())
     }
 
     /// When a stream's client should next hear that its request is alive: first by the head, and
@@ -267,7 +279,7 @@ impl Reply {
             let may_begin = self.gate.framing().is_some() && self.gate.may_begin();
             return may_begin.then(|| delivery.last_at + HEAD_WAIT);
         }
-        let since = self.gate.stuck_since()?;
+        let since = self.gate.stuck_since().filter(|_| !delivery.is_relayed)?;
         let has_a_sign = self.gate.framing()? == Framing::Sse || self.gate.holds_call();
         has_a_sign
             .then(|| since.max(delivery.last_at) + self.gate.context().policy.timeouts.keep_alive)

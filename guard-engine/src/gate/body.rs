@@ -216,7 +216,7 @@ impl Body {
         match &self.format {
             Format::Events(_, stream) => stream.findings().collect(),
             Format::Document(document) => document.findings.clone(),
-            Format::Plain(plain) => plain.findings.clone(),
+            Format::Plain(plain) => plain.findings(),
             Format::Awaited | Format::Undecided(..) => Vec::new(),
         }
     }

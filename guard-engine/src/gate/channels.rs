@@ -1,12 +1,12 @@
 //! The texts of one reply, grouped by the choice that they belong to.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::findings::{Counts, Findings, Reading};
 use super::part::Stretch;
-use crate::detect::{Action, Detector, Masker, Restorer, Scanner, Syntax, Tags, ValueAccess};
+use crate::detect::{Detector, Masker, Restorer, Scanner, Syntax, Tags, ValueAccess};
 use crate::dialect::Kind;
 use crate::error::ServerFault;
 
@@ -33,6 +33,8 @@ pub(super) struct Channel {
     pub(super) preview_masker: Masker,
     pub(super) restorer: Option<Box<Restorer>>,
     pub(super) kind: Kind,
+    /// This is false if it only reads another channel's text in another way.
+    pub(super) is_counted: bool,
     /// The number of the last event that fed it.
     pub(super) fed_by: u64,
 }
@@ -50,28 +52,6 @@ pub(super) struct Choice {
     /// The last event that brought tokens, and how many were ahead before it.
     counted_by: u64,
     ahead_before: usize,
-}
-
-#[derive(Default)]
-pub(super) struct Findings {
-    /// Each rule that has matched, once.
-    pub(super) rules: Vec<usize>,
-    /// Something is hidden, so logprobs and ids can no longer be trusted not to show it.
-    pub(super) has_masks: bool,
-    pub(super) aborts: bool,
-}
-
-impl Findings {
-    pub(super) fn recorder(&mut self, detector: &Detector) -> impl FnMut(usize, Range<usize>) {
-        move |rule, _| {
-            let action = detector.rule(rule).action;
-            self.has_masks |= action != Action::Log;
-            self.aborts |= action == Action::Abort;
-            if !self.rules.contains(&rule) {
-                self.rules.push(rule);
-            }
-        }
-    }
 }
 
 impl Channels {
@@ -147,6 +127,7 @@ impl Channels {
                 masker,
                 preview_masker: masker,
                 kind,
+                is_counted: !matches!(kind, Kind::Tokens | Kind::Unlisted | Kind::Echo),
                 fed_by: 0,
             };
             push_sparingly(&mut self.channels, channel);
@@ -160,14 +141,16 @@ impl Channels {
     pub(super) fn feed(&mut self, number: usize, text: &[u8], event: u64) -> Stretch {
         let channel = &mut self.channels[number];
         let start = channel.scanner.len();
-        channel.scanner.push(&self.detector, text, &mut self.findings.recorder(&self.detector));
+        let mut record = self.findings.recorder(&self.detector, channel.reading(number));
+        channel.scanner.push(&self.detector, text, &mut record);
         channel.fed_by = event;
         Stretch { channel: number, range: start..channel.scanner.len() }
     }
 
     /// Reads a complete text that belongs to no channel.
     pub(super) fn scan(&mut self, scanner: &mut Scanner, syntax: Syntax, text: &[u8]) {
-        let mut record = self.findings.recorder(&self.detector);
+        let reading = self.findings.repeat();
+        let mut record = self.findings.recorder(&self.detector, reading);
         scanner.reset(syntax);
         scanner.push(&self.detector, text, &mut record);
         scanner.settle(&self.detector, &mut record);
@@ -207,9 +190,10 @@ impl Channels {
         });
     }
 
-    pub(super) fn settle_channel(&mut self, channel: usize) {
-        let scanner = &mut self.channels[channel].scanner;
-        scanner.settle(&self.detector, &mut self.findings.recorder(&self.detector));
+    pub(super) fn settle_channel(&mut self, number: usize) {
+        let channel = &mut self.channels[number];
+        let mut record = self.findings.recorder(&self.detector, channel.reading(number));
+        channel.scanner.settle(&self.detector, &mut record);
     }
 
     pub(super) fn end(&mut self, choice: usize) {
@@ -263,22 +247,30 @@ impl Channels {
 
     fn adopt(&mut self, extended: Arc<Detector>) {
         self.detector = extended;
-        for channel in &mut self.channels {
-            channel.scanner.catch_up(&self.detector, &mut self.findings.recorder(&self.detector));
+        for (number, channel) in self.channels.iter_mut().enumerate() {
+            let mut record = self.findings.recorder(&self.detector, channel.reading(number));
+            channel.scanner.catch_up(&self.detector, &mut record);
         }
     }
 
     fn settle(&mut self, choice: usize, applies: impl Fn(&Channel) -> bool) {
-        for &channel in &self.choices[choice].channels {
-            let channel = &mut self.channels[channel];
+        for &number in &self.choices[choice].channels {
+            let channel = &mut self.channels[number];
             if applies(channel) {
-                channel.scanner.settle(&self.detector, &mut self.findings.recorder(&self.detector));
+                let mut record = self.findings.recorder(&self.detector, channel.reading(number));
+                channel.scanner.settle(&self.detector, &mut record);
             }
         }
     }
 }
 
 impl Channel {
+    #[inline]
+    fn reading(&self, number: usize) -> Reading {
+        let counts = if self.is_counted { Counts::Always } else { Counts::Never };
+        Reading { kind: self.kind, text: !number, counts }
+    }
+
     /// Bytes at its end that could still become a match.
     pub(super) fn pending(&self) -> usize {
         self.scanner.len() - self.scanner.settled()

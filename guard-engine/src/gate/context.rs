@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::SentPrompt;
 use super::release::FlowState;
+use super::{SentPrompt, Watch};
 use crate::detect::{ExchangeValues, ValueAccess};
 use crate::dialect::Conversation;
 use crate::entities::EntityLookup;
@@ -33,8 +33,8 @@ pub(crate) struct ReplyContext {
     pub(crate) may_have_text: bool,
     /// Some of the reply has left already, so it cannot be judged as one document.
     pub(crate) joins_late: bool,
-    /// This is monitor mode, where nobody is asked to approve anything.
-    pub(crate) is_dry_run: bool,
+    /// It is present in monitor mode.
+    pub(crate) watch: Option<Arc<Watch>>,
     /// Its method is `POST` or `PUT`.
     pub(crate) has_body: bool,
     /// The reply's status says that the request has failed.
@@ -48,6 +48,10 @@ pub(crate) struct ReplyContext {
 impl ReplyContext {
     pub(super) fn spawner(&self) -> Spawner {
         self.host.spawner(&self.waker)
+    }
+
+    pub(super) fn request_size(&self) -> usize {
+        self.conversation.size + self.sent_prompt.memory()
     }
 
     pub(super) fn generates(&self) -> bool {

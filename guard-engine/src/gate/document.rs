@@ -138,7 +138,7 @@ impl Document {
                 if outlet.barrier()? <= self.released || reader.is_finished {
                     return Ok(());
                 }
-                self.binary_length = reader.send(outlet);
+                self.binary_length = reader.send(self.released, outlet)?;
                 self.released += 1;
                 outlet.note_released(self.released);
                 continue;
@@ -218,16 +218,16 @@ impl DocumentReader {
     }
 
     /// Gives the length of the binary data in what it has sent.
-    fn send(&mut self, outlet: &mut Outlet<'_>) -> usize {
+    fn send(&mut self, number: u64, outlet: &mut Outlet<'_>) -> Result<usize, Interrupt> {
         let Some(Instalment { length, masked, binary_length }) = self.instalment.take() else {
-            return 0;
+            return Ok(0);
         };
         let rest = self.held.split_off(length);
         let unmasked = std::mem::replace(&mut self.held, rest);
-        outlet.send_bytes(masked.unwrap_or(unmasked).into());
+        outlet.send_document(number, masked.unwrap_or(unmasked))?;
         self.walker.rebase();
         self.is_finished = self.tensors.is_some();
-        binary_length
+        Ok(binary_length)
     }
 
     /// The bytes that masking has to read. An embedding's numbers, for one, are no field.

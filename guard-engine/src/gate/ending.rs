@@ -25,14 +25,11 @@ impl Gate {
                 progress.unseen.push(key);
             }
         }
-        let policy = &self.context().policy;
+        let profile = &self.context().profile;
         let mut events = if interrupt.is_refusal() {
-            (stream.dialect().filtered)(
-                &progress,
-                interrupt.speech().or(policy.abort.message.as_deref()),
-            )
+            (stream.dialect().filtered)(&progress, interrupt.wording(profile))
         } else {
-            vec![(stream.dialect().error)(&progress, &interrupt.message(policy))]
+            vec![(stream.dialect().error)(&progress, &interrupt.message(profile))]
         };
         if offers_rollback {
             let withdraw = self.release.as_ref().map(|release| release.withdrawals(interrupt));

@@ -12,6 +12,7 @@ mod document;
 mod ending;
 mod envelope;
 mod exemptions;
+mod findings;
 mod inspector;
 mod outlet;
 mod part;
@@ -22,6 +23,7 @@ mod release;
 mod report;
 mod sent_prompt;
 mod stream;
+mod watch;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -29,14 +31,16 @@ use std::time::{Duration, Instant};
 
 use self::body::Body;
 pub(crate) use self::context::ReplyContext;
+pub(crate) use self::findings::Finding;
 pub(crate) use self::inspector::{may_be_json, scan_request};
 use self::outlet::{Contexts, Outlet};
 pub use self::release::Hold;
 use self::release::Release;
 pub(crate) use self::release::{CheckResult, FlowState};
-pub(crate) use self::report::{Finding, GateReport};
+pub(crate) use self::report::GateReport;
 pub(crate) use self::sent_prompt::SentPrompt;
 use self::stream::Stream;
+pub(crate) use self::watch::Watch;
 use crate::dialect::Progress;
 use crate::entities::EntityLookup;
 use crate::error::{Interrupt, ServerFault};
@@ -55,6 +59,8 @@ pub(crate) struct Gate {
     stuck_since: Option<Instant>,
     /// The sum of those times that are over.
     held: Duration,
+    /// In monitor mode, the reply has turned out to be one that cannot be read on.
+    has_given_up: bool,
 }
 
 /// What a reply's head says of its body.
@@ -72,15 +78,17 @@ pub(crate) type Out<'a> = &'a mut dyn FnMut(Cow<'_, [u8]>);
 
 impl Gate {
     /// Starts the checks of the prompt. Fails if a required one cannot be had.
-    pub(crate) fn new(context: ReplyContext, now: Instant) -> Result<Self, Interrupt> {
-        let entities = context.entity_lookup().cloned();
+    pub(crate) fn new(mut context: ReplyContext, now: Instant) -> Result<Self, Interrupt> {
         if let Some(lookup) =
-            entities.as_ref().filter(|_| context.generates() && context.may_have_text)
+            context.entity_lookup().filter(|_| context.generates() && context.may_have_text)
+            && let Err(interrupt) = lookup.reserve(&context.profile.replies)
         {
-            lookup.reserve(&context.profile.replies)?;
+            Watch::excuse(context.watch.as_deref(), interrupt)?;
+            context.entities = None;
         }
         let mut gate = Self {
-            entities,
+            entities: context.entity_lookup().cloned(),
+            has_given_up: false,
             contexts: Contexts::new(context),
             body: Body::default(),
             release: None,
@@ -125,7 +133,9 @@ impl Gate {
         self.step(now, out, Body::poll)?;
         let limit = self.context().policy.timeouts.hold;
         match self.stuck_since {
-            Some(since) if since + limit <= now => Err(ServerFault::HeldTooLong(limit).into()),
+            Some(since) if since + limit <= now => {
+                self.give_up(ServerFault::HeldTooLong(limit).into())
+            }
             _ => Ok(()),
         }
     }
@@ -136,6 +146,9 @@ impl Gate {
         mut context: ReplyContext,
         now: Instant,
     ) -> Result<(), Interrupt> {
+        if self.has_given_up {
+            return Ok(());
+        }
         if self.is_idle() {
             return self.restart(context, self.progress.clone(), now);
         }
@@ -144,12 +157,14 @@ impl Gate {
         context.defers_prompt = false;
         context.joins_late = self.progress.has_text();
         context.is_error = self.contexts.first.is_error;
-        self.contexts.revise(context)?;
+        if let Err(fault) = self.contexts.revise(context) {
+            return self.give_up(fault.into());
+        }
         if let Some(release) = &mut self.release {
             release.note_reload();
         }
         self.add_release_stage(now)?;
-        self.body.revise(&self.contexts)
+        self.body.revise(&self.contexts).or_else(|interrupt| self.give_up(interrupt))
     }
 
     /// Makes ready for a WebSocket's next reply.
@@ -211,7 +226,7 @@ impl Gate {
 
     /// Whether the body has ended, and all of it has left.
     pub(crate) fn is_done(&self) -> bool {
-        self.body.has_ended() && self.is_drained()
+        self.has_given_up || (self.body.has_ended() && self.is_drained())
     }
 
     /// Whether a stream's last event has come, and all of the stream has left.
@@ -227,11 +242,13 @@ impl Gate {
         };
         // Nothing leaves while a window waits, so more windows would only put that off.
         let awaits_entities = self.entities.as_ref().is_some_and(|lookup| !lookup.is_settled());
-        self.body.awaits_worker() || awaits_entities || self.release.as_deref().is_some_and(is_slow)
+        (self.body.awaits_worker() && !self.has_given_up)
+            || awaits_entities
+            || self.release.as_deref().is_some_and(is_slow)
     }
 
     pub(crate) fn awaits_worker(&self) -> bool {
-        self.body.awaits_worker()
+        (self.body.awaits_worker() && !self.has_given_up)
             || self.release.as_ref().is_some_and(|release| release.awaits_worker())
     }
 
@@ -260,8 +277,7 @@ impl Gate {
     /// The memory that is kept of the request.
     #[inline]
     pub(crate) fn request_memory(&self) -> usize {
-        let ReplyContext { conversation, sent_prompt, values, .. } = self.context();
-        conversation.size + sent_prompt.memory() + values.as_ref().map_or(0, |it| it.memory())
+        self.contexts.request_size + self.context().values.as_ref().map_or(0, |it| it.memory())
     }
 
     /// Bytes that only repeated earlier ones, and do not count towards the reply's limit.
@@ -286,9 +302,35 @@ impl Gate {
         report
     }
 
-    /// Lets `work` move the body on, and keeps the time for which nothing has left.
     #[inline]
     fn step(
+        &mut self,
+        now: Instant,
+        out: Out<'_>,
+        work: impl FnOnce(&mut Body, &mut Outlet<'_>) -> Result<(), Interrupt>,
+    ) -> Result<(), Interrupt> {
+        if self.has_given_up {
+            return Ok(());
+        }
+        self.try_step(now, out, work).or_else(|interrupt| self.give_up(interrupt))
+    }
+
+    /// Fails with `interrupt`. In monitor mode, the rest of the reply is ignored instead.
+    #[cold]
+    pub(crate) fn give_up(&mut self, interrupt: Interrupt) -> Result<(), Interrupt> {
+        Watch::excuse(self.contexts.first.watch.as_deref(), interrupt)?;
+        self.has_given_up = true;
+        self.entities = None;
+        self.stuck_since = None;
+        if let Some(release) = &mut self.release {
+            release.retire();
+        }
+        Ok(())
+    }
+
+    /// Lets `work` move the body on, and keeps the time for which nothing has left.
+    #[inline]
+    fn try_step(
         &mut self,
         now: Instant,
         out: Out<'_>,
@@ -332,7 +374,9 @@ impl Gate {
         if !context.needs_release_stage() {
             return Ok(());
         }
-        self.release.get_or_insert_default().add_stage(context, self.body.begun_calls(), now)
+        let added =
+            self.release.get_or_insert_default().add_stage(context, self.body.begun_calls(), now);
+        added.or_else(|interrupt| Watch::excuse(context.watch.as_deref(), interrupt))
     }
 
     /// Whether nothing more will come out unless more goes in.

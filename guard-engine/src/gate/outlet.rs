@@ -4,11 +4,14 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::part::EventPart;
 use super::piece::Pieces;
+use super::queue::Queued;
 use super::release::{Earlier, Release};
-use super::{Out, ReplyContext};
-use crate::dialect::{Effect, Progress, ProgressMark};
+use super::{Out, ReplyContext, Watch};
+use crate::dialect::{Effect, Progress};
 use crate::error::{Interrupt, ServerFault};
+use crate::wire::frames::Framing;
 
 /// The policy that a reply began with, and the one that is in force. It must pass both.
 pub(super) struct Contexts {
@@ -18,6 +21,8 @@ pub(super) struct Contexts {
     pub(super) reads_pieces: bool,
     /// How many prompts a WebSocket's client has sent during the reply.
     prompts: usize,
+    /// What the latest keeps of the request. Each token asks, and each part lies elsewhere in memory.
+    pub(super) request_size: usize,
 }
 
 /// A body numbers its events. It offers each for a preview, and sends those before the barrier.
@@ -33,7 +38,13 @@ pub(super) struct Outlet<'a> {
 
 impl Contexts {
     pub(super) fn new(first: ReplyContext) -> Self {
-        Self { reads_pieces: first.needs_release_stage(), first, later: None, prompts: 0 }
+        Self {
+            reads_pieces: first.needs_release_stage(),
+            request_size: first.request_size(),
+            first,
+            later: None,
+            prompts: 0,
+        }
     }
 
     #[inline]
@@ -49,6 +60,7 @@ impl Contexts {
             return Err(ServerFault::TooManyRevisions(Release::MAX_STAGES));
         }
         self.reads_pieces |= context.needs_release_stage();
+        self.request_size = context.request_size();
         self.later = Some(Box::new(context));
         Ok(())
     }
@@ -85,10 +97,7 @@ impl<'a> Outlet<'a> {
         effect: Option<Effect>,
         pieces: Option<&Pieces>,
     ) -> Result<Earlier, Interrupt> {
-        match &mut self.release {
-            Some(release) => release.push(number, effect, pieces, self.now),
-            None => Ok(Earlier::Stay),
-        }
+        self.ask(Earlier::Stay, |release, now| release.push(number, effect, pieces, now))
     }
 
     /// New rules may mask the rest of the reply in another way.
@@ -100,13 +109,13 @@ impl<'a> Outlet<'a> {
 
     /// The body has ended, and every event has been previewed. Saying so again does no harm.
     pub(super) fn end(&mut self) -> Result<(), Interrupt> {
-        self.release.as_mut().map_or(Ok(()), |release| release.finish(self.now))
+        self.ask((), Release::finish)
     }
 
     /// The number of the first event that may not leave yet.
     #[inline]
     pub(super) fn barrier(&mut self) -> Result<u64, Interrupt> {
-        self.release.as_mut().map_or(Ok(u64::MAX), |release| release.poll(self.now))
+        self.ask(u64::MAX, Release::poll)
     }
 
     /// The events before this number have left.
@@ -122,24 +131,73 @@ impl<'a> Outlet<'a> {
         self.release.as_ref().is_some_and(|release| release.buffers() || release.holds_call())
     }
 
+    /// Fails with `interrupt`, unless this is monitor mode.
+    pub(super) fn excuse(&self, interrupt: Interrupt) -> Result<(), Interrupt> {
+        Watch::excuse(self.contexts.first.watch.as_deref(), interrupt)
+    }
+
+    /// Sends `bytes`, which are `event` with its masks.
     #[inline]
     pub(super) fn send_event(
         &mut self,
+        event: &Queued<'_, EventPart>,
         bytes: &[u8],
-        marks: impl Iterator<Item = ProgressMark>,
-        effect: Option<Effect>,
-    ) {
-        self.progress.record(marks, effect);
-        self.has_moved |= effect.is_some();
-        (self.out)(bytes.into());
+        framing: Framing,
+    ) -> Result<(), Interrupt> {
+        let kept = self.without_dropped_calls(event.number, bytes, Some(framing))?;
+        self.has_moved |= event.effect.is_some();
+        if !self.would_have_stopped() {
+            self.progress.record(event.parts.iter().filter_map(EventPart::mark), event.effect);
+            (self.out)(kept.map_or(bytes.into(), Cow::Owned));
+        }
+        Ok(())
+    }
+
+    /// Sends an instalment of a JSON document.
+    pub(super) fn send_document(&mut self, number: u64, bytes: Vec<u8>) -> Result<(), Interrupt> {
+        let kept = self.without_dropped_calls(number, &bytes, None)?;
+        self.send_bytes(kept.unwrap_or(bytes).into());
+        Ok(())
     }
 
     /// Sends a part of a body that is no stream.
     pub(super) fn send_bytes(&mut self, bytes: Cow<'_, [u8]>) {
-        if !bytes.is_empty() {
+        self.has_moved |= !bytes.is_empty();
+        if !bytes.is_empty() && !self.would_have_stopped() {
             self.progress.texts += 1;
-            self.has_moved = true;
             (self.out)(bytes);
         }
+    }
+
+    /// In monitor mode a release stage that fails is let go, and the reply is read on without it.
+    #[inline]
+    fn ask<T>(
+        &mut self,
+        without: T,
+        question: impl FnOnce(&mut Release, Instant) -> Result<T, Interrupt>,
+    ) -> Result<T, Interrupt> {
+        let Some(release) = &mut self.release else { return Ok(without) };
+        question(release, self.now).or_else(|interrupt| {
+            self.excuse(interrupt)?;
+            if let Some(release) = self.release.take() {
+                release.retire();
+            }
+            Ok(without)
+        })
+    }
+
+    #[inline]
+    fn without_dropped_calls(
+        &mut self,
+        number: u64,
+        bytes: &[u8],
+        framing: Option<Framing>,
+    ) -> Result<Option<Vec<u8>>, Interrupt> {
+        self.ask(None, |release, _| release.without_dropped_calls(number, bytes, framing))
+    }
+
+    #[inline]
+    fn would_have_stopped(&self) -> bool {
+        self.contexts.first.watch.as_ref().is_some_and(|watch| watch.stop().is_some())
     }
 }

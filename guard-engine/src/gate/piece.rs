@@ -9,6 +9,7 @@ use crate::dialect::{Field, Form, Kind};
 pub(super) struct Pieces {
     pub(super) text: String,
     pub(super) all: Vec<Piece>,
+    pub(super) has_masks: bool,
 }
 
 pub(super) enum Piece {
@@ -46,6 +47,8 @@ pub(super) struct Call<T> {
     pub(super) form: Form,
     /// It has two names or two sets of arguments, and clients differ in which they take.
     pub(super) is_ambiguous: bool,
+    /// Masking has changed its arguments.
+    pub(super) is_masked: bool,
 }
 
 impl Key {
@@ -86,7 +89,8 @@ impl Pieces {
     pub(super) fn call(&self, call: &Call<Range<usize>>) -> Call<&str> {
         let [id, namespace, name, arguments] =
             [&call.id, &call.namespace, &call.name, &call.arguments].map(|range| self.get(range));
-        Call { id, namespace, name, arguments, form: call.form, is_ambiguous: call.is_ambiguous }
+        let Call { form, is_ambiguous, is_masked, .. } = *call;
+        Call { id, namespace, name, arguments, form, is_ambiguous, is_masked }
     }
 
     #[inline]

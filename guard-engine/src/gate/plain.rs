@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use super::findings::{Counts, Findings, Reading};
 use super::outlet::{Contexts, Outlet};
 use super::piece::Pieces;
 use super::queue::Queue;
 use super::{Finding, ReplyContext};
 use crate::detect::{Cutter, ExchangeValues, Redactor, RedactorError, Syntax, ValueAccess};
+use crate::dialect::Kind;
 use crate::error::{Interrupt, ServerFault};
 
 #[derive(Default)]
@@ -22,7 +24,7 @@ pub(super) struct Plain {
     length: usize,
     next_number: u64,
     has_ended: bool,
-    pub(super) findings: Vec<Finding>,
+    findings: Findings,
 }
 
 impl Plain {
@@ -55,7 +57,13 @@ impl Plain {
         {
             let mut masked = Vec::new();
             if let Some(preview) = &mut self.preview {
-                mask(preview, piece.bytes, &mut masked, &mut self.findings)?;
+                let result = mask(
+                    preview,
+                    piece.bytes,
+                    &mut masked,
+                    (&mut self.findings, Counts::InPass(0)),
+                );
+                read_on(preview, result, outlet)?;
             }
             let is_read = !masked.is_empty() && outlet.contexts.first.generates();
             let pieces = is_read.then(|| Pieces::of_text(&masked));
@@ -88,6 +96,10 @@ impl Plain {
             .filter(|_| contexts.reads_pieces)
             .map(Redactor::without_restoring);
         self.queue.rewind();
+    }
+
+    pub(super) fn findings(&self) -> Vec<Finding> {
+        self.redactor.iter().flat_map(|it| self.findings.list(it.detector(), "response")).collect()
     }
 
     pub(super) fn is_holding(&self) -> bool {
@@ -136,7 +148,7 @@ impl Plain {
 fn send(
     redactor: Option<&mut Redactor>,
     piece: &[u8],
-    findings: &mut Vec<Finding>,
+    findings: &mut Findings,
     outlet: &mut Outlet<'_>,
 ) -> Result<(), Interrupt> {
     let Some(redactor) = redactor else {
@@ -144,24 +156,37 @@ fn send(
         return Ok(());
     };
     let mut masked = Vec::new();
-    let result = mask(redactor, piece, &mut masked, findings);
+    let result = mask(redactor, piece, &mut masked, (findings, Counts::Always));
     outlet.send_bytes(masked.into());
-    result
+    read_on(redactor, result, outlet)
+}
+
+/// In monitor mode, moves the redactor past an abort.
+fn read_on(
+    redactor: &mut Redactor,
+    result: Result<(), Interrupt>,
+    outlet: &Outlet<'_>,
+) -> Result<(), Interrupt> {
+    let Err(abort @ Interrupt::Rule(_)) = result else { return result };
+    outlet.excuse(abort)?;
+    let _fails_again_at_the_next_piece = redactor.push(&[], &mut Vec::new());
+    Ok(())
 }
 
 fn mask(
     redactor: &mut Redactor,
     piece: &[u8],
     masked: &mut Vec<u8>,
-    findings: &mut Vec<Finding>,
+    (findings, counts): (&mut Findings, Counts),
 ) -> Result<(), Interrupt> {
     let result =
         if piece.is_empty() { redactor.finish(masked) } else { redactor.push(piece, masked) };
-    for rule in redactor.drain_rules() {
-        Finding::of(rule, "response").add_to(findings);
+    let detector = redactor.detector().clone();
+    redactor
+        .drain_hits(findings.recorder(&detector, Reading { kind: Kind::Answer, text: 0, counts }));
+    match result {
+        Ok(()) => Ok(()),
+        Err(RedactorError::Aborted(_)) => findings.verdict(&detector),
+        Err(RedactorError::HeldTooMuch(limit)) => Err(ServerFault::HeldTooMuch(limit).into()),
     }
-    result.map_err(|error| match error {
-        RedactorError::Aborted(_) => Interrupt::Rule,
-        RedactorError::HeldTooMuch(limit) => ServerFault::HeldTooMuch(limit).into(),
-    })
 }

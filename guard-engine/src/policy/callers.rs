@@ -11,11 +11,13 @@ use super::values::{Strings, parse_each};
 use crate::caller::{Caller, Offender, key_hash};
 
 /// Callers who get nothing.
+#[derive(Clone)]
 pub(super) struct Revoked {
     keys: Vec<String>,
     networks: Vec<IpNet>,
 }
 
+#[derive(Clone)]
 pub(crate) struct QuarantineConfig {
     /// Without this, only an operator bans.
     pub(crate) offences: Option<usize>,

@@ -43,10 +43,20 @@ pub(super) struct PolicyFile {
     pub(super) scope: Vec<Spanned<ScopeTable>>,
 }
 
+impl PolicyFile {
+    /// Whether nothing is enforced in any scope, so that all bytes can pass untouched.
+    pub(super) fn monitors(&self) -> bool {
+        let mut modes = self.scope.iter().filter_map(|scope| scope.get_ref().mode);
+        self.mode == Mode::Monitor && modes.all(|mode| mode == Mode::Monitor)
+    }
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct ScopeTable {
     pub(super) name: Option<String>,
+    pub(super) mode: Option<Mode>,
+    pub(super) abort: ScopeAbortTable,
     pub(super) port: Option<Spanned<List<u16>>>,
     pub(super) route: Option<Spanned<List<String>>>,
     pub(super) model: Option<Spanned<List<String>>>,
@@ -116,7 +126,16 @@ pub(super) struct ToolsTable {
     pub(super) approve_ms: Option<Milliseconds>,
     pub(super) schemas: BTreeMap<String, Spanned<String>>,
     pub(super) when_masked: WhenMasked,
+    pub(super) when_refused: WhenRefused,
     pub(super) exempt: Vec<ExemptTable>,
+}
+
+#[derive(Default, Deserialize, Eq, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum WhenRefused {
+    #[default]
+    Abort,
+    Drop,
 }
 
 #[derive(Default, Deserialize, Eq, PartialEq)]
@@ -202,6 +221,12 @@ pub(super) struct AbortTable {
     pub(super) message: Option<Spanned<String>>,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct ScopeAbortTable {
+    pub(super) message: Option<Spanned<String>>,
+}
+
 #[derive(Default, Deserialize, Eq, PartialEq)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum ClientEnding {
@@ -271,6 +296,7 @@ pub(super) struct RuleTable {
     pub(super) disguises: bool,
     pub(super) except: Option<Spanned<List<String>>>,
     pub(super) replacement: Option<Spanned<String>>,
+    pub(super) message: Option<Spanned<String>>,
     pub(super) words: Option<Between<4, 64>>,
     pub(super) action: Action,
     pub(super) mode: Mode,

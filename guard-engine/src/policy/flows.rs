@@ -15,6 +15,7 @@ use crate::flows::{self, Flows};
 #[derive(Clone)]
 pub(crate) struct FlowConfig {
     pub(crate) flows: Arc<Flows>,
+    pub(super) files: Vec<String>,
     pub(crate) verifier: Option<Arc<Verifier>>,
     pub(crate) refuses_partial_history: bool,
     /// How long the sidecar may take, and whether its silence is a refusal.
@@ -71,6 +72,7 @@ impl FlowConfig {
         let check = verdict.map(|verdict| CheckConfig::new(&verdict.for_flows())).transpose()?;
         Ok(Some(Self {
             flows: Arc::new(flows),
+            files: names.clone(),
             verifier: table
                 .session
                 .as_ref()

@@ -5,6 +5,7 @@ use super::file::PolicyFile;
 use super::values::parse_each;
 use crate::wildcard::matches_wildcards;
 
+#[derive(Clone)]
 pub(crate) struct Http2Config {
     /// How many streams one connection may have open, and how many requests one gRPC stream.
     pub(crate) streams: usize,

@@ -22,6 +22,7 @@ pub(crate) struct Limits {
     pub(crate) is_upload: bool,
 }
 
+#[derive(Clone)]
 pub(crate) struct Timeouts {
     /// How long text may wait with nothing leaving.
     pub(crate) hold: Duration,
@@ -33,6 +34,7 @@ pub(crate) struct Timeouts {
 }
 
 /// Path patterns with their limits. The first that fits wins.
+#[derive(Clone)]
 pub(super) struct Routes(Vec<(String, Limits)>);
 
 impl Limits {

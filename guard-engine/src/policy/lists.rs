@@ -4,13 +4,18 @@ use std::cmp::Reverse;
 
 use csv::{ReaderBuilder, StringRecord};
 
-pub(super) fn lines(text: &str) -> Vec<String> {
-    let lines = text.split(['\r', '\n']).map(|line| line.trim_start_matches('\u{feff}').trim());
-    lines.filter(|line| !line.is_empty()).map(str::to_owned).collect()
+/// Gives each literal with the number of its line.
+pub(super) fn lines(text: &str) -> Vec<(u32, String)> {
+    let lines = text.lines().flat_map(|line| line.split('\r'));
+    let lines = (1..).zip(lines.map(|line| line.trim_start_matches('\u{feff}').trim()));
+    lines
+        .filter(|(_, line)| !line.is_empty())
+        .map(|(number, line)| (number, line.to_owned()))
+        .collect()
 }
 
 /// Gives the cells under the heading `name`, or else what is wrong with the file.
-pub(super) fn column(text: &str, name: &str) -> Result<Vec<String>, String> {
+pub(super) fn column(text: &str, name: &str) -> Result<Vec<(u32, String)>, String> {
     let Some(header) = Header::find(text, name) else {
         // Any other cell may be an entry, which no message should repeat.
         let rows =
@@ -30,22 +35,24 @@ pub(super) fn column(text: &str, name: &str) -> Result<Vec<String>, String> {
     };
 
     let mut cells = Vec::new();
+    let line_end = if text.contains('\n') { '\n' } else { '\r' };
+    let mut line = 1;
+    let mut counted = 0;
     let mut rows = rows(text, header.separator).skip(header.row + 1).peekable();
     while let Some(row) = rows.next() {
         let start = |row: &StringRecord| row.position().map_or(0, |place| place.byte() as usize);
         let source = &text[start(&row)..rows.peek().map_or(text.len(), start)];
-        let line = || {
-            text[..start(&row) + source.len() - source.trim_start().len()].matches('\n').count() + 1
-        };
+        let first = start(&row) + source.len() - source.trim_start_matches(['\r', '\n']).len();
+        line +=
+            text[std::mem::replace(&mut counted, first)..first].matches(line_end).count() as u32;
         if row.iter().any(|cell| cell.contains(['\n', '\r']))
             && !has_closed_quotes(source, header.separator)
         {
-            return Err(format!("has a quote in line {} that is never closed", line()));
+            return Err(format!("has a quote in line {line} that is never closed"));
         }
         if row.iter().skip(header.cells.len()).any(|cell| !cell.trim().is_empty()) {
             return Err(format!(
-                "has more cells in line {} than in its header; put a cell with {:?} in it in quotes",
-                line(),
+                "has more cells in line {line} than in its header; put a cell with {:?} in it in quotes",
                 char::from(header.separator),
             ));
         }
@@ -55,8 +62,8 @@ pub(super) fn column(text: &str, name: &str) -> Result<Vec<String>, String> {
             let cell = row.get(place).unwrap_or_default();
             let unquoted =
                 cell.strip_prefix(" \"").and_then(|cell| cell.trim_end().strip_suffix('"'));
-            let lines = lines(unquoted.unwrap_or(cell));
-            cells.extend((!lines.is_empty()).then(|| lines.join(" ")));
+            let lines = Vec::from_iter(lines(unquoted.unwrap_or(cell)).into_iter().map(|it| it.1));
+            cells.extend((!lines.is_empty()).then(|| (line, lines.join(" "))));
         }
     }
     Ok(cells)

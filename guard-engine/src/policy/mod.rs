@@ -2,6 +2,7 @@
 
 mod audience;
 mod callers;
+mod explain;
 mod file;
 mod flows;
 mod http2;
@@ -30,8 +31,9 @@ use sha2::{Digest, Sha256};
 pub(crate) use self::audience::senders;
 pub(crate) use self::callers::QuarantineConfig;
 use self::callers::Revoked;
+pub use self::explain::{Question, UnknownScope};
 pub(crate) use self::file::Contract;
-use self::file::{ClientEnding, Mode, PolicyFile, ScopeTable, TokenIds, UnknownStreams};
+use self::file::{ClientEnding, PolicyFile, ScopeTable, TokenIds, UnknownStreams};
 pub(crate) use self::flows::FlowConfig;
 use self::http2::Http2Config;
 pub(crate) use self::http2::is_grpc_path;
@@ -50,9 +52,10 @@ use crate::detect::{Redactor, Syntax};
 use crate::text;
 
 /// What to protect, what to look for, and how much to allow.
+#[derive(Clone)]
 pub struct Policy {
     revision: String,
-    mode: Mode,
+    monitors: bool,
     service: Service,
     pub(crate) limits: Limits,
     pub(crate) timeouts: Timeouts,
@@ -64,17 +67,12 @@ pub struct Policy {
     revoked: Revoked,
     pub(crate) quarantine: QuarantineConfig,
     verdict: Option<VerdictSettings>,
-    pub(crate) abort: Abort,
+    /// A client learns of an abort by a reset.
+    pub(crate) resets_clients: bool,
     pub(crate) pseudonym_key: Option<[u8; 32]>,
     unknown_streams: UnknownStreams,
     token_ids: TokenIds,
     warnings: BTreeSet<String>,
-}
-
-/// How a client learns that a rule has aborted its reply.
-pub(crate) struct Abort {
-    pub(crate) resets: bool,
-    pub(crate) message: Option<String>,
 }
 
 /// What is wrong with a policy file, and where.
@@ -113,9 +111,9 @@ impl Policy {
         &self.revision
     }
 
-    /// Whether it only records what would happen.
+    /// Whether it only records what would happen, in every scope.
     pub fn monitors(&self) -> bool {
-        self.mode == Mode::Monitor
+        self.monitors
     }
 
     /// The `[verdict]` table.
@@ -126,6 +124,11 @@ impl Policy {
     /// The names of the slow checks that it asks for, in any scope.
     pub fn checks(&self) -> impl Iterator<Item = &str> {
         self.profiles().flat_map(|profile| &profile.checks).map(|check| check.name.as_str())
+    }
+
+    /// Whether some requests are refused while the guard model or the sidecar is away.
+    pub fn requires_verdict(&self) -> bool {
+        self.profiles().any(|profile| profile.requires_verdict())
     }
 
     /// What is valid in it or its flows, and was most likely not meant.
@@ -234,7 +237,7 @@ impl Policy {
             service: Service::new(&file, read)?,
             quarantine: QuarantineConfig::new(file.quarantine.as_ref())?,
             revision: hex::encode(&hash.take().finalize()[..6]),
-            mode: file.mode,
+            monitors: file.monitors(),
             limits: Limits::new(&file.limits),
             timeouts: Timeouts::new(&file)?,
             http2: Http2Config::new(&file)?,
@@ -242,26 +245,14 @@ impl Policy {
             base,
             scopes,
             revoked: Revoked::new(&file.callers)?,
-            abort: Abort {
-                resets: file.abort.client == ClientEnding::Reset,
-                message: file.abort.message.clone().map(toml::Spanned::into_inner),
-            },
+            resets_clients: file.abort.client == ClientEnding::Reset,
             pseudonym_key: pseudonyms::key(&file.pseudonyms, read)?,
             unknown_streams: file.unknown_streams,
             token_ids: file.token_ids,
             warnings: BTreeSet::new(),
         };
         policy.warnings = warnings::find(&policy, &file, read_unhashed);
-        let is_changed = |message: &String| {
-            policy.profiles().any(|profile| profile.would_change(message.as_bytes()))
-        };
-        match file.abort.message.filter(|message| is_changed(message.get_ref())) {
-            Some(message) => Err(SpannedError::new(
-                message.span(),
-                "this message would itself be masked or aborted by a rule",
-            )),
-            None => Ok(policy),
-        }
+        Ok(policy)
     }
 }
 

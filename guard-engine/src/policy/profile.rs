@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::file::{CheckTable, OnDeadline, PolicyFile, ScopeTable, Side, ToolsTable};
+use super::file::{CheckTable, Mode, OnDeadline, PolicyFile, ScopeTable, Side, ToolsTable};
 use super::rules::{self, Sources};
 use super::tools::Tools;
 use super::verdict::VerdictTable;
@@ -11,9 +11,13 @@ use super::{Contract, FlowConfig, ReadFile, SpannedError, VerdictSettings};
 use crate::detect::{Action, Detector, Landing, Redactor, Restorer, Senders, Syntax};
 use crate::dialect::Speaker;
 
+#[derive(Clone)]
 pub(crate) struct Profile {
     /// This is the name of its scope.
     pub(crate) name: Option<String>,
+    /// It only records, in a policy that enforces elsewhere.
+    pub(crate) is_monitored: bool,
+    pub(crate) abort_message: Option<String>,
     /// This has all rules for requests. It reads the text of every speaker who is not listed below.
     pub(crate) requests: Arc<Detector>,
     pub(crate) requests_by_speaker: Vec<(Speaker, Arc<Detector>)>,
@@ -28,7 +32,7 @@ pub(crate) struct Profile {
     pub(crate) flows: Option<FlowConfig>,
     /// Its rules for requests pseudonymize, or seek entities.
     pub(super) builds_detectors: bool,
-    keeps_values: bool,
+    pub(super) keeps_values: bool,
 }
 
 /// The rule that detects `system_prompt`.
@@ -38,6 +42,7 @@ pub(crate) struct PromptLeak {
     pub(crate) words: usize,
     pub(crate) action: Action,
     pub(crate) is_monitored: bool,
+    pub(crate) message: Option<String>,
 }
 
 #[derive(Clone)]
@@ -103,8 +108,11 @@ impl Profile {
         }
         let scoped = &scope.release;
         let general = &file.release;
-        Ok(Self {
+        let abort_message = scope.abort.message.as_ref().or(file.abort.message.as_ref());
+        let profile = Self {
             name: scope.name.clone(),
+            is_monitored: scope.mode.unwrap_or(file.mode) == Mode::Monitor && !file.monitors(),
+            abort_message: abort_message.map(|message| message.get_ref().clone()),
             contract: needs
                 .filter(|needs| needs.buffering)
                 .map(|_| Contract::Buffer)
@@ -124,7 +132,16 @@ impl Profile {
             requests,
             requests_by_speaker,
             replies,
-        })
+        };
+        let of_rules = sources.enabled().filter_map(|(_, table)| table.get_ref().message.as_ref());
+        let mut messages = abort_message.into_iter().chain(of_rules);
+        match messages.find(|message| profile.would_change(message.get_ref().as_bytes())) {
+            Some(message) => Err(SpannedError::new(
+                message.span(),
+                "this message would itself be masked or aborted by a rule",
+            )),
+            None => Ok(profile),
+        }
     }
 
     /// The rules that read what a speaker says in a request.
@@ -140,6 +157,16 @@ impl Profile {
 
     pub(crate) fn seeks_entities(&self) -> bool {
         self.keeps_values && (self.requests.seeks_entities() || self.replies.seeks_entities())
+    }
+
+    /// Whether its requests are refused while the guard model or the sidecar is away.
+    pub(super) fn requires_verdict(&self) -> bool {
+        let asks =
+            |config: &FlowConfig| config.flows.needs.checks || config.flows.needs.intents.is_some();
+        self.checks.iter().any(|check| check.is_required && check.name == VerdictSettings::CHECK)
+            || self.flows.as_ref().is_some_and(asks)
+            || self.requests.requires_entities()
+            || self.replies.requires_entities()
     }
 
     pub(crate) fn restores(&self) -> bool {

@@ -12,7 +12,8 @@ use super::values::List;
 use super::{ReadFile, SpannedError, lists, pseudonyms, read_text};
 use crate::detect::builtin::{self, Builtin};
 use crate::detect::{
-    Action, Destinations, Detector, EntityKind, Exceptions, Options, Pattern, Replacement, Rule,
+    Action, Destinations, Detector, EntityKind, EntryLines, Exceptions, Options, Pattern,
+    Replacement, Rule,
 };
 use crate::dialect::Speaker;
 
@@ -152,7 +153,8 @@ impl Tabled<'_> {
         let mut detectors =
             table.detect.as_ref().map_or(Ok(Vec::new()), |list| builtins(list, is_other))?;
         detectors.retain(|builtin| applies(builtin.reads_requests));
-        let mut listed = if applies(false) { patterns(table, read)? } else { Vec::new() };
+        let (mut listed, lines) =
+            if applies(false) { patterns(table, read)? } else { Default::default() };
         let mut entities = if applies(false) { entities(table) } else { Vec::new() };
 
         // Each detector is a rule of its own if it is to give its name to findings or stand-ins.
@@ -170,7 +172,7 @@ impl Tabled<'_> {
             listed.extend(detectors.iter().map(|builtin| Pattern::Builtin(builtin)));
         }
         if !listed.is_empty() || !entities.is_empty() {
-            rules.push((Rule { entities, ..self.rule(None)? }, listed));
+            rules.push((Rule { entities, lines, ..self.rule(None)? }, listed));
         }
         Ok(detectors)
     }
@@ -189,6 +191,7 @@ impl Tabled<'_> {
         };
         let mut rule = Rule {
             is_exact: table.exact,
+            message: table.message.as_ref().map(|message| message.get_ref().as_str().into()),
             finds_disguises: table.disguises,
             is_required: table.required.as_ref().map_or(self.requires_sidecar, |it| *it.get_ref()),
             ..acting(&name, action, table.mode)
@@ -216,11 +219,11 @@ fn entities(table: &RuleTable) -> Vec<EntityKind> {
 
 /// The last rule that detects the system prompt.
 pub(super) fn prompt_leak(sources: &Sources<'_>) -> Result<Option<PromptLeak>, SpannedError> {
-    let detects = |table: &RuleTable| {
-        table.detect.iter().flat_map(|list| &list.get_ref().0).any(|name| name == SYSTEM_PROMPT)
-    };
-    let Some(table) =
-        sources.enabled().map(|(_, table)| table.get_ref()).filter(|table| detects(table)).last()
+    let Some(table) = sources
+        .enabled()
+        .map(|(_, table)| table.get_ref())
+        .filter(|table| detects_prompt(table))
+        .last()
     else {
         return Ok(None);
     };
@@ -233,7 +236,12 @@ pub(super) fn prompt_leak(sources: &Sources<'_>) -> Result<Option<PromptLeak>, S
         // A mask would leave the rest of the prompt to be recited.
         action: if table.action == Action::Log { Action::Log } else { Action::Abort },
         is_monitored: table.mode == Mode::Monitor,
+        message: table.message.as_ref().map(|message| message.get_ref().clone()),
     }))
+}
+
+fn detects_prompt(table: &RuleTable) -> bool {
+    table.detect.iter().flat_map(|list| &list.get_ref().0).any(|name| name == SYSTEM_PROMPT)
 }
 
 /// What may be fetched as an image may also be linked to.
@@ -291,6 +299,12 @@ fn check(table: &RuleTable, span: Range<usize>) -> Result<(), SpannedError> {
         return Err(SpannedError::new(span, "a rule cannot be exact and find disguises"));
     }
     pseudonyms::check(table, span)?;
+    let aborts =
+        table.action == Action::Abort || (detects_prompt(table) && table.action != Action::Log);
+    if let Some(message) = table.message.as_ref().filter(|_| !aborts) {
+        let hint = "message is for action = \"abort\"; the text of a mask is its replacement";
+        return Err(SpannedError::new(message.span(), hint));
+    }
     if let Some(roles) = table.pass_if_sent.as_ref().filter(|_| !reads_replies(table)) {
         return Err(SpannedError::new(
             roles.span(),
@@ -327,8 +341,12 @@ fn add_exceptions_and_replacement(table: &RuleTable, mut rule: Rule) -> Result<R
     Ok(rule)
 }
 
-/// The operator's own patterns.
-fn patterns(table: &RuleTable, read: ReadFile<'_>) -> Result<Vec<Pattern>, SpannedError> {
+/// The operator's own patterns, and the lines of those that come from a file.
+fn patterns(
+    table: &RuleTable,
+    read: ReadFile<'_>,
+) -> Result<(Vec<Pattern>, Option<Arc<EntryLines>>), SpannedError> {
+    let mut lines = None;
     let options = Options { ignore_case: table.ignore_case, whole_word: table.whole_word };
     let mut sources = Vec::new();
     if let Some(list) = &table.literals {
@@ -340,12 +358,14 @@ fn patterns(table: &RuleTable, read: ReadFile<'_>) -> Result<Vec<Pattern>, Spann
     }
     if let Some(path) = &table.literals_file {
         let text = read_text(path, read)?;
-        let literals = match &table.column {
+        let entries = match &table.column {
             None => lists::lines(&text),
             Some(name) => lists::column(&text, name.get_ref()).map_err(|fault| {
                 SpannedError::new(name.span(), format_args!("{} {fault}", path.get_ref()))
             })?,
         };
+        lines = Some(Arc::new(EntryLines::new(&entries)));
+        let literals = Vec::from_iter(entries.into_iter().map(|(_, literal)| literal));
         if literals.iter().any(|literal| literal.contains(|c: char| c.is_control() && c != '\t')) {
             let message = format!("{} has control characters; save it as UTF-8", path.get_ref());
             return Err(SpannedError::new(path.span(), message));
@@ -372,7 +392,7 @@ fn patterns(table: &RuleTable, read: ReadFile<'_>) -> Result<Vec<Pattern>, Spann
             patterns.push(pattern.map_err(|error| SpannedError::new(list.span(), error))?);
         }
     }
-    Ok(patterns)
+    Ok((patterns, lines))
 }
 
 /// A name must be a built-in's, unless it `is_other`.
@@ -389,22 +409,16 @@ fn builtins(
 }
 
 fn no_such_detector(name: &str) -> String {
-    let others = || EntityKind::ALL.into_iter().map(EntityKind::name).chain([SYSTEM_PROMPT]);
-    let known = builtin::ALL.iter().flat_map(Builtin::names).chain(others());
-    let distances = known.map(|known| (strsim::damerau_levenshtein(known, name), known));
-    let hint = match distances.min() {
-        Some((distance, nearest)) if distance <= name.len() / 3 => {
-            format!("did you mean {nearest:?}?")
-        }
-        _ => {
-            let groups = builtin::ALL.iter().map(|one| one.group.as_ref().unwrap_or(&one.name));
-            let mut groups = Vec::from_iter(groups.map(String::as_str));
-            groups.dedup();
-            groups.extend(others());
-            format!("there are {}", groups.join(", "))
-        }
+    let others = EntityKind::ALL.into_iter().map(EntityKind::name).chain([SYSTEM_PROMPT]);
+    let typed = name.to_lowercase();
+    // A slip of the fingers comes first, and then a name with a word too many, as in `credit_card`.
+    let rank = |known: &&str| {
+        let distance = strsim::damerau_levenshtein(known, &typed);
+        let has_word = typed.split(['_', '-', ' ']).any(|word| word == *known);
+        (distance > 2, !has_word, !known.contains(&typed), distance)
     };
-    format!("there is no detector {name:?}; {hint}")
+    let nearest = builtin::ALL.iter().flat_map(Builtin::names).chain(others).min_by_key(rank);
+    format!("there is no detector {name:?}; did you mean {:?}?", nearest.unwrap_or_default())
 }
 
 pub(super) fn names_builtin(list: &Spanned<List<String>>, builtin: &Builtin) -> bool {

@@ -11,6 +11,7 @@ use crate::caller::Caller;
 use crate::wildcard::matches_wildcards;
 
 /// Each list that is not empty must have an entry that fits.
+#[derive(Clone)]
 pub(super) struct Selector {
     ports: Vec<u16>,
     routes: Vec<String>,
@@ -53,27 +54,85 @@ impl Selector {
     }
 
     pub(super) fn fits(&self, caller: &Caller, route: &str, model: &str) -> bool {
+        self.misfits(caller, route, model).next().is_none()
+    }
+
+    /// The keys that do not fit a request, as a policy spells them.
+    pub(super) fn misfits(
+        &self,
+        caller: &Caller,
+        route: &str,
+        model: &str,
+    ) -> impl Iterator<Item = &'static str> {
         fn has<T>(list: &[T], fits: impl Fn(&T) -> bool) -> bool {
             list.is_empty() || list.iter().any(fits)
         }
-        has(&self.ports, |&port| port == caller.port)
-            && has(&self.networks, |network| network.contains(&caller.address))
-            && has(&self.keys, |key| caller.keys.contains(key))
-            && has(&self.routes, |pattern| {
-                matches_wildcards(pattern.as_bytes(), resolved(route).as_bytes())
+        ["port", "address", "key_sha256", "route", "model"].into_iter().filter(move |&key| {
+            !match key {
+                "port" => has(&self.ports, |&port| port == caller.port),
+                "address" => has(&self.networks, |network| network.contains(&caller.address)),
+                "key_sha256" => has(&self.keys, |key| caller.keys.contains(key)),
+                "route" => has(&self.routes, |pattern| covers_route(pattern, &resolved(route))),
+                _ => has(&self.models, |pattern| covers_model(pattern, model)),
+            }
+        })
+    }
+
+    /// Whether each request that fits it is certain to fit one of `earlier`.
+    pub(super) fn is_hidden_by(&self, earlier: &[&Self]) -> bool {
+        let is_covered = |part: Self| earlier.iter().any(|selector| selector.covers(&part));
+        let each = |count: usize, part: &dyn Fn(usize) -> Self| {
+            count > 0 && (0..count).map(part).all(is_covered)
+        };
+        each(self.ports.len(), &|at| Self { ports: vec![self.ports[at]], ..self.clone() })
+            || each(self.networks.len(), &|at| Self {
+                networks: vec![self.networks[at]],
+                ..self.clone()
             })
-            && has(&self.models, |pattern| {
-                // Ollama ignores the case of a name, and takes it with or without this tag.
-                let model = model.to_lowercase();
-                let [pattern, model] =
-                    [pattern, &model].map(|name| name.trim_end_matches(":latest").as_bytes());
-                matches_wildcards(pattern, model)
+            || each(self.keys.len(), &|at| Self {
+                keys: vec![self.keys[at].clone()],
+                ..self.clone()
             })
+            || each(self.routes.len(), &|at| Self {
+                routes: vec![self.routes[at].clone()],
+                ..self.clone()
+            })
+            || each(self.models.len(), &|at| Self {
+                models: vec![self.models[at].clone()],
+                ..self.clone()
+            })
+    }
+
+    fn covers(&self, other: &Self) -> bool {
+        fn all<T>(ours: &[T], theirs: &[T], covers: impl Fn(&T, &T) -> bool) -> bool {
+            let is_covered = |entry| ours.iter().any(|our| covers(our, entry));
+            ours.is_empty() || (!theirs.is_empty() && theirs.iter().all(is_covered))
+        }
+        let takes_any = |patterns: &[String]| patterns.iter().any(|pattern| pattern == "*");
+        all(&self.ports, &other.ports, u16::eq)
+            && all(&self.networks, &other.networks, |our, their| our.contains(their))
+            && all(&self.keys, &other.keys, String::eq)
+            && (takes_any(&self.routes)
+                || all(&self.routes, &other.routes, |our, their| covers_route(our, their)))
+            && (takes_any(&self.models)
+                || all(&self.models, &other.models, |our, their| covers_model(our, their)))
     }
 
     pub(super) fn names_models(&self) -> bool {
         !self.models.is_empty()
     }
+}
+
+fn covers_route(pattern: &str, route: &str) -> bool {
+    matches_wildcards(pattern.as_bytes(), route.as_bytes())
+}
+
+/// Ollama ignores the case of a name, and takes it with or without this tag.
+fn covers_model(pattern: &str, model: &str) -> bool {
+    let model = model.to_lowercase();
+    let [pattern, model] =
+        [pattern, &model].map(|name| name.trim_end_matches(":latest").as_bytes());
+    matches_wildcards(pattern, model)
 }
 
 /// The path that a server takes `/a//b/../c/` for.

@@ -7,12 +7,13 @@ use std::num::NonZeroU16;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::file::{Mode, PolicyFile};
+use super::file::PolicyFile;
 use super::pods::PodSelector;
 use super::values::{Between, Size};
 use super::{ReadFile, SpannedError, read_text};
 
 /// The settings that a driver acts on.
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct Service {
     /// The `[[protect]]` tables, apart from those with `pods`.
@@ -191,7 +192,7 @@ impl Service {
             })?),
         };
         let audit = &file.audit;
-        let enforces = file.mode == Mode::Enforce;
+        let enforces = !file.monitors();
         let audit = AuditSettings {
             rotate_bytes: audit.rotate_bytes.map_or(128 << 20, |size| size.0),
             keep: audit.keep.map_or(16, |count| count.0 as usize),

@@ -3,23 +3,26 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::file::{ToolsTable, WhenMasked};
+use super::file::{ToolsTable, WhenMasked, WhenRefused};
 use super::values::List;
 use super::{ReadFile, SpannedError, read_text};
 use crate::detect::Detector;
 use crate::schema::Schema;
 use crate::wildcard::matches_wildcards;
 
+#[derive(Clone)]
 pub(crate) struct Tools {
     /// Calls must fit the tools and schemas that their request declares.
     pub(crate) validates: bool,
     pub(crate) refuses_masked: bool,
-    allow: Option<Vec<String>>,
-    deny: Vec<String>,
-    approve: Vec<String>,
+    /// A reply goes on without a call that is refused.
+    pub(crate) drops: bool,
+    pub(super) allow: Option<Vec<String>>,
+    pub(super) deny: Vec<String>,
+    pub(super) approve: Vec<String>,
     /// How long a call waits for an operator.
     pub(crate) timeout: Duration,
-    schemas: Vec<(String, Arc<Schema>)>,
+    pub(super) schemas: Vec<(String, Arc<Schema>)>,
     pub(crate) exemptions: Vec<Exemption>,
 }
 
@@ -68,6 +71,7 @@ impl Tools {
         Ok(Self {
             validates: table.validate.unwrap_or(true),
             refuses_masked: table.when_masked == WhenMasked::Refuse,
+            drops: table.when_refused == WhenRefused::Drop,
             allow: table
                 .allow
                 .as_ref()

@@ -21,7 +21,7 @@ pub enum Verdict {
 }
 
 /// How to reach and to read the guard model.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct VerdictSettings {
     /// Where it runs.
@@ -80,7 +80,7 @@ pub enum Protocol {
 }
 
 /// Example phrases, and how near a text may come to them.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Topic {
     /// Records call it by this name.
@@ -254,6 +254,18 @@ impl VerdictTable {
 
     pub(super) fn is_required(&self) -> bool {
         self.required.unwrap_or(true)
+    }
+
+    /// The codes that it sets something for, and that neither it nor a known family of models defines.
+    pub(super) fn unknown_categories(&self) -> impl Iterator<Item = &str> {
+        let is_known = |code: &str| {
+            // J1 is Qwen3Guard's category of jailbreaks.
+            RATINGS.contains(&code)
+                || code == "J1"
+                || (1..=14).any(|number| code == format!("S{number}"))
+        };
+        let undefined = self.categories.iter().filter(|(_, entry)| entry.text.is_none());
+        undefined.map(|(code, _)| code.get_ref().as_str()).filter(move |code| !is_known(code))
     }
 
     pub(super) fn has_intent(&self, name: &str) -> bool {

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::file::{Mode, PolicyFile, RuleTable};
 use super::rules::{self, Sources};
 use super::{Contract, Policy, Protocol, ReadFile, Scorer, VerdictSettings, lists, read_text};
+use crate::detect::Action;
 use crate::detect::builtin::{self, Builtin};
 
 pub(super) fn find(policy: &Policy, file: &PolicyFile, read: ReadFile<'_>) -> BTreeSet<String> {
@@ -14,6 +15,11 @@ pub(super) fn find(policy: &Policy, file: &PolicyFile, read: ReadFile<'_>) -> BT
     warnings.extend(in_rules(&Sources::new(file, &Default::default())));
     warnings
         .extend(file.scope.iter().flat_map(|scope| in_rules(&Sources::new(file, scope.get_ref()))));
+    warnings.extend(in_scopes(policy));
+    let categories = file.verdict.iter().flat_map(|table| table.get_ref().unknown_categories());
+    warnings.extend(categories.map(|code| {
+        format!("the category {code} is unknown: Llama Guard has S1 to S14, and any other needs a `text`, or an adapter that brings it")
+    }));
 
     let mut releases =
         file.scope.iter().map(|scope| &scope.get_ref().release).chain([&file.release]);
@@ -45,6 +51,24 @@ pub(super) fn find(policy: &Policy, file: &PolicyFile, read: ReadFile<'_>) -> BT
     warnings
 }
 
+fn in_scopes(policy: &Policy) -> Vec<String> {
+    let mut warnings = Vec::new();
+    let mut earlier = Vec::new();
+    let mut names = BTreeSet::new();
+    for (selector, profile) in &policy.scopes {
+        let name = profile.name.as_deref().unwrap_or_default();
+        if selector.is_hidden_by(&earlier) {
+            warnings.push(format!("no request can reach the scope {name:?}, since the first scope that fits wins; move it up"));
+        }
+        if !names.insert(name) {
+            warnings
+                .push(format!("two scopes are called {name:?}, so records cannot tell them apart"));
+        }
+        earlier.push(selector);
+    }
+    warnings
+}
+
 fn table_without_column(table: &RuleTable, read: ReadFile<'_>) -> Option<String> {
     let path = table.literals_file.as_ref().filter(|_| table.column.is_none())?;
     lists::looks_like_a_table(&read_text(path, read).ok()?).then(|| {
@@ -66,29 +90,29 @@ fn in_rules(sources: &Sources<'_>) -> Vec<String> {
         format!("the regex of {name} has a backspace; for \\b, write it in single quotes")
     });
 
-    let is_detected = |builtin: &Builtin, mode: Mode| {
+    let is_detected = |builtin: &Builtin, withholds: bool| {
         tables().any(|(_, table)| {
-            table.mode == mode
+            (table.mode == Mode::Enforce && table.action != Action::Log) == withholds
                 && rules::reads_replies(table)
                 && table.detect.as_ref().is_some_and(|list| rules::names_builtin(list, builtin))
         })
     };
-    let only_monitored = builtin::ALL.iter().filter(|detector| {
+    let only_recorded = builtin::ALL.iter().filter(|detector| {
         detector.is_default
             && sources.defaults
-            && is_detected(detector, Mode::Monitor)
-            && !is_detected(detector, Mode::Enforce)
+            && is_detected(detector, false)
+            && !is_detected(detector, true)
             && !sources.disabled.iter().any(|list| rules::names_builtin(list, detector))
     });
-    let mut names = Vec::from_iter(only_monitored.map(|detector| detector.name.clone()));
+    let mut names = Vec::from_iter(only_recorded.map(|detector| detector.name.clone()));
     if names.len() > MAX_NAMES {
         let rest = names.drain(MAX_NAMES - 1..).count();
         names.push(format!("and {rest} more"));
     }
     let unmasked = (!names.is_empty()).then(|| {
         format!(
-            "a rule in monitor mode takes the place of the default that masks {}; to keep the mask, \
-             detect it in a second rule",
+            "a rule that only logs or monitors takes the place of the default that masks {}; to keep \
+             the mask, add a rule that masks it",
             names.join(", ")
         )
     });

@@ -54,9 +54,9 @@ impl Draft {
         info.synthetic =
             Some(SyntheticReply::new(&info.path, request, info.id(), time.unwrap_or_default()));
         let (claims, lifetime) = info.verify_token(&self.host).unzip();
+        let claims = claims.or(self.host.assumed_claims.clone()).unwrap_or_else(|| json!({}));
         let messages = &info.inspected.conversation.messages;
-        let replay = Replay::new(&config.flows, messages, &claims.unwrap_or_else(|| json!({})))
-            .map_err(Interrupt::Flows)?;
+        let replay = Replay::new(&config.flows, messages, &claims).map_err(Interrupt::Flows)?;
         let expires = lifetime.map(|lifetime| info.began + lifetime);
         self.flows = Some(PendingFlows { config, replay, expires });
         Ok(())
@@ -86,7 +86,7 @@ impl Draft {
             inspected.conversation = Arc::new(Conversation::of(&request, false));
             self.body = request.to_string().into_bytes();
         } else {
-            return Err(ClientFault::Filtered.into());
+            return Err(ClientFault::Filtered(None).into());
         }
         self.remember_prompt();
         Ok(())

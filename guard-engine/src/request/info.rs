@@ -32,6 +32,9 @@ pub(crate) struct RequestInfo {
     /// The headers that may carry a signed session token, and why the token was ignored.
     tokens: Vec<(String, Vec<u8>)>,
     pub(crate) token_flaw: Option<&'static str>,
+    /// A gateway's `X-Request-Id`, and the trace's id in `traceparent`.
+    pub(crate) request_id: Option<String>,
+    pub(crate) trace_id: Option<String>,
     /// The `Origin` of a browser's request.
     pub(crate) origin: Option<Vec<u8>>,
     /// Present if an SDK has said which try of its call this is.
@@ -56,6 +59,8 @@ pub(crate) enum Carrier {
 #[derive(Clone)]
 pub(crate) struct InspectedRequest {
     pub(crate) model: Option<String>,
+    /// The keyed hash of the user whom the application has named.
+    pub(crate) user: Option<String>,
     pub(crate) profile: Arc<Profile>,
     /// The guard's own answers to this request are in this dialect.
     pub(crate) dialect: &'static Dialect,
@@ -99,6 +104,7 @@ impl RequestInfo {
                 policy.profile(&caller, &path, model.as_deref())
             },
             model,
+            user: None,
             dialect: Dialect::expected(&path, b""),
             conversation: Arc::default(),
             sent: Arc::default(),
@@ -114,6 +120,8 @@ impl RequestInfo {
         Self {
             tokens: policy.token_headers().filter_map(token).collect(),
             token_flaw: None,
+            request_id: headers.first("x-request-id").map(|id| String::from_utf8_lossy(id).into()),
+            trace_id: headers.first("traceparent").and_then(trace_id),
             origin: headers.first("origin").map(<[u8]>::to_vec),
             attempt: retries.map(|retries| Attempt { body: 0, retries }),
             synthetic: None,
@@ -169,6 +177,13 @@ pub(crate) fn resumes_a_stream(target: &str) -> bool {
     parameters(target, "starting_after").next().is_some()
         || (parameters(target, "from").any(|from| from != "0")
             && path_of(target).contains("/stream"))
+}
+
+/// See W3C's Trace Context, section 3.2.
+fn trace_id(traceparent: &[u8]) -> Option<String> {
+    let id = str::from_utf8(traceparent).ok()?.split('-').nth(1)?;
+    let is_valid = id.len() == 32 && id.bytes().all(|digit| digit.is_ascii_hexdigit());
+    (is_valid && id.bytes().any(|digit| digit != b'0')).then(|| id.to_lowercase())
 }
 
 fn path_of(target: &str) -> String {

@@ -76,7 +76,7 @@ impl Draft {
             prescan.advance(&profile.requests, &self.body, walker);
             return Ok(());
         }
-        if let Some(attempt) = self.info.attempt.as_mut().filter(|_| self.policy.abort.resets) {
+        if let Some(attempt) = self.info.attempt.as_mut().filter(|_| self.policy.resets_clients) {
             attempt.body = self.host.fingerprint(&self.body);
         }
         self.judge(is_json)?;
@@ -91,7 +91,8 @@ impl Draft {
     pub(super) fn reserve(&mut self, extra: usize) -> Result<(), ClientFault> {
         let values = self.info.inspected.values.as_ref().map_or(0, |values| values.memory());
         let fields = size_of_val(&self.inspector.walker.fields[..]);
-        let bytes = self.body.len() + fields + values + extra;
+        let bytes =
+            self.body.len() + self.unedited.as_ref().map_or(0, Vec::len) + fields + values + extra;
         if self.memory.try_resize(bytes, self.policy.limits.memory) {
             Ok(())
         } else {
@@ -203,6 +204,12 @@ impl Draft {
         let mut fields = std::mem::take(&mut self.inspector.walker.fields);
         self.choose_profile(&fields)?;
         self.prepare_values();
+        let user = strings(&self.body, &fields, FieldKind::User).last();
+        self.info.inspected.user =
+            user.map(|user| self.host.user_hash(&user)).or(self.info.inspected.user.take());
+        if self.info.inspected.profile.is_monitored {
+            self.unedited.get_or_insert_with(|| self.body.clone());
+        }
 
         let profile = self.info.inspected.profile.clone();
         let has_rules = !profile.requests.is_empty();
@@ -317,13 +324,17 @@ impl InspectedRequest {
 }
 
 fn models(body: &[u8], fields: &[Field]) -> impl Iterator<Item = String> {
-    fields.iter().filter(|field| field.meaning == FieldKind::Model).map(|field| {
+    strings(body, fields, FieldKind::Model)
+}
+
+fn strings(body: &[u8], fields: &[Field], meaning: FieldKind) -> impl Iterator<Item = String> {
+    fields.iter().filter(move |field| field.meaning == meaning).map(|field| {
         String::from_utf8_lossy(field.encoding.decode(&body[field.span.clone()], &mut Vec::new()))
             .into_owned()
     })
 }
 
-fn json_start(body: &[u8]) -> usize {
+pub(super) fn json_start(body: &[u8]) -> usize {
     if body.starts_with(BOM) { BOM.len() } else { 0 }
 }
 

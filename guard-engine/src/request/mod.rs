@@ -44,6 +44,8 @@ pub(crate) struct Draft {
     pub(crate) info: RequestInfo,
     /// The body is decoded, and masked once it has been inspected.
     pub(crate) body: Vec<u8>,
+    /// This is the body as it came, if its scope is in monitor mode.
+    unedited: Option<Vec<u8>>,
     host: Arc<Host>,
     policy: Arc<Policy>,
     waker: Waker,
@@ -82,6 +84,7 @@ impl Screening {
         let draft = Draft {
             info,
             body: Vec::with_capacity(room),
+            unedited: None,
             host: host.clone(),
             policy: policy.clone(),
             waker: waker.clone(),
@@ -121,6 +124,16 @@ impl Screening {
 
     /// Takes every step that can be taken now. Returns true once the request may go on.
     pub(crate) fn poll(&mut self, policy: &Arc<Policy>, now: Instant) -> Result<bool, Stop> {
+        if let Err(stop) = self.draft.poll() {
+            // Monitor mode would let it pass, though the policy in force may not.
+            let is_stale = |draft: &Draft| {
+                draft.info.inspected.profile.is_monitored
+                    && draft.policy.revision() != policy.revision()
+            };
+            if !(stop.is_of_scope() && self.draft.get().is_some_and(is_stale)) {
+                return Err(stop);
+            }
+        }
         while let Some(draft) = self.draft.poll()? {
             // Nothing is forwarded that the policy in force has not judged.
             if draft.policy.revision() != policy.revision() {
@@ -214,6 +227,15 @@ impl Draft {
     pub(crate) fn into_request(self) -> (RequestInfo, Vec<u8>) {
         self.host.disposer().dispose(self.body.len(), (self.inspector, self.tree, self.flows));
         (self.info, self.body)
+    }
+
+    /// Gives the body back what rules and flows have changed.
+    pub(crate) fn undo_edits(&mut self) {
+        if let Some(body) = self.unedited.take() {
+            self.body = body;
+            self.info.inspected.is_rewritten = false;
+            self.info.inspected.binary_length = 0;
+        }
     }
 
     fn start_over(&mut self, policy: &Arc<Policy>, is_inspected: bool) {

@@ -77,7 +77,7 @@ impl Prescan {
             }
             let scan = self.scan_from(field.span.start);
             scan.push(detector, &body[..field.span.end]);
-            scan.scanner.settle(detector, &mut |_, _| scan.has_match = true);
+            scan.scanner.settle(detector, &mut |_| scan.has_match = true);
             if !scan.has_match {
                 self.clean.push(field.span.clone());
             }
@@ -105,7 +105,7 @@ impl StringScan {
             let space = rest.get(PIECE..).and_then(|later| memchr::memchr(b' ', later));
             let piece = &rest[..space.map_or(rest.len(), |at| PIECE + at)];
             let text = Encoding::Escaped.decode(piece, &mut self.decoded);
-            self.scanner.push(detector, text, &mut |_, _| self.has_match = true);
+            self.scanner.push(detector, text, &mut |_| self.has_match = true);
             self.span.end += piece.len();
         }
     }

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use super::Draft;
+use super::inspect::json_start;
 use crate::detect::{Detector, ExchangeValues, Senders, ValueAccess, Vault};
-use crate::dialect::{Encoding, Field, FieldKind, Role, Speakers};
+use crate::dialect::{Encoding, Field, FieldKind, Role, Speakers, paths_at};
 use crate::entities::EntityLookup;
-use crate::error::ClientFault;
-use crate::gate::scan_request;
+use crate::error::{ClientFault, Interrupt};
+use crate::gate::{Finding, scan_request};
 use crate::policy::senders;
 use crate::wire::edits::Edits;
 use crate::wire::json::is_document;
@@ -108,6 +109,8 @@ impl Draft {
     fn scan(&mut self, groups: &[Group<'_>]) -> Result<Edits, ClientFault> {
         let inspected = &mut self.info.inspected;
         let mut all = Edits::default();
+        let mut found = Vec::new();
+        let mut refusal = None;
         for Group { rules, is_restorable, fields } in groups {
             if rules.is_empty() {
                 continue;
@@ -118,13 +121,31 @@ impl Draft {
                 is_restorable: *is_restorable,
             });
             let (findings, edits) = scan_request(rules, access, &self.body, fields);
-            for finding in findings {
-                finding.add_to(&mut inspected.findings);
+            found.extend(findings);
+            match edits {
+                Ok(edits) => all.append(edits),
+                Err(Interrupt::Rule(message)) => refusal = refusal.or(Some(message)),
+                Err(_) => refusal = refusal.or(Some(None)),
             }
-            all.append(edits.ok_or(ClientFault::Filtered)?);
         }
+        self.add_findings(found);
+        refusal.map_or(Ok(()), |message| Err(ClientFault::Filtered(message)))?;
         self.reserve(0)?;
         Ok(all)
+    }
+
+    /// Takes the findings of one scan of the body. Another scan may have found the same.
+    fn add_findings(&mut self, mut found: Vec<Finding>) {
+        found.sort_by_key(|finding| finding.offset);
+        let offsets = Vec::from_iter(found.iter().map(|finding| finding.offset));
+        let paths = paths_at(&self.body, json_start(&self.body), &offsets);
+        let mut sums = Vec::new();
+        for (finding, field) in found.into_iter().zip(paths) {
+            Finding { field, ..finding }.add_to(&mut sums, usize::saturating_add);
+        }
+        for finding in sums {
+            finding.add_to(&mut self.info.inspected.findings, usize::max);
+        }
     }
 
     fn readied(&self, rules: Detector) -> Arc<Detector> {

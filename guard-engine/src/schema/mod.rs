@@ -5,7 +5,9 @@ mod cache;
 use std::collections::HashSet;
 use std::time::Duration;
 
-use jsonschema::{Draft, PatternOptions, Validator};
+use jsonschema::error::ValidationErrorKind;
+use jsonschema::paths::LocationSegment;
+use jsonschema::{Draft, PatternOptions, ValidationError, Validator};
 use regex_automata::nfa::thompson;
 use serde_json::Value;
 
@@ -18,6 +20,14 @@ pub(crate) struct Schema {
     cost: Cost,
     /// Kept if its patterns may backtrack, since their budget depends on the value.
     source: Option<Value>,
+}
+
+/// Where a value breaks its schema. It is made of the schema's words, and has none of the value's.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Mismatch {
+    /// This is a JSON Pointer, with `*` for a key that the schema does not name.
+    pub(crate) path: Option<String>,
+    pub(crate) keyword: Option<String>,
 }
 
 impl Schema {
@@ -36,7 +46,7 @@ impl Schema {
         Ok(Self { validator: build(schema, &cost, USUAL_BACKTRACKS)?, cost, source })
     }
 
-    /// Estimates how long [`allows`](Self::allows) takes for a value of so many bytes.
+    /// Estimates how long [`check`](Self::check) takes for a value of so many bytes.
     pub(crate) fn validation_cost(&self, length: usize) -> Duration {
         // References that refer to each other can double the work at each level.
         if self.cost.backtrackers > 0 || self.cost.links > 8 {
@@ -52,16 +62,41 @@ impl Schema {
         1024 + 512 * self.cost.nodes + 2 * self.cost.text + 4 * automata
     }
 
-    /// False too if that depends on a match which has used up its share of the backtracking.
-    pub(crate) fn allows(&self, value: &Value) -> bool {
+    /// Fails too if that depends on a match which has used up its share of the backtracking.
+    pub(crate) fn check(&self, value: &Value) -> Result<(), Mismatch> {
         let sparing = self.source.as_ref().and_then(|schema| {
             let share = ALL_BACKTRACKS / (self.cost.backtrackers * texts_in(value)).max(1);
             (share < USUAL_BACKTRACKS).then(|| build(schema, &self.cost, share))
         });
-        let Ok(sparing) = sparing.transpose() else { return false };
+        let sparing = sparing.transpose().map_err(|_| Mismatch::default())?;
         let validator = sparing.as_ref().unwrap_or(&self.validator);
         // Each link may be followed at each level of the value.
-        with_stack((self.cost.links + 1) * (depth_of(value) + 1), || validator.is_valid(value))
+        with_stack((self.cost.links + 1) * (depth_of(value) + 1), || {
+            if validator.is_valid(value) {
+                return Ok(());
+            }
+            // To say where, the library tries every branch at every level of the value.
+            let branches = (self.cost.links + 1).saturating_pow(depth_of(value).max(2) as u32);
+            let error = (branches <= MAX_EXPLAINED_BRANCHES).then(|| validator.validate(value));
+            Err(error.and_then(Result::err).as_ref().map(Mismatch::of).unwrap_or_default())
+        })
+    }
+}
+
+impl Mismatch {
+    fn of(error: &ValidationError<'_>) -> Self {
+        let named = HashSet::<&str>::from_iter(error.evaluation_path().as_str().split('/'));
+        let step = |segment| match segment {
+            LocationSegment::Property(key) if !named.contains(&*key) => "/*".to_owned(),
+            // A key of digits looks like an index, and may be a number that the model knows.
+            LocationSegment::Index(index) if index > 999 => "/*".to_owned(),
+            segment => format!("/{segment}"),
+        };
+        let mut path = String::from_iter(error.instance_path().iter().map(step));
+        if let ValidationErrorKind::Required { property: Value::String(missing) } = error.kind() {
+            path = format!("{path}/{missing}");
+        }
+        Self { path: Some(path), keyword: Some(error.kind().keyword().to_owned()) }
     }
 }
 
@@ -178,6 +213,7 @@ fn inner(value: &Value) -> impl Iterator<Item = &Value> {
 }
 
 pub(crate) const MAX_LINKS: usize = 2000;
+const MAX_EXPLAINED_BRANCHES: usize = 1000;
 pub(crate) const MAX_PATTERNS: usize = 1000;
 /// For all patterns of a schema together, which bounds the time to compile them.
 const AUTOMATA_BYTES: usize = 32 << 20;

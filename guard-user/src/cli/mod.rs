@@ -2,16 +2,17 @@
 
 mod audit;
 mod doctor;
+mod explain;
 mod manual;
 mod operate;
 mod policy;
 mod probe;
 mod protect;
 mod redactors;
-mod rehearse;
 mod scan;
 mod table;
 mod top;
+mod trial;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -72,25 +73,17 @@ enum Command {
         #[command(flatten)]
         relay: relay::Options,
     },
-    /// Mask a file or standard input by the rules for replies
-    Scan {
-        /// Read {"text"} a line, and write {"text", "findings"} a line
-        #[arg(long)]
-        jsonl: bool,
-        /// The input; standard input if absent or -
-        file: Option<PathBuf>,
-        #[command(flatten)]
-        policy: Source,
-    },
+    /// Mask a file or standard input by a policy's rules
+    Scan(scan::Options),
     /// Add a port to the service's policy, and start or reload the service
     Protect(protect::Options),
     #[command(flatten)]
     Operate(operate::Command),
     /// Watch streams, findings and delay live
     Top(Format),
-    /// Print, sum up or verify the audit log
+    /// Search, sum up or verify the audit log
     Audit(audit::Options),
-    /// Write, check and test a policy
+    /// Write, check, explain and test a policy
     #[command(subcommand)]
     Policy(policy::Command),
     /// Look for what keeps the guard from working, and for unguarded servers
@@ -170,9 +163,7 @@ impl Command {
                     ContainerOptions::default(),
                 )?
             }
-            Self::Scan { jsonl, file, policy } => {
-                return scan::run(&policy, file.as_deref(), jsonl);
-            }
+            Self::Scan(options) => return scan::run(&options),
             Self::Protect(options) => protect::run(&found(), &options)?,
             Self::Operate(command) => return command.run(&found()),
             Self::Top(format) => top::run(&found(), format)?,

@@ -15,7 +15,7 @@ use crate::kernel::Pins;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
-    /// Show whether each port is protected
+    /// Show whether each port is protected; exits with 3 if one is not, or a required model is down
     Status(Format),
     /// List the open exchanges
     Streams(Format),
@@ -170,7 +170,11 @@ pub(super) fn status(status: &DaemonStatus, format: Format) -> Result<ExitCode> 
             writeln!(
                 out,
                 "guard model: {}",
-                if scorer.connected { "connected" } else { "out of reach" }
+                match (scorer.connected, scorer.required) {
+                    (true, _) => "connected",
+                    (false, true) => "out of reach, and requests need it",
+                    (false, false) => "out of reach",
+                }
             )?;
         }
         let paths = status.ports.iter().map(|port| (port.path.as_str(), &port.path_detail));
@@ -226,7 +230,10 @@ pub(super) fn status(status: &DaemonStatus, format: Format) -> Result<ExitCode> 
         };
         format.list(&status.ports, ["PORT", "PLACE", "NAMESPACE", "STATE", "DETAIL"], row)?;
     }
-    Ok(super::verdict(!status.ports.is_empty() && status.ports.iter().all(is_guarded)))
+    let lacks_model = status.scorer.is_some_and(|scorer| scorer.required && !scorer.connected);
+    Ok(super::verdict(
+        !lacks_model && !status.ports.is_empty() && status.ports.iter().all(is_guarded),
+    ))
 }
 
 pub(super) fn place(port: &Port) -> String {

@@ -43,8 +43,10 @@ pub(super) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Run example conversations through the policy's flows
-    Test(super::rehearse::Options),
+    /// Run example conversations through the whole policy
+    Test(super::trial::Options),
+    /// Show what applies to a request with a given key, model and path
+    Explain(super::explain::Options),
 }
 
 impl Command {
@@ -53,7 +55,8 @@ impl Command {
             Self::Init { file, protect } => init(file.as_deref(), &protect)?,
             Self::Check { file, policy, format } => return check(policy.unwrap_or(file), format),
             Self::Canary { name, json } => print_canary(&name, json)?,
-            Self::Test(options) => return super::rehearse::run(&options),
+            Self::Test(options) => return super::trial::run(&options),
+            Self::Explain(options) => super::explain::run(&options)?,
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -7,6 +7,7 @@ use std::thread::{self, Thread};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use clap::ValueEnum;
 use guard_engine::{EntitySearch, Host, Redactor, VerdictSettings};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
@@ -16,13 +17,20 @@ use crate::verdict::{Verdicts, WorkerLink};
 
 pub(super) struct Redactors {
     host: Arc<Host>,
+    side: Side,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum Side {
+    Request,
+    Response,
 }
 
 struct Unparker(Thread);
 
 impl Redactors {
-    pub(super) fn new(source: &Source) -> Result<Self> {
-        let policy = source.load()?;
+    pub(super) fn new(source: &Source, scope: Option<&str>, side: Side) -> Result<Self> {
+        let policy = Arc::new(source.load()?.narrowed_to(scope)?);
         let mut host = Host::new(policy.clone());
         if let Some(settings) = policy.verdict().filter(|_| policy.seeks_entities()) {
             let verdicts =
@@ -32,7 +40,7 @@ impl Redactors {
             }
             host = host.with_check(VerdictSettings::CHECK, verdicts);
         }
-        Ok(Self { host: Arc::new(host) })
+        Ok(Self { host: Arc::new(host), side })
     }
 
     pub(super) fn seek_entities(&self) -> bool {
@@ -41,7 +49,10 @@ impl Redactors {
 
     pub(super) fn of(&self, text: &[u8]) -> Result<Redactor> {
         let waker = Waker::from(Arc::new(Unparker(thread::current())));
-        let mut search = EntitySearch::new(&self.host, text, &waker);
+        let mut search = match self.side {
+            Side::Request => EntitySearch::in_request(&self.host, text, &waker),
+            Side::Response => EntitySearch::new(&self.host, text, &waker),
+        };
         loop {
             if let Some(redactor) = search.poll(Instant::now()).context(NEEDS_SIDECAR)? {
                 return Ok(redactor);

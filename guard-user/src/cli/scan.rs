@@ -2,23 +2,41 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
+use clap::Args;
 use guard_engine::RedactorError;
 use guard_engine::text::{self, Encoding};
 use serde::{Deserialize, Serialize};
 
-use super::redactors::Redactors;
+use super::redactors::{Redactors, Side};
 use crate::daemon::Source;
 
-pub(super) fn run(source: &Source, file: Option<&Path>, jsonl: bool) -> Result<ExitCode> {
-    let redactors = &Redactors::new(source)?;
-    let file = file.filter(|path| *path != Path::new("-"));
+#[derive(Args)]
+pub(super) struct Options {
+    /// Read {"text"} a line, and write {"text", "findings"} a line
+    #[arg(long)]
+    jsonl: bool,
+    /// The input; standard input if absent or -
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    policy: Source,
+    /// Use this scope's rules, and not the top level's
+    #[arg(long, value_name = "NAME")]
+    scope: Option<String>,
+    /// Take the text for a model's reply, or for a user's message
+    #[arg(long, value_enum, default_value = "response")]
+    on: Side,
+}
+
+pub(super) fn run(options: &Options) -> Result<ExitCode> {
+    let redactors = &Redactors::new(&options.policy, options.scope.as_deref(), options.on)?;
+    let file = options.file.as_deref().filter(|path| *path != Path::new("-"));
     let name = file.map_or("standard input".into(), Path::to_string_lossy);
     let mut out = io::stdout().lock();
-    let scan = if jsonl { scan_lines } else { scan_text };
+    let scan = if options.jsonl { scan_lines } else { scan_text };
     open(file)
         .and_then(|mut input| scan(redactors, &mut input, &mut out))
         .context(name.into_owned())

@@ -15,7 +15,7 @@ mod operate;
 mod pods;
 mod port_states;
 mod predecessors;
-mod pseudonym_key;
+pub(crate) mod pseudonym_key;
 mod reload;
 mod shut_ports;
 mod signals;

@@ -1,4 +1,5 @@
-//! The secret that stand-ins are made from. It lies in the state folder, so that they outlast the daemon.
+//! The secret that stand-ins and the hashes of users are made from. It lies in the state folder, so
+//! that they outlast the daemon.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -11,10 +12,14 @@ use rustix::rand::{GetRandomFlags, getrandom};
 /// Makes the key if there is none. Its file also serves as another host's `key_file`.
 pub(super) fn read(folder: &Path) -> Result<String> {
     let path = folder.join(FILE);
+    let created = path.try_exists().and_then(|exists| if exists { Ok(()) } else { create(&path) });
+    created.with_context(|| format!("cannot make {}", path.display()))?;
+    read_existing(folder)
+}
+
+pub(crate) fn read_existing(folder: &Path) -> Result<String> {
+    let path = folder.join(FILE);
     let read = || {
-        if !path.try_exists()? {
-            create(&path)?;
-        }
         let key = String::from_iter(fs::read_to_string(&path)?.split_whitespace());
         ensure!(key.len() >= KEY_BYTES, "it is damaged; delete it to get a new one");
         Ok(key)

@@ -92,23 +92,31 @@ impl Daemon {
     fn ports(&mut self, policy: &Policy, is_fresh: bool) -> Result<Vec<Port>> {
         match &mut self.listeners {
             Listeners::Namespaces(namespaces) => namespaces.port_states(policy, is_fresh),
-            Listeners::Proxy { address, upstream, .. } => Ok(vec![Port {
-                port: address.port().into(),
-                place: format!("proxy {address}"),
-                state: guarded_state(policy).to_owned(),
-                detail: format!("only for clients that do not dial {upstream}"),
-                tls: self.shared.certificates.load().has(upstream.port),
-                path: "tcp".to_owned(),
-                path_detail: "a proxy has no shortcut".to_owned(),
-                ..Port::default()
-            }]),
+            Listeners::Proxy { address, upstream, .. } => {
+                let trouble = is_fresh.then(|| upstream.probe().err()).flatten();
+                Ok(vec![Port {
+                    port: address.port().into(),
+                    place: format!("proxy {address}"),
+                    state: if trouble.is_some() { "no_server" } else { guarded_state(policy) }
+                        .to_owned(),
+                    detail: match trouble {
+                        Some(error) => format!("cannot connect to {upstream}: {error}"),
+                        None => format!("only for clients that do not dial {upstream}"),
+                    },
+                    tls: self.shared.certificates.load().has(upstream.port),
+                    path: "tcp".to_owned(),
+                    path_detail: "a proxy has no shortcut".to_owned(),
+                    ..Port::default()
+                }])
+            }
         }
     }
 
     fn scorer(&self) -> Option<Scorer> {
         let (connected, waiting) = self.shared.verdicts.as_ref()?.state();
         let open = self.shared.audit.metrics.verdict_open.get() as u64;
-        Some(Scorer { connected, open, waiting: waiting as u64 })
+        let required = self.shared.host.policy().requires_verdict();
+        Some(Scorer { connected, open, waiting: waiting as u64, required })
     }
 }
 

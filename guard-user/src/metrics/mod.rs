@@ -42,6 +42,13 @@ impl Metrics {
         for rule in record.rules() {
             add_to(&mut counts.findings, rule, 1);
         }
+        if let Some(name) = record.scope() {
+            let scope = counts.scopes.entry(name.to_owned()).or_default();
+            add_to(&mut scope.outcomes, record.outcome(), 1);
+            for rule in record.rules() {
+                add_to(&mut scope.findings, rule, 1);
+            }
+        }
         counts.events += record.events();
         counts.hold_seconds.get_or_insert_default().observe(record.held_seconds());
     }
@@ -87,6 +94,11 @@ fn merge(total: &mut Counts, counts: Counts) {
     add_all(&mut total.outcomes, counts.outcomes);
     add_all(&mut total.findings, counts.findings);
     add_all(&mut total.kernel, counts.kernel);
+    for (name, counts) in counts.scopes {
+        let scope = total.scopes.entry(name).or_default();
+        add_all(&mut scope.outcomes, counts.outcomes);
+        add_all(&mut scope.findings, counts.findings);
+    }
     total.events += counts.events;
     total.hold_seconds.get_or_insert_default().add(counts.hold_seconds);
     total.verdict_seconds.get_or_insert_default().add(counts.verdict_seconds);

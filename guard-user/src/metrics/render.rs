@@ -22,13 +22,15 @@ pub(crate) fn render(status: &DaemonStatus, counts: Counts) -> String {
     ] {
         registry.register(name, help, ConstGauge::new(value));
     }
-    for (name, help, label, values) in [
-        ("replies", "Exchanges that have ended", "outcome", &status.outcomes),
-        ("findings", "Exchanges in which a rule matched", "rule", &status.findings),
-        ("kernel", "What the eBPF programs have steered and dropped", "counter", &status.kernel),
-    ] {
-        registry.register(name, help, counters(label, values));
-    }
+    let scopes = || counts.scopes.iter();
+    let replies =
+        counters("outcome", &counts.outcomes, scopes().map(|(name, it)| (name, &it.outcomes)));
+    registry.register("replies", "Exchanges that have ended", replies);
+    let findings =
+        counters("rule", &counts.findings, scopes().map(|(name, it)| (name, &it.findings)));
+    registry.register("findings", "Exchanges in which a rule matched", findings);
+    let kernel = counters("counter", &status.kernel, []);
+    registry.register("kernel", "What the eBPF programs have steered and dropped", kernel);
     for (name, help, value) in [
         ("events", "Events of streams that have ended", counts.events),
         ("audit_dropped", "Records that were not written", counts.audit_dropped),
@@ -75,10 +77,23 @@ fn ports(status: &DaemonStatus) -> Family<Labels, Gauge> {
     family
 }
 
-fn counters(label: &'static str, counts: &HashMap<String, u64>) -> Family<Labels, Counter> {
+/// What no scope has counted is the top level's. Prometheus takes a label that is absent for empty.
+fn counters<'a>(
+    label: &'static str,
+    totals: &HashMap<String, u64>,
+    scopes: impl IntoIterator<Item = (&'a String, &'a HashMap<String, u64>)>,
+) -> Family<Labels, Counter> {
     let family = Family::<Labels, Counter>::default();
-    for (name, count) in counts {
-        family.get_or_create(&vec![(label, label_value(name))]).inc_by(*count);
+    let mut rest = totals.clone();
+    for (scope, counts) in scopes {
+        for (name, count) in counts {
+            let labels = vec![(label, label_value(name)), ("scope", label_value(scope))];
+            family.get_or_create(&labels).inc_by(*count);
+            rest.entry(name.clone()).and_modify(|rest| *rest = rest.saturating_sub(*count));
+        }
+    }
+    for (name, count) in rest {
+        family.get_or_create(&vec![(label, label_value(&name))]).inc_by(count);
     }
     family
 }

@@ -1,7 +1,7 @@
 //! The server behind a proxy: its name, and the addresses that this has now.
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{io, thread};
@@ -54,6 +54,13 @@ impl Upstream {
 
     pub(crate) fn address(&self) -> SocketAddr {
         self.addresses.load()[0]
+    }
+
+    /// Fails unless one of its first addresses takes a connection. It sends nothing.
+    pub(crate) fn probe(&self) -> io::Result<()> {
+        let connect = |address| TcpStream::connect_timeout(address, PROBE_TIMEOUT).map(drop);
+        let addresses = self.addresses.load_full();
+        connect(&addresses[0]).or_else(|error| addresses.get(1).map_or(Err(error), connect))
     }
 
     /// The next connection tries another of its addresses.
@@ -116,5 +123,6 @@ fn follow(upstream: &Weak<Upstream>) {
     }
 }
 
+const PROBE_TIMEOUT: Duration = Duration::from_millis(1500);
 /// The system's resolver does not tell how long an answer holds.
 const RESOLVE_EVERY: Duration = Duration::from_secs(5);

@@ -44,6 +44,7 @@ pub(super) static DIALECT: Dialect = Dialect {
         textless_routes: &["count_tokens"],
         fields: &[
             ("stop_sequences", Stop),
+            ("metadata.user_id", User),
             ("messages[].content[].input", Json),
             ("messages[].content[].{signature,source.data,content[].source.data}", Payload),
         ],

@@ -107,6 +107,7 @@ pub(super) static DIALECT: Dialect = Dialect {
             ("messages[].{role,type,content[].type,tool_calls[].type}", Label),
             ("tools[].type", Label),
             ("model", Model),
+            ("{user,safety_identifier}", User),
         ],
         sections: &[
             ("messages", Section::Prompt),

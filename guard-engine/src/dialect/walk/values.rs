@@ -141,6 +141,7 @@ impl Walker {
             PathRole::Stop => FieldKind::Stop,
             _ if !place.is_listed => return,
             PathRole::Model => FieldKind::Model,
+            PathRole::User => FieldKind::User,
             PathRole::Switch(switch) => return self.switch(switch, content, with_quotes),
             PathRole::Choice | PathRole::Index => return self.identify(place, hash(content), span),
             PathRole::Delta(_, Kind::ToolName) => FieldKind::Member(Member::ToolName),

@@ -62,6 +62,9 @@ impl Inspector {
         let had_ended = self.channels.choices[choice].has_ended;
         self.channels.grow(choice, new, self.event);
         self.channels.copied += if cumulative.is_repeating() { 2 * new } else { 0 };
+        self.channels.channels[whole].is_counted =
+            cumulative.has_grown() && cumulative.is_repeating();
+        self.channels.channels[deltas].is_counted = !self.channels.channels[whole].is_counted;
         if !cumulative.is_repeating() {
             // Events that wait for the release stage need the masks that a reset would drop.
             if had_ended

@@ -22,14 +22,15 @@ pub(super) use self::revise::Revision;
 use self::token_echoes::TokenEchoes;
 use self::unlisted::History;
 pub(crate) use self::whole::may_be_json;
-use super::Finding;
 use super::channels::Channels;
 use super::cumulative::CumulativeDetector;
 use super::exemptions::ToolExemptions;
+use super::findings::Counts;
 use super::outlet::Contexts;
 use super::part::{EventPart, Stretch};
 use super::release::BegunCalls;
-use crate::detect::{Detector, Scanner, ValueAccess};
+use super::{Finding, Watch};
+use crate::detect::{Detector, Scanner, Syntax, ValueAccess};
 use crate::dialect::{Dialect, Effect, Field, FieldKind, Kind, Member};
 use crate::error::{Breach, Interrupt};
 use crate::wire::buffer::recycle;
@@ -52,6 +53,9 @@ pub(super) struct Inspector {
     /// The texts may have stand-ins.
     restores: bool,
     event: u64,
+    /// How the complete texts of the event in hand count.
+    whole_counts: Counts,
+    watch: Option<Arc<Watch>>,
     has_broken_off: bool,
     /// No more events will come, though the last one may be missing.
     pub(super) has_no_more: bool,
@@ -64,19 +68,20 @@ pub(super) struct Inspector {
     rendered: Vec<u8>,
 }
 
-/// Applies `detector` to a request's fields. Gives what has matched and, unless a rule aborts,
-/// the masks.
+/// Applies `detector` to a request's fields. Gives what has matched and, the masks or, if a
+/// rule aborts, why.
 pub(crate) fn scan_request(
     detector: &Arc<Detector>,
     access: Option<ValueAccess>,
     body: &[u8],
     fields: &[Field],
-) -> (Vec<Finding>, Option<Edits>) {
+) -> (Vec<Finding>, Result<Edits, Interrupt>) {
     let mut inspector = Inspector::with_rules(detector.clone(), access);
     let mut parts = Vec::new();
     let verdict = inspector.inspect_document(body, fields, &mut parts);
     let verdict = verdict.and_then(|()| inspector.edit(body, &parts, Pass::Render));
-    (inspector.findings("request").collect(), verdict.is_ok().then_some(inspector.edits))
+    let findings = inspector.findings("request").collect();
+    (findings, verdict.map(|()| inspector.edits))
 }
 
 impl Inspector {
@@ -91,6 +96,7 @@ impl Inspector {
             token_echoes: TokenEchoes::new(context),
             prompt_scan: PromptScan::new(&context.sent_prompt),
             reader: contexts.reads_pieces.then(|| Box::new(Reader::new(context))),
+            watch: context.watch.clone(),
             restores: context.values_to_restore().is_some(),
             ..Self::with_rules(context.profile.replies.clone(), context.value_access())
         };
@@ -114,6 +120,8 @@ impl Inspector {
             reader: None,
             answers_json: false,
             event: 0,
+            whole_counts: Counts::Always,
+            watch: None,
             has_broken_off: false,
             has_no_more: false,
             whole,
@@ -170,6 +178,11 @@ impl Inspector {
         }
         self.keep_for_reader(fields, has_items, parts);
         if !is_simple {
+            // A typed dialect repeats every text when it ends, and some others repeat the answer.
+            let is_answer =
+                |it: &Field| it.meaning == FieldKind::Whole(Syntax::Plain, Kind::Answer);
+            let repeats = dialect.is_typed || fields.iter().any(is_answer);
+            self.whole_counts = if repeats { Counts::InPass(self.event) } else { Counts::Always };
             self.wholes(event, fields, has_items, parts);
             // Only a delta of a typed dialect can be the first to bring generated tokens.
             let may_begin = !dialect.is_typed || matches!(effect, Some(Effect::Feeds(..)));
@@ -188,6 +201,8 @@ impl Inspector {
         fields: &[Field],
         parts: &mut Vec<EventPart>,
     ) -> Result<(), Interrupt> {
+        self.event += 1;
+        self.whole_counts = Counts::InPass(self.event);
         self.exemptions.forget_names();
         self.exemptions.read_names(json, fields);
         self.keep_for_reader(fields, false, parts);
@@ -271,8 +286,7 @@ impl Inspector {
     }
 
     pub(super) fn findings(&self, side: &'static str) -> impl Iterator<Item = Finding> {
-        let Channels { detector, findings, .. } = &self.channels;
-        findings.rules.iter().map(move |&rule| Finding::of(detector.rule(rule), side))
+        self.channels.findings.list(&self.channels.detector, side)
     }
 
     /// `next_event` is the number of the first event that has not been scanned.
@@ -320,10 +334,12 @@ impl Inspector {
 
     #[inline]
     pub(super) fn verdict(&self) -> Result<(), Interrupt> {
-        if self.channels.findings.aborts {
-            return Err(Interrupt::Rule);
-        }
-        if self.exemptions.must_refuse() { Err(Breach::CallMasked.into()) } else { Ok(()) }
+        let interrupt = match self.channels.findings.verdict(&self.channels.detector) {
+            Err(interrupt) => interrupt,
+            Ok(()) if self.exemptions.must_refuse() => Breach::CallMasked.into(),
+            Ok(()) => return Ok(()),
+        };
+        Watch::excuse(self.watch.as_deref(), interrupt)
     }
 
     #[inline]

@@ -4,6 +4,7 @@ use super::Inspector;
 use super::reader::Reader;
 use crate::detect::Syntax;
 use crate::dialect::{Field, FieldKind, Kind, Member};
+use crate::gate::findings::Counts;
 use crate::gate::outlet::Contexts;
 use crate::gate::part::EventPart;
 use crate::gate::piece::Key;
@@ -66,6 +67,7 @@ impl Inspector {
             parts.extend(tokens.cloned().map(EventPart::Read));
         }
         self.exemptions.read_names(event, fields);
+        self.whole_counts = Counts::Never;
         self.wholes(event, fields, has_items, parts);
     }
 
@@ -83,8 +85,8 @@ impl Inspector {
     pub(in crate::gate) fn would_mask(&mut self, json: &[u8]) -> bool {
         self.whole.reset(Syntax::Json);
         self.whole.skip_tagging();
-        self.whole.push(&self.channels.detector, json, &mut |_, _| {});
-        self.whole.settle(&self.channels.detector, &mut |_, _| {});
+        self.whole.push(&self.channels.detector, json, &mut |_| {});
+        self.whole.settle(&self.channels.detector, &mut |_| {});
         self.whole.touches(0..json.len())
     }
 

@@ -5,6 +5,7 @@ use super::{Inspector, restore};
 use crate::detect::{Landing, Masker, Syntax};
 use crate::dialect::{Encoding, Field, FieldKind, Kind, is_label};
 use crate::gate::channels::Channels;
+use crate::gate::findings::{Counts, Reading};
 use crate::gate::part::{EventPart, FieldSpan};
 use crate::wire::edits::Edits;
 use crate::wire::escape;
@@ -20,12 +21,17 @@ impl Inspector {
         hidden: &[Hidden],
         has_items: bool,
     ) -> Option<EventPart> {
-        if field.span.len() > 4 * PIECE && hidden.is_empty() && self.is_clean(event, field) {
-            return None;
+        if field.span.len() > 4 * PIECE && hidden.is_empty() {
+            let known = self.channels.findings.clone();
+            if self.is_clean(event, field) {
+                return None;
+            }
+            self.channels.findings = known;
         }
         let mut scratch = std::mem::take(&mut self.decoded);
         let mut text = field.encoding.decode(&event[field.span.clone()], &mut scratch);
         let mut nested = None;
+        self.channels.findings.enter(self.reading(field));
         let syntax = match field.meaning {
             FieldKind::Argument(syntax, _) => syntax,
             // Such as a tool's result. The model's own text is masked as it would be in a stream.
@@ -44,8 +50,9 @@ impl Inspector {
         text = nested.as_deref().unwrap_or(text);
 
         let is_argument = matches!(field.meaning, FieldKind::Argument(..));
+        let reading = self.reading(field);
         let Channels { detector, findings, .. } = &mut self.channels;
-        let mut record = findings.recorder(detector);
+        let mut record = findings.recorder(detector, reading);
         self.whole.reset(syntax);
         let landing = restore::landing(field);
         // A server's own word, such as a status, must not need the sidecar. A tool may be called
@@ -109,6 +116,13 @@ impl Inspector {
         EventPart::Replace { span: place.span.clone(), with, restored, hides_all }
     }
 
+    fn reading(&self, field: &Field) -> Reading {
+        let kind =
+            if let FieldKind::Whole(_, kind) = field.meaning { kind } else { Kind::ToolInput };
+        let counts = if kind == Kind::Segment { Counts::Never } else { self.whole_counts };
+        Reading { kind, text: field.span.start, counts }
+    }
+
     /// Masks the JSON that strings of `json` hold in their turn. Gives `None` if nothing changes.
     fn mask_nested(&mut self, json: &[u8], depth: usize) -> Option<Vec<u8>> {
         let mut tokenizer = Tokenizer::default();
@@ -164,8 +178,9 @@ impl Inspector {
         if !is_prose || self.answers_json || self.has_broken_off {
             return false;
         }
+        let reading = self.reading(field);
         let Channels { detector, findings, .. } = &mut self.channels;
-        let mut record = findings.recorder(detector);
+        let mut record = findings.recorder(detector, reading);
         self.whole.reset(Syntax::Plain);
         while !rest.is_empty() && !self.whole.touches(0..usize::MAX) {
             // No escape has a space in it.

@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use super::BegunCalls;
 use super::judge::{self, Judgement, Passed};
 use crate::dialect::Form;
-use crate::error::{Breach, Interrupt, ServerFault};
+use crate::error::{Breach, Interrupt, RefusedCall, ServerFault};
 use crate::gate::ReplyContext;
 use crate::gate::piece::{Call, Key};
 use crate::wire::strict::JsonPrefix;
@@ -22,12 +22,17 @@ pub(super) struct Calls {
     /// Each has the number of its call's first event.
     judging: VecDeque<(u64, Judgement<Passed>)>,
     judged: usize,
-    /// Flows and operators have yet to see these.
-    passed: Vec<Passed>,
-    /// The fingerprints of the calls that they have seen.
+    unseen: Judged,
+    /// The fingerprints of the calls that flows and operators have seen.
     seen: FxHashSet<u64>,
     /// The ids of the calls that had begun at a reload. A repeat of one may be masked differently.
     remasked: FxHashSet<String>,
+}
+
+#[derive(Default)]
+pub(super) struct Judged {
+    pub(super) passed: Vec<Passed>,
+    pub(super) dropped: Vec<RefusedCall>,
 }
 
 struct Open {
@@ -38,6 +43,7 @@ struct Open {
     arguments: String,
     form: Form,
     syntax: JsonPrefix,
+    is_masked: bool,
     /// The number of its first event.
     since: u64,
 }
@@ -57,8 +63,9 @@ impl Calls {
         if context.profile.tools.is_none() || self.inherited.is_continued_by(key, more, event) {
             return Ok(());
         }
+        let bad_syntax = || Interrupt::from(Breach::CallSyntax).in_call(more.name, more.id, event);
         if more.is_ambiguous {
-            return Err(Breach::CallSyntax.into());
+            return Err(bad_syntax());
         }
         // Some servers give every call the same index, and tell them apart by id.
         let continues = |known: Key, id: &str| {
@@ -73,7 +80,7 @@ impl Calls {
                 return Ok(());
             }
             None if self.closed.iter().any(|(known, id)| continues(*known, id)) => {
-                return Err(Breach::CallSyntax.into());
+                return Err(bad_syntax());
             }
             None => self.begin(context, key, more, event)?,
         };
@@ -82,14 +89,15 @@ impl Calls {
             call.name += more.name;
         }
         call.arguments += more.arguments;
+        call.is_masked |= more.is_masked;
         let limit = context.policy.limits.held_text;
         if call.name.len() + call.arguments.len() > limit {
             return Err(ServerFault::HeldTooMuch(limit).into());
         }
         if call.form == Form::Function {
-            call.syntax
-                .push(more.arguments.as_bytes())
-                .map_err(|error| Breach::CallSyntax.unless_deep(error))?;
+            call.syntax.push(more.arguments.as_bytes()).map_err(|error| {
+                Breach::CallSyntax.unless_deep(error).in_call(&call.name, &call.id, call.since)
+            })?;
         }
         Ok(())
     }
@@ -130,14 +138,22 @@ impl Calls {
         while let Some((_, judgement)) = self.judging.front_mut()
             && let Some(result) = judgement.poll()?
         {
-            let call = result?;
+            let drops = context.profile.tools.as_ref().is_some_and(|tools| tools.drops);
+            let call = match result {
+                Err(Interrupt::Call(call)) if drops => {
+                    self.judging.pop_front();
+                    self.unseen.dropped.push(*call);
+                    continue;
+                }
+                result => result?,
+            };
             self.judging.pop_front();
             // The Responses API sends each call three times.
             let identity = (&call.id, &call.name);
             let is_new = self.seen.insert(context.host.fingerprint(identity));
             let has_changed = self.seen.insert(context.host.fingerprint((identity, &call.json)));
             if call.id.is_empty() || is_new || (has_changed && !self.remasked.contains(&call.id)) {
-                self.passed.push(call);
+                self.unseen.passed.push(call);
             }
         }
         Ok(())
@@ -155,8 +171,8 @@ impl Calls {
     }
 
     #[inline]
-    pub(super) fn take_passed(&mut self) -> Vec<Passed> {
-        std::mem::take(&mut self.passed)
+    pub(super) fn take_judged(&mut self) -> Judged {
+        std::mem::take(&mut self.unseen)
     }
 
     pub(super) fn note_reload(&mut self) {
@@ -191,6 +207,7 @@ impl Calls {
             arguments: String::new(),
             form: call.form,
             syntax: JsonPrefix::default(),
+            is_masked: false,
             since,
         });
         Ok(self.open.len() - 1)
@@ -203,9 +220,17 @@ impl Calls {
     ) -> Result<(), Interrupt> {
         let Some(tools) = &context.profile.tools else { return Ok(()) };
         while let Some(place) = self.open.iter().position(&has_ended) {
-            let Open { id, namespace, name, arguments, form, since, .. } = &self.open[place];
-            let call =
-                Call { id: &**id, namespace, name, arguments, form: *form, is_ambiguous: false };
+            let Open { id, namespace, name, arguments, form, since, is_masked, .. } =
+                &self.open[place];
+            let call = Call {
+                id: &**id,
+                namespace,
+                name,
+                arguments,
+                form: *form,
+                is_ambiguous: false,
+                is_masked: *is_masked,
+            };
             // It stays open if it fails, so that its events still cannot leave.
             self.judging.push_back((*since, judge::call(context, tools, &call, *since)?));
             self.judged += 1;

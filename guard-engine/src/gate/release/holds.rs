@@ -3,8 +3,9 @@
 use std::time::Instant;
 
 use super::judge::Passed;
-use crate::error::Breach;
+use crate::error::{Breach, Interrupt, RefusedCall};
 use crate::gate::ReplyContext;
+use crate::schema::Mismatch;
 
 #[derive(Default)]
 pub(super) struct Holds(Vec<Approval>);
@@ -14,6 +15,9 @@ struct Approval {
     since: u64,
     hold: Hold,
     is_denied: bool,
+    call_id: String,
+    /// Without an approval, the reply goes on without the call.
+    is_droppable: bool,
 }
 
 /// A tool call that waits for an operator.
@@ -32,7 +36,7 @@ pub struct Hold {
 
 impl Holds {
     pub(super) fn add(&mut self, context: &ReplyContext, call: Passed, now: Instant) {
-        let Some(tools) = context.profile.tools.as_ref().filter(|_| !context.is_dry_run) else {
+        let Some(tools) = context.profile.tools.as_ref().filter(|_| context.watch.is_none()) else {
             return;
         };
         let hold = Hold {
@@ -41,7 +45,13 @@ impl Holds {
             arguments: call.json,
             expires: now + tools.timeout,
         };
-        self.0.push(Approval { since: call.since, hold, is_denied: false });
+        self.0.push(Approval {
+            since: call.since,
+            hold,
+            is_denied: false,
+            call_id: call.id,
+            is_droppable: tools.drops,
+        });
     }
 
     pub(super) fn open(&self) -> impl Iterator<Item = &Hold> {
@@ -62,16 +72,24 @@ impl Holds {
         true
     }
 
+    /// Gives the next call that is to be dropped.
     #[inline]
-    pub(super) fn poll(&self, now: Instant) -> Result<(), Breach> {
-        if self.0.iter().any(|approval| approval.is_denied) {
-            return Err(Breach::CallDenied);
+    pub(super) fn poll(&mut self, now: Instant) -> Result<Option<RefusedCall>, Interrupt> {
+        let is_refused = |it: &Approval| it.is_denied || it.hold.expires <= now;
+        let Some(index) = self.0.iter().position(is_refused) else { return Ok(None) };
+        let approval = &self.0[index];
+        let call = RefusedCall {
+            breach: if approval.is_denied { Breach::CallDenied } else { Breach::CallUnapproved },
+            mismatch: Mismatch::default(),
+            tool: approval.hold.tool.clone(),
+            id: approval.call_id.clone(),
+            since: approval.since,
+        };
+        if !approval.is_droppable {
+            return Err(Interrupt::Call(Box::new(call)));
         }
-        if self.open().any(|hold| hold.expires <= now) {
-            Err(Breach::CallUnapproved)
-        } else {
-            Ok(())
-        }
+        self.0.remove(index);
+        Ok(Some(call))
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {

@@ -8,11 +8,12 @@ use serde_json::Value;
 
 use crate::detect::{Detector, ExchangeValues, Exempt, Landing, Restorer, Scanner, Syntax, Vault};
 use crate::dialect::{ANY_JSON, Form};
-use crate::error::{Breach, Interrupt, ServerFault};
+use crate::error::{Breach, Interrupt, RefusedCall, ServerFault};
 use crate::gate::ReplyContext;
 use crate::gate::piece::Call;
 use crate::host::Host;
 use crate::policy::Tools;
+use crate::schema::Mismatch;
 use crate::task::{self, Task};
 use crate::wire::strict::JsonPrefix;
 use crate::wire::value;
@@ -45,7 +46,7 @@ struct Restoration {
     limit: usize,
 }
 
-/// Fails at once for what needs no parsing.
+/// Fails at once for a call that cannot even be dropped.
 pub(super) fn call(
     context: &ReplyContext,
     tools: &Tools,
@@ -57,10 +58,11 @@ pub(super) fn call(
         return Err(ServerFault::HeldTooMuch(limit).into());
     }
     if call.is_ambiguous {
-        return Err(Breach::CallSyntax.into());
+        return Err(Interrupt::from(Breach::CallSyntax).in_call(call.name, call.id, since));
     }
     if call.name.is_empty() || !tools.allows(call.name) {
-        return Err(Breach::CallForbidden.into());
+        let refusal = Interrupt::from(Breach::CallForbidden).in_call(call.name, call.id, since);
+        return Ok(context.spawner().start(Duration::ZERO, || Err(refusal)));
     }
     let must_be_declared =
         tools.validates && call.form != Form::Builtin && context.conversation.is_known;
@@ -80,8 +82,19 @@ pub(super) fn call(
         );
     let has_flows = context.flow_state.as_ref().is_some_and(|state| state.config.flows.needs.calls);
     let [id, name, text] = [call.id, call.name, call.arguments].map(str::to_owned);
-    let form = call.form;
-    Ok(context.spawner().start(cost, move || {
+    let Call { form, is_masked, .. } = *call;
+    let (tool, call_id) = (name.clone(), id.clone());
+    let judge = move || {
+        let misfit = |mismatch| {
+            let breach = Breach::CallSchema { is_masked };
+            Interrupt::Call(Box::new(RefusedCall {
+                breach,
+                mismatch,
+                tool: name.clone(),
+                id: id.clone(),
+                since,
+            }))
+        };
         let parse = |text: &str| match form {
             Form::Function => parse_arguments(text),
             Form::Custom => Ok(text.into()),
@@ -93,20 +106,25 @@ pub(super) fn call(
             None => Cow::from(&text),
         };
         let arguments = parse(&restored)?;
-        if must_be_declared && !declared.ok_or(Breach::CallUndeclared)?.allows(&arguments)? {
-            return Err(Breach::CallSchema.into());
+        if must_be_declared {
+            declared.ok_or(Breach::CallUndeclared)?.check(&arguments)?.map_err(misfit)?;
         }
-        if listed.is_some_and(|schema| !schema.allows(&arguments)) {
-            return Err(Breach::CallSchema.into());
-        }
+        listed.map_or(Ok(()), |schema| schema.check(&arguments)).map_err(misfit)?;
         let json = arguments.to_string();
         let for_flows = || if restored == text { Ok(arguments) } else { parse(&text) };
         Ok(Passed { id, name, json, arguments: has_flows.then(for_flows).transpose()?, since })
-    }))
+    };
+    let named = move |interrupt: Interrupt| interrupt.in_call(&tool, &call_id, since);
+    Ok(context.spawner().start(cost, move || judge().map_err(named)))
 }
 
 /// Judges a reply that is one complete JSON value by the schema that was asked for.
-pub(super) fn json_reply(context: &ReplyContext, schema: &Arc<str>, text: &str) -> Judgement<()> {
+pub(super) fn json_reply(
+    context: &ReplyContext,
+    schema: &Arc<str>,
+    text: &str,
+    is_masked: bool,
+) -> Judgement<()> {
     let declared = Declared::new(context, schema);
     let restoration = Restoration::new(context);
     let length = text.len() * if restoration.is_some() { RESTORING_FACTOR } else { 1 };
@@ -122,7 +140,7 @@ pub(super) fn json_reply(context: &ReplyContext, schema: &Arc<str>, text: &str) 
         if parsed.repeats_a_key && &*declared.source != ANY_JSON {
             return Err(Breach::JsonSyntax.into());
         }
-        if declared.allows(&parsed.value)? { Ok(()) } else { Err(Breach::JsonSchema.into()) }
+        declared.check(&parsed.value)?.map_err(|_| Breach::JsonSchema { is_masked }.into())
     })
 }
 
@@ -175,9 +193,9 @@ impl Declared {
         compiled.map_or(Duration::MAX, |schema| schema.validation_cost(length))
     }
 
-    fn allows(&self, value: &Value) -> Result<bool, Breach> {
+    fn check(&self, value: &Value) -> Result<Result<(), Mismatch>, Breach> {
         let schema = self.host.schemas.compile(&self.source, self.memory_limit);
-        Ok(schema.ok_or(Breach::BadSchema)?.allows(value))
+        Ok(schema.ok_or(Breach::BadSchema)?.check(value))
     }
 }
 

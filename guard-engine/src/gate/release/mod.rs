@@ -7,6 +7,7 @@
 mod begun_calls;
 mod calls;
 mod checks;
+mod dropped;
 mod holds;
 mod judge;
 mod prompt_leak;
@@ -19,6 +20,7 @@ use std::time::Instant;
 
 pub(super) use self::begun_calls::BegunCalls;
 pub(crate) use self::checks::CheckResult;
+use self::dropped::DroppedCalls;
 pub use self::holds::Hold;
 use self::holds::Holds;
 pub(crate) use self::reply_flows::FlowState;
@@ -28,12 +30,16 @@ use super::piece::Pieces;
 use super::{GateReport, ReplyContext};
 use crate::dialect::Effect;
 use crate::error::{Interrupt, ServerFault};
+use crate::wire::frames::Framing;
 
 #[derive(Default)]
 pub(super) struct Release {
     /// The oldest comes first.
     stages: Vec<Stage>,
     holds: Holds,
+    dropped: Option<Box<DroppedCalls>>,
+    /// The ids of the calls that a stage has passed.
+    passed: Vec<String>,
     /// What the stages that have been dropped had found.
     retired: GateReport,
 }
@@ -100,7 +106,12 @@ impl Release {
     #[inline]
     pub(super) fn poll(&mut self, now: Instant) -> Result<u64, Interrupt> {
         for index in 0..self.stages.len() {
-            for call in self.stages[index].poll(now)? {
+            let judged = self.stages[index].poll(now)?;
+            for call in judged.dropped {
+                self.dropped.get_or_insert_default().add(call)?;
+            }
+            for call in judged.passed {
+                self.passed.push(call.id.clone());
                 // An operator is asked once, by the first policy that wants it.
                 if self.stages[..=index].iter().position(|stage| stage.needs_approval(&call))
                     == Some(index)
@@ -109,10 +120,34 @@ impl Release {
                 }
             }
         }
-        self.holds.poll(now)?;
+        while let Some(call) = self.holds.poll(now)? {
+            self.dropped.get_or_insert_default().add(call)?;
+        }
         let approval = self.holds.barrier();
         let barriers = self.stages.iter().map(|stage| stage.barrier(approval));
         Ok(barriers.min().unwrap_or(u64::MAX))
+    }
+
+    /// Gives what leaves in the place of an event or a document, once a call has been dropped.
+    #[inline]
+    pub(super) fn without_dropped_calls(
+        &mut self,
+        number: u64,
+        bytes: &[u8],
+        framing: Option<Framing>,
+    ) -> Result<Option<Vec<u8>>, Interrupt> {
+        let Some(dropped) = &mut self.dropped else { return Ok(None) };
+        let is_kept = |id: &String| id.is_empty() || dropped.calls.iter().all(|it| it.id != *id);
+        let has_other_calls = self.passed.iter().any(is_kept);
+        dropped.filter(number, bytes, framing, has_other_calls).map(Some)
+    }
+
+    /// Keeps what the stages have found, and lets all events go from now on.
+    pub(super) fn retire(&mut self) {
+        for stage in self.stages.drain(..) {
+            stage.describe(&mut self.retired);
+        }
+        self.holds = Holds::default();
     }
 
     /// The events before this number have left.
@@ -199,6 +234,9 @@ impl Release {
     pub(super) fn describe(&self, report: &mut GateReport) {
         report.add_findings(self.retired.findings.iter().cloned());
         report.checks.extend(self.retired.checks.iter().cloned());
+        report.escalations.extend(self.retired.escalations.iter().cloned());
+        let dropped = self.dropped.iter().filter(|dropped| !dropped.has_failed);
+        report.dropped_calls.extend(dropped.flat_map(|dropped| &dropped.calls).cloned());
         for stage in &self.stages {
             stage.describe(report);
         }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use super::calls::Calls;
+use super::calls::{Calls, Judged};
 use super::checks::Checks;
 use super::judge::Passed;
 use super::reply_flows::ReplyFlows;
@@ -79,6 +79,7 @@ impl Stage {
             self.begin(number, now)?;
         }
         if let Some(pieces) = pieces {
+            self.texts.has_masks |= pieces.has_masks;
             for piece in &pieces.all {
                 self.read(pieces, piece, number, now)?;
             }
@@ -105,15 +106,15 @@ impl Stage {
         self.texts.submit(&mut self.checks, now)
     }
 
-    /// Takes the answers of checks and workers. Gives the calls that have passed since the last poll.
+    /// Takes the answers of checks and workers. Gives the calls that have been judged since the last poll.
     #[inline]
-    pub(super) fn poll(&mut self, now: Instant) -> Result<Vec<Passed>, Interrupt> {
+    pub(super) fn poll(&mut self, now: Instant) -> Result<Judged, Interrupt> {
         self.checks.poll(now)?;
         self.texts.poll()?;
         self.calls.poll(&self.context)?;
-        let mut calls = self.calls.take_passed();
+        let mut calls = self.calls.take_judged();
         if let Some(flows) = &mut self.flows {
-            for call in &mut calls {
+            for call in &mut calls.passed {
                 if let Some(arguments) = call.arguments.take() {
                     flows.feed(Input::Call { name: call.name.clone(), arguments })?;
                 }

@@ -8,6 +8,7 @@ use crate::gate::outlet::Outlet;
 use crate::gate::part::EventPart;
 use crate::gate::queue::Queued;
 use crate::gate::release::Earlier;
+use crate::wire::frames::Framing;
 
 /// The bytes that are in doubt when an event joins the queue.
 pub(super) struct Waiting {
@@ -35,13 +36,13 @@ impl Stream {
             && self.queue.is_empty()
             && self.inspector.are_settled(&self.parts)
             && !outlet.is_judging();
+        let in_hand = Queued { number, bytes: event, parts: &self.parts, effect };
         if is_next && !is_direct {
             let has_items = self.dialect().has_items();
-            let event = Queued { number, bytes: event, parts: &self.parts, effect };
-            preview(&mut self.inspector, &event, has_items, 0, outlet)?;
+            preview(&mut self.inspector, &in_hand, has_items, 0, outlet)?;
         }
         if is_next && number < outlet.barrier()? {
-            send(&mut self.inspector, event, &self.parts, effect, outlet)?;
+            send(&mut self.inspector, &in_hand, self.framing, outlet)?;
             self.parts.clear();
             outlet.note_released(self.next_number);
             return Ok(());
@@ -180,7 +181,7 @@ impl Stream {
             return Ok(());
         }
         while let Some(event) = self.queue.front().filter(|event| event.number < barrier) {
-            send(&mut self.inspector, event.bytes, event.parts, event.effect, outlet)?;
+            send(&mut self.inspector, &event, self.framing, outlet)?;
             self.queue.pop();
         }
         outlet.note_released(self.queue.first_number().unwrap_or(self.next_number));
@@ -204,12 +205,10 @@ fn preview(
 #[inline]
 fn send(
     inspector: &mut Inspector,
-    event: &[u8],
-    parts: &[EventPart],
-    effect: Option<Effect>,
+    event: &Queued<'_, EventPart>,
+    framing: Framing,
     outlet: &mut Outlet<'_>,
 ) -> Result<(), Interrupt> {
-    inspector.edit(event, parts, Pass::Render)?;
-    outlet.send_event(inspector.render(event), parts.iter().filter_map(EventPart::mark), effect);
-    Ok(())
+    inspector.edit(event.bytes, event.parts, Pass::Render)?;
+    outlet.send_event(event, inspector.render(event.bytes), framing)
 }

@@ -47,20 +47,27 @@ impl Reader {
     }
 
     /// Returns `None` at the end, where the daemon may be in the middle of a line.
-    pub(super) fn next(&mut self) -> io::Result<Option<Vec<u8>>> {
+    pub(super) fn next(&mut self) -> io::Result<Option<&[u8]>> {
         loop {
             let is_last = self.files.len() == 1;
             let Some((_, file)) = self.files.front_mut() else { return Ok(None) };
-            let reads_file = !file.buffer().contains(&b'\n');
-            file.read_until(b'\n', &mut self.line)?;
+            let end = memchr::memchr(b'\n', file.buffer());
+            let reads_file = end.is_none();
+            if let Some(end) = end {
+                self.line.extend_from_slice(&file.buffer()[..=end]);
+                file.consume(end + 1);
+            } else {
+                file.read_until(b'\n', &mut self.line)?;
+            }
             if reads_file && self.follow_truncation()? {
                 continue;
             }
             if self.line.ends_with(b"\n") || !(is_last || self.line.is_empty()) {
                 self.number += 1;
                 self.last_offset += self.last_line.len() as u64;
-                self.last_line.clone_from(&self.line);
-                return Ok(Some(std::mem::take(&mut self.line)));
+                std::mem::swap(&mut self.last_line, &mut self.line);
+                self.line.clear();
+                return Ok(Some(&self.last_line));
             }
             if !is_last {
                 self.files.pop_front();
@@ -138,7 +145,7 @@ impl Reader {
             let inode = file.metadata()?.ino();
             let is_same = |known: &File| known.metadata().is_ok_and(|known| known.ino() == inode);
             if !self.files.iter().any(|(_, known)| is_same(known.get_ref())) {
-                self.files.push_back((path, BufReader::new(file)));
+                self.files.push_back((path, BufReader::with_capacity(64 * 1024, file)));
             }
         }
         Ok(self.files.len() > before)

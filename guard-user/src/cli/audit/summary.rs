@@ -8,13 +8,12 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::Options;
-use super::reader::Reader;
 
 pub(super) fn run(state: &Path, options: &Options) -> Result<()> {
-    let mut reader = Reader::open(state)?;
+    let mut search = options.filter.search(state)?;
     let mut counts = BTreeMap::<_, u64>::new();
     let mut exchanges = 0;
-    while let Some((_, record)) = options.filter.next(&mut reader)? {
+    while let Some((_, record)) = search.next()? {
         exchanges += u64::from(record["outcome"].is_string());
         let caller = record["caller"]["key_sha256"]
             .as_str()
@@ -68,6 +67,10 @@ pub(super) fn effects(record: &Value) -> impl Iterator<Item = (&str, &'static st
     let is_finding = findings.clone().any(|(rule, ..)| record["rule"] == rule);
     // A request that is refused for its form has only a cause.
     let is_refused = record["outcome"] == "withheld" && record["status"].is_number();
+    let has_dropped = record["refused_calls"][0]["dropped"] == true;
+    let is_finding =
+        is_finding || (has_dropped && record["rule"] == "tools" && record["cause"].is_null());
+    let findings = findings.chain(has_dropped.then_some(("tools", "dropped", false)));
     let other = record["rule"]
         .as_str()
         .filter(|_| !is_finding)

@@ -5,13 +5,38 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use serde_json::json;
+use serde::Serialize;
 
 use super::reader::Reader;
 use crate::audit::chain::{Damage, HEAD, Head, Link};
 use crate::cli::{Format, verdict};
 
+/// The state of the hash chain, and its last record.
+#[derive(Serialize)]
+pub(super) struct Chain {
+    ok: bool,
+    records: u64,
+    seq: u64,
+    hash: Option<String>,
+    problems: Vec<String>,
+}
+
 pub(super) fn run(state: &Path, anchor: Option<&str>, format: Format) -> Result<ExitCode> {
+    let chain = check(state, anchor)?;
+    let Chain { ok, records, seq, hash, problems } = &chain;
+    let text = match (format.json, ok) {
+        (true, _) => serde_json::to_string(&chain)?,
+        (false, true) => format!(
+            "ok: {records} records, up to number {seq} with the hash {}",
+            hash.as_deref().unwrap_or_default()
+        ),
+        (false, false) => problems.join("\n"),
+    };
+    writeln!(io::stdout(), "{text}")?;
+    Ok(verdict(*ok))
+}
+
+pub(super) fn check(state: &Path, anchor: Option<&str>) -> Result<Chain> {
     // The lock keeps a batch from being half written, or a file rotated, while both are opened.
     let lock =
         std::fs::File::open(state.join(HEAD)).and_then(|file| file.lock_shared().map(|()| file));
@@ -28,8 +53,9 @@ pub(super) fn run(state: &Path, anchor: Option<&str>, format: Format) -> Result<
     let mut records = 0;
     let mut is_anchored = anchor.is_none();
     while let Some(line) = reader.next()? {
+        let link = Link::of(line);
         let mut report = |problem: &str| problems.push(format!("{}: {problem}", reader.place()));
-        let link = match Link::of(&line) {
+        let link = match link {
             Ok(link) => link,
             Err(damage) => {
                 report(if matches!(damage, Damage::Torn) {
@@ -76,22 +102,5 @@ pub(super) fn run(state: &Path, anchor: Option<&str>, format: Format) -> Result<
     if !is_anchored {
         problems.push("no record has the anchor's hash".to_owned());
     }
-
-    let mut out = io::stdout();
-    if format.json {
-        writeln!(
-            out,
-            "{}",
-            json!({"ok": problems.is_empty(), "records": records, "seq": seq, "hash": hash, "problems": problems})
-        )?;
-    } else if problems.is_empty() {
-        writeln!(
-            out,
-            "ok: {records} records, up to number {seq} with the hash {}",
-            hash.unwrap_or_default()
-        )?;
-    } else {
-        writeln!(out, "{}", problems.join("\n"))?;
-    }
-    Ok(verdict(problems.is_empty()))
+    Ok(Chain { ok: problems.is_empty(), records, seq, hash, problems })
 }

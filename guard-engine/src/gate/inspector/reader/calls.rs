@@ -14,7 +14,7 @@ impl Reader {
         }
     }
 
-    pub(super) fn call(&mut self, field: &Field, form: Form, is_whole: bool) {
+    pub(super) fn call(&mut self, masked: Masked<'_>, field: &Field, form: Form, is_whole: bool) {
         let is_inside =
             |(_, member, _): &&(Member, Field, _)| member.span.start >= field.span.start;
         let first = self.members.len() - self.members.iter().rev().take_while(is_inside).count();
@@ -37,6 +37,7 @@ impl Reader {
             arguments: find(&[Member::Arguments]),
             form,
             is_ambiguous: count(Member::ToolName) > 1 || count(Member::Arguments) > 1,
+            is_masked: masked.edits.touch(field.span.clone()),
         };
         let members = self.members.split_off(first);
         for (_, member, text) in
@@ -56,7 +57,7 @@ impl Reader {
     }
 
     /// Arguments outside any call: more of an item's call, or a repeat of it.
-    pub(super) fn loose_arguments(&mut self) {
+    pub(super) fn loose_arguments(&mut self, masked: Masked<'_>) {
         let mut members = std::mem::take(&mut self.members);
         for (_, field, arguments) in
             members.drain(..).filter(|(member, ..)| *member == Member::Arguments)
@@ -70,6 +71,7 @@ impl Reader {
                     arguments,
                     form: Form::Function,
                     is_ambiguous: false,
+                    is_masked: masked.edits.touch(field.span.clone()),
                 };
                 self.push_call(&field, call, false);
             } else {

@@ -115,6 +115,7 @@ impl Reader {
 
     fn read(&mut self, inspector: &Inspector, event: &[u8], parts: &[EventPart], lookahead: u64) {
         self.pieces.clear();
+        self.pieces.has_masks = !inspector.edits.is_empty();
         let masked = Masked { event, edits: &inspector.edits };
         let mut epochs = parts.iter().filter_map(|part| match part {
             EventPart::Growing { epoch, .. } => Some(*epoch),
@@ -135,7 +136,7 @@ impl Reader {
             }
         }
         if !self.members.is_empty() {
-            self.loose_arguments();
+            self.loose_arguments(masked);
         }
         if !self.scattered.is_empty() {
             self.gather();
@@ -166,7 +167,7 @@ impl Reader {
             FieldKind::Token { kind, .. } => self.scatter(masked, field, delta(kind)),
             FieldKind::Member(member) => self.member(masked, member, field),
             FieldKind::Choice => self.member(masked, Member::CallId, field),
-            FieldKind::Call { form, is_whole } => self.call(field, form, is_whole),
+            FieldKind::Call { form, is_whole } => self.call(masked, field, form, is_whole),
             FieldKind::Finish => self.ends.push(Piece::EndOfChoice(choice)),
             FieldKind::EndOfPart { is_item: true } => {
                 self.ends.push(Piece::EndOfItem(field.choice))

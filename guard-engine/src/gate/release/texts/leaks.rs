@@ -1,7 +1,7 @@
 //! Watches the reply's texts for its request's system prompt.
 
 use super::{Text, Texts};
-use crate::detect::Action;
+use crate::detect::{Action, Rule};
 use crate::dialect::Kind;
 use crate::error::{Breach, Interrupt};
 use crate::gate::release::prompt_leak::PromptIndex;
@@ -91,8 +91,11 @@ impl Texts {
     }
 
     pub(in crate::gate::release) fn prompt_leak_finding(&self) -> Option<Finding> {
-        let rule = self.context.profile.prompt_leak.as_ref().filter(|_| self.leak.is_some())?;
-        Some(Finding::in_reply(&rule.name, rule.action, rule.is_monitored))
+        let rule = self.context.profile.prompt_leak.as_ref()?;
+        let (text, _) = self.leak?;
+        let finding =
+            Finding::of(&Rule::new(&rule.name, rule.action), "response", self.all[text].key.kind);
+        Some(Finding { monitor: rule.is_monitored, ..finding })
     }
 
     fn stops_leaks(&self) -> bool {

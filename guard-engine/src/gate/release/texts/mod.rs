@@ -32,6 +32,7 @@ pub(super) struct Texts {
     /// The choice and kind of each delta of the event in hand.
     fed: Vec<(u64, Kind)>,
     has_open_wholes: bool,
+    pub(super) has_masks: bool,
     /// The hashes of complete strings that are not the model's, since events repeat them.
     seen: FxHashSet<u64>,
     /// Those that hold an event, or have something to ask of the checks.
@@ -77,6 +78,7 @@ impl Texts {
             latest: 0,
             fed: Vec::new(),
             has_open_wholes: false,
+            has_masks: false,
             seen: FxHashSet::default(),
             active: Vec::new(),
             size: 0,
@@ -180,8 +182,10 @@ impl Texts {
                 if !json.is_complete() {
                     return Err(Breach::JsonSyntax.into());
                 }
-                self.validations
-                    .push((event, judge::json_reply(&self.context, schema, &text.content)));
+                self.validations.push((
+                    event,
+                    judge::json_reply(&self.context, schema, &text.content, self.has_masks),
+                ));
             }
             text.is_paused = true;
             text.ended_by = Some(event);

@@ -30,7 +30,7 @@ impl Texts {
                 Interrupt::Breach(Breach::PromptLeak) => {
                     self.leak.filter(|(leaking, _)| *leaking == number)?.1
                 }
-                Interrupt::Breach(Breach::JsonSyntax | Breach::JsonSchema)
+                Interrupt::Breach(Breach::JsonSyntax | Breach::JsonSchema { .. })
                     if text.json.is_some() =>
                 {
                     0

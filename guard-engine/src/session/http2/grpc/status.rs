@@ -20,7 +20,7 @@ pub(in crate::session::http2) fn refuse(
     has_replied: bool,
     reply: &mut Outgoing,
 ) {
-    let mut message = stop.message(exchange.policy());
+    let mut message = stop.message(exchange.profile());
     if matches!(stop, Stop::Refused(ClientFault::GrpcMethod)) {
         message = format!("{message}: {:.200}", exchange.path());
     }
@@ -48,6 +48,9 @@ pub(super) fn id_header(exchange: &Exchange) -> Option<(HeaderName, HeaderValue)
 
 /// Masks the status's message, and drops any other header in which a rule matches.
 pub(in crate::session::http2) fn mask_metadata(headers: &mut HeaderMap, profiles: &[Arc<Profile>]) {
+    if profiles.iter().all(|profile| profile.is_monitored) {
+        return;
+    }
     let is_changed = |text: &[u8]| profiles.iter().any(|profile| profile.would_change(text));
     let is_hidden = |(name, value): &(&HeaderName, &HeaderValue)| match name.as_str() {
         "content-type" | "grpc-status" | "grpc-message" | "grpc-encoding" => false,
@@ -73,7 +76,8 @@ pub(in crate::session::http2) fn mask_metadata(headers: &mut HeaderMap, profiles
 /// Masks an error that no exchange reads. Only an exchange can ask the model for names, so under
 /// such a rule none of it is left.
 pub(super) fn mask(text: &[u8], profiles: &[Arc<Profile>]) -> Vec<u8> {
-    let masked = profiles.iter().try_fold(text.to_vec(), |text, profile| profile.mask(&text));
+    let mut enforced = profiles.iter().filter(|profile| !profile.is_monitored);
+    let masked = enforced.try_fold(text.to_vec(), |text, profile| profile.mask(&text));
     let is_unread = seeks_entities(profiles) && !text.is_empty();
     masked.filter(|_| !is_unread).unwrap_or_else(|| b"[REDACTED]".to_vec())
 }
@@ -83,7 +87,7 @@ pub(super) fn is_ok(trailers: &HeaderMap) -> bool {
 }
 
 fn seeks_entities(profiles: &[Arc<Profile>]) -> bool {
-    profiles.iter().any(|profile| profile.replies.seeks_entities())
+    profiles.iter().any(|profile| profile.replies.seeks_entities() && !profile.is_monitored)
 }
 
 /// Clients repeat a call that is `UNAVAILABLE`, so only what may pass at a second try gets that.
