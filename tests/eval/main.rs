@@ -27,7 +27,7 @@ struct Options {
     /// Only these parts
     parts: Vec<Part>,
     /// The folder with the labelled sets that docs/detection.md lists
-    #[arg(long, value_name = "DIR", default_value = "../shared/data")]
+    #[arg(long, value_name = "DIR", default_value = "target/data")]
     data: PathBuf,
     /// The model that finds entities
     #[arg(long, value_name = "FOLDER|HUB-NAME", default_value = "dslim/distilbert-NER")]

@@ -67,3 +67,9 @@ pub fn tool(variable: &str) -> Option<PathBuf> {
     }
     path
 }
+
+/// The folder of public data that is no part of the project. The tests use it if it is there.
+pub fn further_data() -> PathBuf {
+    let default = || concat!(env!("CARGO_MANIFEST_DIR"), "/../target/data").into();
+    std::env::var_os("STREAMGUARD_TEST_DATA").map_or_else(default, PathBuf::from)
+}

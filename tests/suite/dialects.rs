@@ -15,11 +15,11 @@ fn joined(events: &[Value], pointer: &str) -> String {
     events.iter().filter_map(|event| event.pointer(pointer)?.as_str()).collect()
 }
 
-/// Replays the project's recordings, and the public ones if they lie beside the checkout.
+/// Replays the project's recordings, and the public ones if they are there.
 #[test]
 fn recordings_keep_their_bytes_unless_they_hold_a_card() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let public = root.join("../../shared/data/streams").read_dir().into_iter().flatten();
+    let public = guard_tests::further_data().join("streams").read_dir().into_iter().flatten();
     let fixtures = root.join("fixtures/streams").read_dir().unwrap();
     let off = policy(CHECK_OFF);
     let defaults = policy("");

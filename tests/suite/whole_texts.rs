@@ -1,7 +1,5 @@
 //! JSON mode, and recital of the system prompt.
 
-use std::path::Path;
-
 use base64::prelude::{BASE64_STANDARD, Engine};
 use guard_tests::memory::{Link, policy};
 use guard_tests::{chat, http};
@@ -42,10 +40,10 @@ fn a_json_reply_ends_at_the_first_byte_that_cannot_be_json() {
     }
 }
 
-/// Uses the project's documents, and the public ones if they lie beside the checkout.
+/// Uses the project's documents, and the public ones if they are there.
 #[test]
 fn valid_json_passes_at_any_cut() {
-    let public = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data/json-accept.jsonl");
+    let public = guard_tests::further_data().join("json-accept.jsonl");
     let public = std::fs::read_to_string(public).unwrap_or_default();
     let rows = public.lines().map(|row| {
         let encoded = serde_json::from_str::<Value>(row).unwrap()["base64"].take();
