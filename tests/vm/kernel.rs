@@ -6,6 +6,8 @@ use std::process::{Command, Stdio};
 pub(super) const BOOTS: [fn(); 1] = [boot];
 
 fn boot() {
+    // A certificate in the tests has this name.
+    std::fs::write("/etc/hosts", "127.0.0.1 localhost\n").unwrap();
     let mut suite = Command::new("/root/suite");
     suite.args(["--test-threads=1", "shortcut", "kernel::the_kernel_resets", "packets::"]).envs([
         ("CI", "1"),
