@@ -1,6 +1,6 @@
 //! Clients that keep asking a server whose every stream has a canary, and tally what they get.
 
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
@@ -37,6 +37,7 @@ impl Drop for Stop<'_> {
 }
 
 /// A stream takes about a second. That of `/quick` is unpaced; so is that of `/flood`, with 20 MB.
+/// That of `/long` is ten times as slow, and its socket does not block, as the shortcut needs.
 pub fn serve(address: SocketAddr) -> Upstream {
     let tokens = ["a "; 8].into_iter().chain([&CANARY[..7], &CANARY[7..]]).chain([" z"; 8]);
     let events = chat::stream(tokens).into_iter().chain([String::new()]).map(http::chunk);
@@ -51,10 +52,16 @@ pub fn serve(address: SocketAddr) -> Upstream {
             let _was_reset = peer.try_send(wire.concat());
             return;
         }
-        wire.iter().all(|bytes| {
+        let is_long = request.path() == "/long";
+        peer.stream.set_nonblocking(is_long).unwrap();
+        let size = if is_long { 20 } else { usize::MAX };
+        wire.iter().flat_map(|bytes| bytes.chunks(size)).all(|bytes| {
             thread::sleep(Duration::from_millis(40));
             peer.try_send(bytes).is_ok()
         });
+        if is_long {
+            let _was_reset = peer.stream.shutdown(Shutdown::Both);
+        }
     })
 }
 
@@ -112,7 +119,7 @@ pub fn ask_quickly(address: SocketAddr) -> Outcome {
     judge(&is_heard.then(|| peer.message()).flatten().unwrap_or_default())
 }
 
-fn judge(reply: &http::Message) -> Outcome {
+pub fn judge(reply: &http::Message) -> Outcome {
     let text = reply.text();
     if leaks(text.as_bytes()) {
         Outcome::Leaked

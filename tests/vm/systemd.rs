@@ -1,12 +1,13 @@
 //! The package's life under systemd.
 
 use std::fs::{self, File};
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::thread;
 use std::time::Duration;
 
-use guard_tests::MASK_CANARY;
-use guard_tests::load::{self, Tally};
+use guard_tests::client::Peer;
+use guard_tests::load::{self, Outcome, Tally};
+use guard_tests::{MASK_CANARY, http};
 use nix::sched::{CloneFlags, setns};
 
 use crate::sh;
@@ -14,6 +15,7 @@ use crate::sh;
 pub(super) const BOOTS: [fn(); 3] = [first_boot, second_boot, third_boot];
 
 const POLICY: &str = "/etc/streamguard/policy.toml";
+const SERVER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8000);
 
 fn first_boot() {
     let installed = step("install", || drop(sh("dpkg -i /root/streamguard.deb")));
@@ -41,8 +43,11 @@ fn first_boot() {
     assert!(sh("streamguard status").contains("by TCP: the daemon lacks CAP_SYS_PTRACE"));
     sh("install -Dt /etc/systemd/system/streamguard.service.d /usr/share/streamguard/shortcut.conf
         systemctl daemon-reload; systemctl restart streamguard");
-    let pause = || thread::sleep(Duration::from_secs(8));
-    step("with the shortcut", pause).assert_undisturbed();
+    step("with the shortcut", || {
+        let reply = Peer::ask(SERVER, &http::post("/long", "{}"));
+        assert_eq!(load::judge(&reply), Outcome::Masked);
+    })
+    .assert_undisturbed();
     assert!(!sh("streamguard status --json").contains("\"ShortcutWrites\":0"));
     exposure("with the shortcut");
     sh("rm /etc/systemd/system/streamguard.service.d/shortcut.conf");
@@ -91,7 +96,7 @@ fn third_boot() {
 }
 
 fn step(name: &str, work: impl FnOnce()) -> Tally {
-    let tally = load::during(SocketAddr::from(([127, 0, 0, 1], 8000)), work);
+    let tally = load::during(SERVER, work);
     println!("vm: {name}: {tally:?}");
     tally
 }
