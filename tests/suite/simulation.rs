@@ -70,6 +70,25 @@ fn the_promises_hold_after_every_step() {
     }
 }
 
+/// Each has a case that is too rare for the quick set.
+#[test]
+fn the_promises_hold_in_rare_schedules() {
+    let reload_within_an_escape = [1797, 7874];
+    let full_socket_in_http2 = [3135, 7759];
+    let reload_while_logprobs_wait = [10217];
+    let reload_before_the_end_of_a_turn = [12685, 18980];
+    let seeds = [
+        &reload_within_an_escape[..],
+        &full_socket_in_http2,
+        &reload_while_logprobs_wait,
+        &reload_before_the_end_of_a_turn,
+    ];
+    for seed in seeds.concat() {
+        let report = guard_tests::simulation::run(seed..seed + 1);
+        assert!(report.has_passed(), "{report}");
+    }
+}
+
 /// The simulation finds this too seldom for the quick set.
 #[test]
 fn after_a_reload_no_text_waits_for_logprobs_that_a_mask_has_stripped() {

@@ -30,6 +30,8 @@ struct Entry {
     number: u64,
     lengths: Offsets,
     effect: Option<Effect>,
+    /// It is known once the cursor has passed the event.
+    lookahead: Option<u32>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -64,7 +66,7 @@ impl<Part> Queue<Part> {
         let lengths = Offsets { bytes: event.len(), parts: parts.len() };
         self.bytes.extend_from_slice(event);
         self.parts.append(parts);
-        self.events.push_back(Entry { number, lengths, effect });
+        self.events.push_back(Entry { number, lengths, effect, lookahead: None });
     }
 
     /// The first event, if it has been previewed.
@@ -96,9 +98,19 @@ impl<Part> Queue<Part> {
         self.events.get(self.previewed).map(|entry| self.at(self.cursor, entry))
     }
 
+    /// How many later events it took to settle the first event after the cursor. Only new rules
+    /// can change that, so a mere rewind does not.
+    #[inline]
+    pub(super) fn lookahead(&self) -> u64 {
+        let known = self.events.get(self.previewed).and_then(|entry| entry.lookahead);
+        known.map_or(self.unpreviewed().saturating_sub(1) as u64, u64::from)
+    }
+
     #[inline]
     pub(super) fn advance(&mut self) {
-        if let Some(entry) = self.events.get(self.previewed) {
+        let lookahead = self.lookahead();
+        if let Some(entry) = self.events.get_mut(self.previewed) {
+            entry.lookahead = lookahead.try_into().ok();
             self.cursor.pass(entry.lengths);
             self.previewed += 1;
         }
@@ -132,7 +144,7 @@ impl<Part> Queue<Part> {
         let mut old_parts = self.parts.split_off(self.cursor.parts).into_iter();
         let mut at = 0;
         let mut parts = Vec::new();
-        for Entry { number, lengths, effect } in events {
+        for Entry { number, lengths, effect, .. } in events {
             let event = &bytes[at..at + lengths.bytes];
             at += lengths.bytes;
             parts.extend(old_parts.by_ref().take(lengths.parts));

@@ -174,6 +174,7 @@ impl Schedule {
                 require!(!must_be_idle, promise, "a session with nothing to do delays an upgrade");
                 Step::ClientLeaves
             }
+            _ if world.has_asked_to_be_woken() => Step::Wake,
             Some(due) if due > world.now => Step::Stall(due - world.now),
             Some(_) => Step::Wake,
             None => return Err(Violation { promise, detail: "the session waits for ever".into() }),

@@ -177,11 +177,21 @@ impl Segment {
                 // parse there, so the rest can only be dropped.
                 let rest = if self.is_number { "" } else { MASK };
                 for length in (1..self.source.len()).rev() {
-                    forms.push([&self.source[..length], rest].concat());
+                    let start = &self.source[..length];
+                    forms.push([start, rest_of_escape(start), rest].concat());
                 }
                 forms
             }
             _ => vec![self.source.clone()],
         }
+    }
+}
+
+/// What completes an escape that is cut off at the end of `json`, so that the string still parses.
+fn rest_of_escape(json: &str) -> &'static str {
+    match json.rsplit_once('\\') {
+        Some((_, "")) => "\\",
+        Some((_, escape)) if escape.starts_with('u') => "00000".get(escape.len()..).unwrap_or(""),
+        _ => "",
     }
 }

@@ -1,7 +1,8 @@
 //! Drives a session between a client, a server, checks and an operator, a step at a time.
 
 use std::sync::Arc;
-use std::task::Waker;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Wake;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -47,8 +48,19 @@ pub(super) struct World<'a> {
     pub(super) start: Instant,
     pub(super) now: Instant,
     pub(super) rng: Rng,
+    alarm: Arc<Alarm>,
     host: Arc<Host>,
     is_traced: bool,
+}
+
+/// Remembers that the session has asked to be woken.
+#[derive(Default)]
+struct Alarm(AtomicBool);
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Ordering::Relaxed);
+    }
 }
 
 #[derive(Debug)]
@@ -86,6 +98,7 @@ impl<'a> World<'a> {
         }
         let host = Arc::new(host);
         let origin = Origin { client: [192, 0, 2, 7].into(), port: policy::port(config) };
+        let alarm = Arc::<Alarm>::default();
         Self {
             story,
             config,
@@ -101,10 +114,11 @@ impl<'a> World<'a> {
             is_calm,
             is_draining: false,
             is_over: false,
-            session: Session::new(host.clone(), origin, Waker::noop().clone(), now),
+            session: Session::new(host.clone(), origin, alarm.clone().into(), now),
             start: now,
             now,
             rng,
+            alarm,
             host,
             is_traced,
         }
@@ -135,7 +149,10 @@ impl<'a> World<'a> {
                     scorer.state().now = self.now;
                 }
             }
-            Step::Wake => self.session.handle_wake(self.now),
+            Step::Wake => {
+                self.alarm.0.store(false, Ordering::Relaxed);
+                self.session.handle_wake(self.now);
+            }
             Step::Reload(change) => self.reload(change),
             Step::Upgrade => {
                 self.host.drain();
@@ -170,6 +187,10 @@ impl<'a> World<'a> {
         let has_inquiries = self.scorers.iter().any(|scorer| scorer.state().open_inquiries > 0);
         require!(!has_inquiries, promise, "an inquiry is still open");
         Ok(())
+    }
+
+    pub(super) fn has_asked_to_be_woken(&self) -> bool {
+        self.alarm.0.load(Ordering::Relaxed)
     }
 
     /// The first hold that the operator will answer, with its exchange and call.

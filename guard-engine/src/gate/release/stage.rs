@@ -78,6 +78,10 @@ impl Stage {
         if effect == Some(Effect::BeginsReply) {
             self.begin(number, now)?;
         }
+        // A reload may come so late in a turn that this stage sees only its end, which must wait too.
+        if effect == Some(Effect::EndsReply) && self.context.is_socket {
+            self.begins.get_or_insert(number);
+        }
         if let Some(pieces) = pieces {
             self.texts.has_masks |= pieces.has_masks;
             for piece in &pieces.all {

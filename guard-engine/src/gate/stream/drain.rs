@@ -152,7 +152,7 @@ impl Stream {
             return Ok(false);
         };
         if outlet.has_release() {
-            let lookahead = self.queue.unpreviewed() as u64 - 1;
+            let lookahead = self.queue.lookahead();
             let has_items = self.dialect().has_items();
             if preview(&mut self.inspector, &event, has_items, lookahead, outlet)?
                 == Earlier::NeverLeave

@@ -53,8 +53,8 @@ pub(super) struct Search<'a> {
     reader: Reader,
     pub(super) period: Range<Timestamp>,
     user_hash: Option<String>,
-    /// Parsing takes far longer than reading, so only a line that has all of these is parsed.
-    needles: Vec<Finder<'static>>,
+    /// Parsing takes far longer than reading, so only a line that has one of each group is parsed.
+    needles: Vec<Vec<Finder<'static>>>,
 }
 
 impl Filter {
@@ -64,17 +64,19 @@ impl Filter {
         ensure!(period.start <= period.end, "--until lies before --since");
         let user_hash = self.user.as_ref().map(|user| user_hash(user, state)).transpose()?;
         let caller = self.caller.as_ref().map(|caller| caller.to_lowercase());
-        // A hash that was typed in the user's place is not the one that is made of it.
-        let hashed = user_hash.clone().filter(|_| !self.user.as_deref().is_some_and(is_hash));
         // A record does not spell this out for a call that was dropped.
         let rule = self.rule.clone().filter(|rule| rule != "tools");
-        let wanted =
-            [&self.id, &rule, &caller, &self.outcome, &self.request_id, &self.scope, &hashed];
+        let wanted = [&self.id, &rule, &caller, &self.outcome, &self.request_id, &self.scope];
         let needle = |text: &String| {
             let json = plain::json(&Value::from(text.as_str()).to_string());
             Finder::new(&json[1..json.len() - 1]).into_owned()
         };
-        let needles = wanted.into_iter().flatten().map(needle).collect();
+        let mut needles: Vec<_> = wanted.into_iter().flatten().map(|it| vec![needle(it)]).collect();
+        if let Some(hashed) = &user_hash {
+            // What looks like a hash may be one, or a user's name.
+            let typed = self.user.iter().filter(|user| is_hash(user));
+            needles.push(typed.chain([hashed]).map(needle).collect());
+        }
         Ok(Search { filter: self, reader, period, user_hash, needles })
     }
 
@@ -104,7 +106,8 @@ impl Search<'_> {
     pub(super) fn next(&mut self) -> Result<Option<(Vec<u8>, Value)>> {
         let has_period = self.period != (Timestamp::MIN..Timestamp::MAX);
         while let Some(line) = self.reader.next()? {
-            if !self.needles.iter().all(|needle| needle.find(line).is_some())
+            let is_in_line = |needle: &Finder<'_>| needle.find(line).is_some();
+            if !self.needles.iter().all(|group| group.iter().any(is_in_line))
                 || (has_period && overlaps(line, &self.period) == Some(false))
             {
                 continue;
