@@ -109,7 +109,7 @@ fn main() -> anyhow::Result<()> {
         Task::Bench(bench::Options { part: Some(bench::Part::Vllm), .. }) => servers::time_vllm(),
         // The load generator is part of this program, and must not be what is measured.
         Task::Bench(_) if cfg!(debug_assertions) => {
-            shell::cargo("run --quiet --release -p xtask --")
+            shell::cargo("run --quiet --profile dist -p xtask --")
                 .args(std::env::args_os().skip(1))
                 .run()
         }

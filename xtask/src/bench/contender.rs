@@ -11,6 +11,7 @@ use tempfile::TempDir;
 
 use super::peers::Setting;
 
+#[derive(Clone)]
 pub(super) enum Kind {
     Direct,
     Bare,

@@ -45,36 +45,30 @@ pub(super) fn run(
         "× nginx",
     ]);
     let bare = paths.iter().position(|(_, kind)| matches!(kind, Kind::Bare)).context("no floor")?;
+    let (peers, others) = paths.split_at(bare + 1);
     for &streams in counts {
-        let open = |stage| Entry::open(stage, traffic, streams, 50 * streams);
-        let mut entries =
-            Stage::all(paths, wiring, cores)?.into_iter().map(open).collect::<Result<Vec<_>>>()?;
-        for _ in 0..turns {
-            entries.iter_mut().try_for_each(Entry::take_turn)?;
+        // As many paths run together as there are descriptors for, each time with the peers.
+        let room = (most_streams() / streams.max(1)).saturating_sub(peers.len()).max(1);
+        for group in others.chunks(room) {
+            let paths = [peers, group].concat();
+            let open = |stage| Entry::open(stage, traffic, streams, 50 * streams);
+            let stages = Stage::all(&paths, wiring, cores)?;
+            let mut entries = stages.into_iter().map(open).collect::<Result<Vec<_>>>()?;
+            for _ in 0..turns {
+                entries.iter_mut().try_for_each(Entry::take_turn)?;
+            }
+            for ((name, _), entry) in paths.iter().zip(&entries) {
+                println!("| {streams} | {name} | {} |", entry.cells(&entries[0], &entries[bare]));
+            }
+            entries.into_iter().try_for_each(|entry| entry.load.finish())?;
         }
-        let nginx = &entries[0];
-        for ((name, _), entry) in paths.iter().zip(&entries) {
-            let cell = |figures: &[f64], nginx| {
-                format!("{:.1} µs | {}", median(figures), ratio(figures, nginx))
-            };
-            let cpu = match median(&entry.cpu) {
-                0.0 => "| |".to_owned(),
-                _ => cell(&entry.cpu, &nginx.cpu) + " | " + &ratio(&entry.cpu, &entries[bare].cpu),
-            };
-            let write = cell(&entry.write, &nginx.write);
-            let p50 = cell(&entry.p50, &nginx.p50);
-            let p99 = cell(&entry.p99, &nginx.p99);
-            println!("| {streams} | {name} | {cpu} | {write} | {p50} | {p99} |");
-        }
-        entries.into_iter().try_for_each(|entry| entry.load.finish())?;
     }
     Ok(())
 }
 
 /// The same tokens a second over ten times the streams. One path at a time, for the descriptors.
 pub(super) fn crowd(paths: &Paths, cores: Cores) -> Result<()> {
-    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    let streams = (descriptors.saturating_sub(200) / 2).min(10_000) as usize;
+    let streams = most_streams().min(10_000);
     header(&["Path", "Streams", "Memory a stream", "CPU a token", "With a tenth of the streams"]);
     for (name, kind) in paths.iter().filter(|(_, kind)| !matches!(kind, Kind::Direct)) {
         let measure = |streams| -> Result<_> {
@@ -92,6 +86,12 @@ pub(super) fn crowd(paths: &Paths, cores: Cores) -> Result<()> {
     Ok(())
 }
 
+/// The load has both ends of each.
+fn most_streams() -> usize {
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    (descriptors.saturating_sub(200) / 2) as usize
+}
+
 impl Entry {
     fn open(
         stage: Stage,
@@ -105,6 +105,18 @@ impl Entry {
         load.run(5 * TURN)?;
         let [cpu, write, p50, p99] = Default::default();
         Ok(Self { stage, load, idle_memory, cpu, write, p50, p99 })
+    }
+
+    fn cells(&self, nginx: &Self, bare: &Self) -> String {
+        let cell = |figures: &[f64], nginx| {
+            format!("{:.1} µs | {}", median(figures), ratio(figures, nginx))
+        };
+        let cpu = match median(&self.cpu) {
+            0.0 => "| |".to_owned(),
+            _ => cell(&self.cpu, &nginx.cpu) + " | " + &ratio(&self.cpu, &bare.cpu),
+        };
+        let write = cell(&self.write, &nginx.write);
+        [cpu, write, cell(&self.p50, &nginx.p50), cell(&self.p99, &nginx.p99)].join(" | ")
     }
 
     fn take_turn(&mut self) -> Result<()> {
