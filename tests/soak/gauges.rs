@@ -67,7 +67,7 @@ fn count_entries(id: u32) -> Result<Option<usize>> {
     }
     let data = MapData::from_id(id)?;
     match data.info()?.name() {
-        b"EXEMPT" => count::<u8>(Map::HashMap(data)),
+        b"EXEMPT" => count::<u32>(Map::HashMap(data)),
         b"CEILINGS" => count::<Ceiling>(Map::HashMap(data)),
         b"FLOWS" => count::<[u8; FLOW_BYTES]>(Map::LruHashMap(data)),
         _ => Ok(None),
