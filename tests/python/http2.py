@@ -44,7 +44,7 @@ async def post_all(url: str, *bodies: str) -> list[dict[str, object]]:
         return await asyncio.gather(*(post(client, body) for body in bodies))
 
 
-def connect(address: str) -> Any:
+def connect(address: str) -> triton.InferenceServerClient:
     return triton.InferenceServerClient(address, ssl=CA is not None, root_certificates=CA)
 
 
@@ -54,7 +54,7 @@ def prompt(text: str) -> list[object]:
     return [tensor]
 
 
-def note(result: Any, into: dict[str, Any]) -> None:
+def note(result: triton.InferResult, into: dict[str, Any]) -> None:
     """Every tensor is decoded, so each shape and size has to be true."""
     for output in result.get_response().outputs:
         values = result.as_numpy(output.name).tolist()
@@ -70,7 +70,7 @@ def infer(address: str, seen: dict[str, Any], model: str, text: str) -> None:
 
 
 def stream(address: str, seen: dict[str, Any], model: str, *requests: str) -> None:
-    """The stream stays open until each request has had its last reply, as a server's client does."""
+    """The stream stays open until each request has had its last reply."""
     results: queue.Queue[tuple[Any, Any]] = queue.Queue()
     with connect(address) as client:
         client.start_stream(

@@ -1,5 +1,6 @@
 //! What a daemon holds, as the kernel tells it.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 use std::{fmt, fs};
 
@@ -28,17 +29,20 @@ impl Gauges {
                 .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
         };
         let mut descriptors = 0;
-        let mut maps = Vec::new();
+        // Several descriptors may name one map.
+        let mut ids = BTreeSet::new();
         for entry in fs::read_dir(format!("/proc/{process}/fd"))?.flatten() {
             descriptors += 1;
             if fs::read_link(entry.path())
                 .is_ok_and(|target| target.ends_with("anon_inode:bpf-map"))
             {
                 let id = field(&format!("fdinfo/{}", entry.file_name().display()), "map_id:");
-                maps.extend(count_entries(id.context("a map has no id")? as u32)?);
+                ids.insert(id.context("a map has no id")? as u32);
             }
         }
-        ensure!(maps.len() == 3, "the maps of connections were not found");
+        let maps = ids.into_iter().filter_map(|id| count_entries(id).transpose());
+        let maps = maps.collect::<Result<Vec<_>>>()?;
+        ensure!(maps.len() == 3, "{} of the 3 maps of connections were found", maps.len());
         let memory = field("status", "RssAnon:").context("the daemon has died")?;
         Ok(Self { memory, descriptors, entries: maps.iter().sum() })
     }

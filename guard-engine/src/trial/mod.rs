@@ -1,5 +1,5 @@
 //! Tries a policy on a made-up conversation. Each turn goes through a real
-//! [`Exchange`](crate::Exchange), with a scripted server and scripted models around it.
+//! [`Exchange`](crate::exchange::Exchange), with a scripted server and scripted models around it.
 //!
 //! ```
 //! use guard_engine::Policy;
