@@ -5,6 +5,16 @@ use btfparse::{ErrorKind, Offset, Readable, TypeInformation};
 
 /// Gives the field's offset in bytes.
 pub(super) fn offset_of(name: &str, field: &str) -> Result<u32> {
+    let offset = look_up(name, field);
+    // The parsed types took over 60 MiB, which glibc would keep for good.
+    #[cfg(target_env = "gnu")]
+    #[allow(unsafe_code)]
+    // SAFETY: this takes no pointer, and only gives free pages back under the allocator's locks.
+    let _has_given_any = unsafe { libc::malloc_trim(0) };
+    offset
+}
+
+fn look_up(name: &str, field: &str) -> Result<u32> {
     let btf = std::fs::read("/sys/kernel/btf/vmlinux").context("this kernel has no BTF")?;
     let unreadable = |error| anyhow!("this kernel's BTF cannot be read: {error:?}");
     let types = TypeInformation::new(&Btf(btf)).map_err(unreadable)?;
