@@ -71,14 +71,11 @@ pub(crate) struct Exemption {
 impl Connections {
     pub(super) fn new(programs: &mut Ebpf, namespace: &Namespace, threads: usize) -> Result<Self> {
         let settings = Arc::<ArcSwap<Settings>>::default();
-        let first = Tables {
-            exempt: super::take(programs, "EXEMPT")?,
-            ceilings: super::take(programs, "CEILINGS")?,
-            steered: super::take(programs, "FLOWS")?,
-            clients: HashMap::new(),
-            spare_ports: VecDeque::new(),
-            joining: Vec::new(),
-        };
+        let first = Tables::new(
+            super::take(programs, "EXEMPT")?,
+            super::take(programs, "CEILINGS")?,
+            super::take(programs, "FLOWS")?,
+        );
         let mut tables = (1..threads).map(|_| first.reopen()).collect::<Result<Vec<_>>>()?;
         tables.push(first);
         let table = |tables| {
@@ -157,19 +154,25 @@ impl ConnectionTable {
 }
 
 impl Tables {
+    fn new(
+        exempt: maps::HashMap<MapData, FlowKey, u32>,
+        ceilings: maps::HashMap<MapData, FlowKey, Ceiling>,
+        steered: maps::HashMap<MapData, FlowKey, [u8; FLOW_BYTES]>,
+    ) -> Self {
+        let (clients, spare_ports, joining) = Default::default();
+        Self { exempt, ceilings, steered, clients, spare_ports, joining }
+    }
+
     /// Gives other descriptors of the same maps.
     fn reopen(&self) -> Result<Self> {
         let reopen = |map: &MapData| -> Result<Map> {
             Ok(Map::from_map_data(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?)?)
         };
-        Ok(Self {
-            exempt: reopen(self.exempt.map())?.try_into()?,
-            ceilings: reopen(self.ceilings.map())?.try_into()?,
-            steered: reopen(self.steered.map())?.try_into()?,
-            clients: HashMap::new(),
-            spare_ports: VecDeque::new(),
-            joining: Vec::new(),
-        })
+        Ok(Self::new(
+            reopen(self.exempt.map())?.try_into()?,
+            reopen(self.ceilings.map())?.try_into()?,
+            reopen(self.steered.map())?.try_into()?,
+        ))
     }
 }
 
