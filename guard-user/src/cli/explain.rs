@@ -43,8 +43,7 @@ pub(super) struct Options {
 }
 
 pub(super) fn run(options: &Options) -> Result<()> {
-    let hash =
-        |key| String::from_iter(Sha256::digest(key).iter().map(|byte| format!("{byte:02x}")));
+    let hash = |key| hex::encode(Sha256::digest(key));
     let mut question = Question::default();
     question.key_sha256 = options.key.as_ref().map(hash).or(options.key_sha256.clone());
     question.model.clone_from(&options.model);

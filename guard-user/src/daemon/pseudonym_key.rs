@@ -35,7 +35,7 @@ fn create(path: &Path) -> io::Result<()> {
     let write = || {
         let mut file =
             File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
-        writeln!(file, "{}", String::from_iter(random.map(|byte| format!("{byte:02x}"))))?;
+        writeln!(file, "{}", hex::encode(random))?;
         file.sync_all()?;
         fs::hard_link(&partial, path)
     };

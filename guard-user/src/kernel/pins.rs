@@ -17,12 +17,7 @@ pub(crate) struct Pins(String);
 impl Pins {
     pub(crate) fn new(state: &Path) -> Self {
         let state = state.canonicalize().unwrap_or_else(|_| state.to_owned());
-        Self(
-            Sha256::digest(state.as_os_str().as_bytes())[..6]
-                .iter()
-                .map(|byte| format!("{byte:02x}"))
-                .collect(),
-        )
+        Self(hex::encode(&Sha256::digest(state.as_os_str().as_bytes())[..6]))
     }
 
     /// Returns where this process pins its link for a namespace. Mounts a bpffs if there is none.
