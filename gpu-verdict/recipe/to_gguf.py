@@ -14,7 +14,7 @@ from typing import Any
 
 import gguf
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 
 def tensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
@@ -66,10 +66,17 @@ def describe_bert(writer: gguf.GGUFWriter, config: dict[str, Any], tokens: list[
     writer.add_unk_token_id(tokens.index("[UNK]"))
 
 
+def download(repo: str) -> Path:
+    """Ask for each file by name, since a mirror of the hub may not list a commit's files."""
+    names = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+    folders = {Path(hf_hub_download(repo, name)).parent for name in names}
+    if len(folders) > 1:
+        sys.exit(f"{repo} has changed during the download; run this again")
+    return folders.pop()
+
+
 def main(repo: str, out: str) -> None:
-    folder = Path(
-        snapshot_download(repo, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
-    )
+    folder = download(repo)
     config = json.loads((folder / "config.json").read_text())
     is_bert, heads = config["model_type"] == "bert", config["num_attention_heads"]
 
