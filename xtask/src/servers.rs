@@ -94,10 +94,14 @@ fn sglang() -> Result<PathBuf> {
 
 /// Downloads the tests' chat model in the hub's format.
 fn model(python: &Path) -> Result<PathBuf> {
-    const DOWNLOAD: &str = "import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], \
-        local_dir=sys.argv[2], allow_patterns=['*.json', 'model.safetensors', 'merges.txt'])";
+    // Each file is named, since a mirror of the hub may not list a commit's files.
+    const DOWNLOAD: &str = "import sys, huggingface_hub as hub
+for name in sys.argv[3:]: hub.hf_hub_download(sys.argv[1], name, local_dir=sys.argv[2])";
+    const FILES: &str = "config.json generation_config.json special_tokens_map.json \
+        tokenizer.json tokenizer_config.json vocab.json merges.txt model.safetensors";
     tools::install("server-model", |folder| {
-        Command::new(python).args(["-c", DOWNLOAD, tools::CHAT_MODEL]).arg(folder).run()
+        let mut download = Command::new(python);
+        download.args(["-c", DOWNLOAD, tools::CHAT_MODEL]).arg(folder).args(FILES.split(' ')).run()
     })
 }
 

@@ -68,7 +68,8 @@ impl Encoder {
             anyhow::Ok((Network::load(&checkpoint, &config)?, head.transpose()?))
         };
         let (network, head) = load_weights().context("model.safetensors")?;
-        let max_tokens = config.max_position_embeddings.min(MAX_TOKENS);
+        let longest = if output == Output::TokenLogits { MAX_TAGGED_TOKENS } else { MAX_TOKENS };
+        let max_tokens = config.max_position_embeddings.min(longest);
         let tokenizer = Tokenizer::load(folder, max_tokens, network.vocabulary_size)?;
         let mut encoder = Self { config, tokenizer, runtime, network, head };
 
@@ -128,3 +129,5 @@ pub(crate) fn read(folder: &Path, file: &str) -> Result<String> {
 }
 
 const MAX_TOKENS: usize = 512;
+/// Token classifiers learn from single sentences, and overlook names far into a longer window.
+const MAX_TAGGED_TOKENS: usize = 128;

@@ -63,9 +63,11 @@ fn each_kind_is_masked_whole_in_scan_and_in_a_stream() {
         scan.stdin.take().unwrap().write_all(text.as_bytes()).unwrap();
         assert_eq!(String::from_utf8(scan.wait_with_output().unwrap().stdout).unwrap(), masked);
     }
-    // One window of this has more tokens than the model reads at once.
-    let long = format!("{}Maria Gonzalez", "é,".repeat(300));
-    assert!(ask(guard.address(), &long).content().ends_with("<name>"));
+    // Each of these is one window, however many tokens stand around the name.
+    for (before, after) in [(62, 0), (200, 0), (300, 0), (0, 200), (190, 110)] {
+        let text = |name| format!("{}{name},{}", "é,".repeat(before), "é,".repeat(after));
+        assert_eq!(ask(guard.address(), &text("Maria Gonzalez")).content(), text("<name>"));
+    }
     drop(sidecar);
     assert_eq!(ask(guard.address(), cases[0].0).status(), 503);
 }
