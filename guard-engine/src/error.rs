@@ -260,6 +260,12 @@ pub(crate) struct RefusedCall {
     pub(crate) since: u64,
 }
 
+impl RefusedCall {
+    pub(crate) fn new(breach: Breach, tool: &str, id: &str, since: u64) -> Self {
+        Self { breach, mismatch: Mismatch::default(), tool: tool.into(), id: id.into(), since }
+    }
+}
+
 impl Breach {
     /// Nesting is a limit of ours, and no fault of the text.
     pub(crate) fn unless_deep(self, error: JsonError) -> Interrupt {
@@ -407,14 +413,15 @@ impl Interrupt {
     /// Names the call that a breach is about.
     pub(crate) fn in_call(self, tool: &str, id: &str, since: u64) -> Self {
         let Self::Breach(breach) = self else { return self };
-        let mismatch = Mismatch::default();
-        Self::Call(Box::new(RefusedCall {
-            breach,
-            mismatch,
-            tool: tool.into(),
-            id: id.into(),
-            since,
-        }))
+        Self::Call(Box::new(RefusedCall::new(breach, tool, id, since)))
+    }
+
+    /// Whether a schema of the request is at fault, and not the reply.
+    pub(crate) fn blames_schema(&self) -> bool {
+        match self {
+            Self::Call(call) => matches!(call.breach, Breach::BadSchema),
+            _ => matches!(self, Self::Breach(Breach::BadSchema)),
+        }
     }
 
     /// Whether the client is to be told by a reset.
@@ -433,10 +440,7 @@ impl Interrupt {
             (Self::Flows(_), _) => {
                 "streamguard: a flow has failed; the audit log says why".to_owned()
             }
-            (Self::Revoked | Self::Expired | Self::Breach(Breach::BadSchema), _) => {
-                format!("streamguard: {self}")
-            }
-            (Self::Call(call), _) if matches!(call.breach, Breach::BadSchema) => {
+            _ if matches!(self, Self::Revoked | Self::Expired) || self.blames_schema() => {
                 format!("streamguard: {self}")
             }
             (_, Some(wording)) => wording.to_owned(),

@@ -20,6 +20,23 @@ pub(super) struct Selector {
     networks: Vec<IpNet>,
 }
 
+enum Key {
+    Port,
+    Address,
+    ApiKey,
+    Route,
+    Model,
+}
+
+/// The cheapest to compare come first.
+const KEYS: [(Key, &str); 5] = [
+    (Key::Port, "port"),
+    (Key::Address, "address"),
+    (Key::ApiKey, "key_sha256"),
+    (Key::Route, "route"),
+    (Key::Model, "model"),
+];
+
 impl Selector {
     pub(super) fn new(scope: &Spanned<ScopeTable>) -> Result<Self, SpannedError> {
         let table = scope.get_ref();
@@ -67,39 +84,33 @@ impl Selector {
         fn has<T>(list: &[T], fits: impl Fn(&T) -> bool) -> bool {
             list.is_empty() || list.iter().any(fits)
         }
-        ["port", "address", "key_sha256", "route", "model"].into_iter().filter(move |&key| {
-            !match key {
-                "port" => has(&self.ports, |&port| port == caller.port),
-                "address" => has(&self.networks, |network| network.contains(&caller.address)),
-                "key_sha256" => has(&self.keys, |key| caller.keys.contains(key)),
-                "route" => has(&self.routes, |pattern| covers_route(pattern, &resolved(route))),
-                _ => has(&self.models, |pattern| covers_model(pattern, model)),
-            }
-        })
+        let fits = move |key: &Key| match key {
+            Key::Port => has(&self.ports, |&port| port == caller.port),
+            Key::Address => has(&self.networks, |network| network.contains(&caller.address)),
+            Key::ApiKey => has(&self.keys, |key| caller.keys.contains(key)),
+            Key::Route => has(&self.routes, |pattern| covers_route(pattern, &resolved(route))),
+            Key::Model => has(&self.models, |pattern| covers_model(pattern, model)),
+        };
+        KEYS.into_iter().filter(move |(key, _)| !fits(key)).map(|(_, name)| name)
     }
 
     /// Whether each request that fits it is certain to fit one of `earlier`.
     pub(super) fn is_hidden_by(&self, earlier: &[&Self]) -> bool {
-        let is_covered = |part: Self| earlier.iter().any(|selector| selector.covers(&part));
-        let each = |count: usize, part: &dyn Fn(usize) -> Self| {
-            count > 0 && (0..count).map(part).all(is_covered)
-        };
-        each(self.ports.len(), &|at| Self { ports: vec![self.ports[at]], ..self.clone() })
-            || each(self.networks.len(), &|at| Self {
-                networks: vec![self.networks[at]],
-                ..self.clone()
-            })
-            || each(self.keys.len(), &|at| Self {
-                keys: vec![self.keys[at].clone()],
-                ..self.clone()
-            })
-            || each(self.routes.len(), &|at| Self {
-                routes: vec![self.routes[at].clone()],
-                ..self.clone()
-            })
-            || each(self.models.len(), &|at| Self {
-                models: vec![self.models[at].clone()],
-                ..self.clone()
+        self.is_shared_out(earlier, |it| &mut it.ports)
+            || self.is_shared_out(earlier, |it| &mut it.networks)
+            || self.is_shared_out(earlier, |it| &mut it.keys)
+            || self.is_shared_out(earlier, |it| &mut it.routes)
+            || self.is_shared_out(earlier, |it| &mut it.models)
+    }
+
+    /// Whether one of `earlier` covers it for each entry of one list, taken alone.
+    fn is_shared_out<T>(&self, earlier: &[&Self], list: fn(&mut Self) -> &mut Vec<T>) -> bool {
+        let mut part = self.clone();
+        let entries = std::mem::take(list(&mut part));
+        !entries.is_empty()
+            && entries.into_iter().all(|entry| {
+                *list(&mut part) = vec![entry];
+                earlier.iter().any(|selector| selector.covers(&part))
             })
     }
 

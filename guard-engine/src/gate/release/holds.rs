@@ -5,7 +5,6 @@ use std::time::Instant;
 use super::judge::Passed;
 use crate::error::{Breach, Interrupt, RefusedCall};
 use crate::gate::ReplyContext;
-use crate::schema::Mismatch;
 
 #[derive(Default)]
 pub(super) struct Holds(Vec<Approval>);
@@ -78,13 +77,8 @@ impl Holds {
         let is_refused = |it: &Approval| it.is_denied || it.hold.expires <= now;
         let Some(index) = self.0.iter().position(is_refused) else { return Ok(None) };
         let approval = &self.0[index];
-        let call = RefusedCall {
-            breach: if approval.is_denied { Breach::CallDenied } else { Breach::CallUnapproved },
-            mismatch: Mismatch::default(),
-            tool: approval.hold.tool.clone(),
-            id: approval.call_id.clone(),
-            since: approval.since,
-        };
+        let breach = if approval.is_denied { Breach::CallDenied } else { Breach::CallUnapproved };
+        let call = RefusedCall::new(breach, &approval.hold.tool, &approval.call_id, approval.since);
         if !approval.is_droppable {
             return Err(Interrupt::Call(Box::new(call)));
         }

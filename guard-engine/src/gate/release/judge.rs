@@ -86,14 +86,8 @@ pub(super) fn call(
     let (tool, call_id) = (name.clone(), id.clone());
     let judge = move || {
         let misfit = |mismatch| {
-            let breach = Breach::CallSchema { is_masked };
-            Interrupt::Call(Box::new(RefusedCall {
-                breach,
-                mismatch,
-                tool: name.clone(),
-                id: id.clone(),
-                since,
-            }))
+            let call = RefusedCall::new(Breach::CallSchema { is_masked }, &name, &id, since);
+            Interrupt::Call(Box::new(RefusedCall { mismatch, ..call }))
         };
         let parse = |text: &str| match form {
             Form::Function => parse_arguments(text),

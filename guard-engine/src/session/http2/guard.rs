@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use http::request::Parts;
 
-use super::grpc::{self, Call, Method};
+use super::grpc::{Call, Method};
 use super::messages::{self, Outputs, Part};
 use super::plain::Plain;
 use crate::error::{ClientFault, Stop};
@@ -51,11 +51,16 @@ pub(super) struct GuardStatus {
     pub(super) memory: usize,
 }
 
-pub(super) fn open(context: Context, request: &Parts, now: Instant) -> Box<dyn Guard> {
+pub(super) fn open(
+    context: Context,
+    request: &Parts,
+    is_call: bool,
+    now: Instant,
+) -> Box<dyn Guard> {
     let target = request.uri.path_and_query().map_or("", |target| target.as_str());
     let headers = messages::listed(&request.headers);
     let head = RequestHead::new(request.method.as_str(), target, &headers);
-    let method = grpc::is_call(request).then(|| Method::of(target, &context.policy));
+    let method = is_call.then(|| Method::of(target, &context.policy));
     let carrier = if method.is_some() { Carrier::GrpcCall } else { Carrier::Http };
     let exchange = match method {
         _ if messages::is_too_large(&request.headers) || target.len() > MAX_HEAD => {

@@ -26,7 +26,12 @@ pub(super) enum Method {
 /// Not every server looks at the content type, so a call is known by its path too.
 pub(super) fn is_call(request: &Parts) -> bool {
     let path = request.uri.path();
-    is_grpc(&request.headers) || is_grpc_path(path) || path.starts_with(&format!("/{KSERVE}/"))
+    is_grpc(&request.headers) || is_grpc_path(path) || names(path).0 == KSERVE
+}
+
+/// Returns the service and the method, which are empty if the path is not of that form.
+fn names(path: &str) -> (&str, &str) {
+    path.strip_prefix('/').and_then(|names| names.split_once('/')).unwrap_or_default()
 }
 
 fn is_grpc(headers: &HeaderMap) -> bool {
@@ -36,8 +41,7 @@ fn is_grpc(headers: &HeaderMap) -> bool {
 
 impl Method {
     pub(super) fn of(path: &str, policy: &Policy) -> Self {
-        let names = path.strip_prefix('/').and_then(|names| names.split_once('/'));
-        match names.unwrap_or_default() {
+        match names(path) {
             (KSERVE, "ModelInfer") => Self::Inspected { is_streamed: false },
             (KSERVE, "ModelStreamInfer") => Self::Inspected { is_streamed: true },
             (service, "Generate") if ID_SERVICES.contains(&service) => {

@@ -81,7 +81,8 @@ impl Stream {
             outputs.request.head = Some(Head { headers: head.headers.clone(), ..Head::default() });
         }
         let monitor = context.is_dry_run.then(Box::default);
-        let guard = guard::open(context, &head, now);
+        let is_call = grpc::is_call(&head);
+        let guard = guard::open(context, &head, is_call, now);
         let may_continue = monitor.is_some() || !guard.status().has_ended;
         Self {
             waker,
@@ -92,7 +93,7 @@ impl Stream {
             server,
             clocks: Clocks::default(),
             reset: None,
-            grpc_path: grpc::is_call(&head).then(|| head.uri.path().into()),
+            grpc_path: is_call.then(|| head.uri.path().into()),
             head_size: messages::size_of_headers(&head.headers),
             usage: Usage::default(),
         }
