@@ -20,7 +20,7 @@ pub(super) struct Selector {
     networks: Vec<IpNet>,
 }
 
-enum Key {
+enum ScopeKey {
     Port,
     Address,
     ApiKey,
@@ -29,12 +29,12 @@ enum Key {
 }
 
 /// The cheapest to compare come first.
-const KEYS: [(Key, &str); 5] = [
-    (Key::Port, "port"),
-    (Key::Address, "address"),
-    (Key::ApiKey, "key_sha256"),
-    (Key::Route, "route"),
-    (Key::Model, "model"),
+const KEYS: [(ScopeKey, &str); 5] = [
+    (ScopeKey::Port, "port"),
+    (ScopeKey::Address, "address"),
+    (ScopeKey::ApiKey, "key_sha256"),
+    (ScopeKey::Route, "route"),
+    (ScopeKey::Model, "model"),
 ];
 
 impl Selector {
@@ -84,12 +84,12 @@ impl Selector {
         fn has<T>(list: &[T], fits: impl Fn(&T) -> bool) -> bool {
             list.is_empty() || list.iter().any(fits)
         }
-        let fits = move |key: &Key| match key {
-            Key::Port => has(&self.ports, |&port| port == caller.port),
-            Key::Address => has(&self.networks, |network| network.contains(&caller.address)),
-            Key::ApiKey => has(&self.keys, |key| caller.keys.contains(key)),
-            Key::Route => has(&self.routes, |pattern| covers_route(pattern, &resolved(route))),
-            Key::Model => has(&self.models, |pattern| covers_model(pattern, model)),
+        let fits = move |key: &ScopeKey| match key {
+            ScopeKey::Port => has(&self.ports, |&port| port == caller.port),
+            ScopeKey::Address => has(&self.networks, |network| network.contains(&caller.address)),
+            ScopeKey::ApiKey => has(&self.keys, |key| caller.keys.contains(key)),
+            ScopeKey::Route => has(&self.routes, |pattern| covers_route(pattern, &resolved(route))),
+            ScopeKey::Model => has(&self.models, |pattern| covers_model(pattern, model)),
         };
         KEYS.into_iter().filter(move |(key, _)| !fits(key)).map(|(_, name)| name)
     }
