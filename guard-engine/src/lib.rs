@@ -22,6 +22,7 @@ mod gate;
 mod host;
 mod memory;
 mod policy;
+mod prefetch;
 mod quarantine;
 mod rehearsal;
 mod request;

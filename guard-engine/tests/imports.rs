@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 
 /// The engine's modules, from the bottom up.
-const FLOORS: &str = "wire wildcard caller memory task schema detect text dialect flows policy \
-                      check rehearsal error cors quarantine host entities gate request exchange session trial";
+const FLOORS: &str = "prefetch wire wildcard caller memory task schema detect text dialect flows \
+                      policy check rehearsal error cors quarantine host entities gate request exchange session trial";
 
 #[test]
 fn no_module_imports_one_above_it() {

@@ -10,6 +10,7 @@ use super::machine::Machine;
 use super::matcher::{MAX_CANDIDATE, Match, Matcher};
 use super::values::{Found, ValueScan};
 use super::{Detector, Exempt, Last4, ValueAccess, Vault};
+use crate::prefetch::{self, Prefetch};
 
 /// All offsets count the bytes that were pushed, before any decoding.
 #[derive(Clone, Default)]
@@ -356,6 +357,16 @@ impl Scanner {
     fn context_start(&self) -> usize {
         let waiting = self.released.map_or(0, |released| self.length.saturating_sub(released));
         self.matcher.window.end().saturating_sub(waiting + LEFT_CONTEXT)
+    }
+}
+
+impl Prefetch for Scanner {
+    #[inline]
+    fn prefetch(&self) {
+        self.matcher.prefetch();
+        if let Some(values) = &self.values {
+            prefetch::whole(&**values);
+        }
     }
 }
 

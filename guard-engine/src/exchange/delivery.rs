@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::time::Instant;
 
 use super::{Ending, ForwardedResponse, Output};
+use crate::prefetch::{self, Prefetch};
 use crate::wire::buffer::recycle;
 
 pub(super) struct Delivery {
@@ -152,5 +153,12 @@ impl Delivery {
         if std::mem::take(&mut self.is_lent) {
             recycle(&mut self.body);
         }
+    }
+}
+
+impl Prefetch for Delivery {
+    #[inline]
+    fn prefetch(&self) {
+        prefetch::start(&self.body);
     }
 }

@@ -86,6 +86,7 @@ use crate::gate::{Gate, Watch};
 use crate::host::Host;
 use crate::memory::MemoryReservation;
 use crate::policy::Profile;
+use crate::prefetch::Prefetch;
 use crate::request::{Carrier, RequestInfo};
 use crate::task::Disposal;
 
@@ -311,6 +312,16 @@ impl Exchange {
             Phase::Reply(reply) => Some(&reply.gate),
             Phase::Messaging(messaging) => Some(&messaging.gate),
             Phase::Intake(_) | Phase::Ended => None,
+        }
+    }
+}
+
+impl Prefetch for Exchange {
+    #[inline]
+    fn prefetch(&self) {
+        if let Phase::Reply(reply) = &self.phase {
+            self.delivery.prefetch();
+            reply.prefetch();
         }
     }
 }

@@ -12,6 +12,7 @@ use super::{
 use crate::dialect::JSON_LENGTH_HEADER;
 use crate::error::{Interrupt, ServerFault};
 use crate::gate::{Gate, Media, ReplyContext, Watch};
+use crate::prefetch::Prefetch;
 use crate::request::Carrier;
 use crate::wire::compress::Decompressor;
 use crate::wire::frames::Framing;
@@ -283,6 +284,13 @@ impl Reply {
         let has_a_sign = self.gate.framing()? == Framing::Sse || self.gate.holds_call();
         has_a_sign
             .then(|| since.max(delivery.last_at) + self.gate.context().policy.timeouts.keep_alive)
+    }
+}
+
+impl Prefetch for Reply {
+    #[inline]
+    fn prefetch(&self) {
+        self.gate.prefetch();
     }
 }
 

@@ -8,6 +8,7 @@ use super::stream::Stream;
 use super::{Finding, Media};
 use crate::detect::Syntax;
 use crate::error::{Interrupt, ServerFault};
+use crate::prefetch::Prefetch;
 use crate::wire::frames::{Framer, Framing};
 use crate::wire::json::JsonError;
 use crate::wire::sse::BOM;
@@ -263,6 +264,15 @@ impl Body {
             _ => Format::text(Syntax::Plain, contexts),
         };
         self.read_again(format, bytes, outlet)
+    }
+}
+
+impl Prefetch for Body {
+    #[inline]
+    fn prefetch(&self) {
+        if let Format::Events(_, stream) = &self.format {
+            stream.prefetch();
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use super::part::Stretch;
 use crate::detect::{Detector, Masker, Restorer, Scanner, Syntax, Tags, ValueAccess};
 use crate::dialect::Kind;
 use crate::error::ServerFault;
+use crate::prefetch::{self, Prefetch};
 
 pub(super) struct Channels {
     pub(super) detector: Arc<Detector>,
@@ -260,6 +261,17 @@ impl Channels {
                 let mut record = self.findings.recorder(&self.detector, channel.reading(number));
                 channel.scanner.settle(&self.detector, &mut record);
             }
+        }
+    }
+}
+
+impl Prefetch for Channels {
+    #[inline]
+    fn prefetch(&self) {
+        prefetch::start(&self.choices);
+        if let Some(channel) = self.channels.last() {
+            prefetch::whole(channel);
+            channel.scanner.prefetch();
         }
     }
 }

@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use crate::dialect::{Encoding, Field, FieldKind};
+use crate::prefetch::{self, Prefetch};
 
 /// The last event that was parsed, less its one delta.
 #[derive(Default)]
@@ -67,6 +68,13 @@ impl Envelope {
         }
         (!after.is_empty() && !text.is_empty())
             .then_some((before.len()..before.len() + text.len(), encoding))
+    }
+}
+
+impl Prefetch for Envelope {
+    #[inline]
+    fn prefetch(&self) {
+        prefetch::start(&self.around);
     }
 }
 

@@ -44,6 +44,7 @@ pub(crate) use self::watch::Watch;
 use crate::dialect::Progress;
 use crate::entities::EntityLookup;
 use crate::error::{Interrupt, ServerFault};
+use crate::prefetch::Prefetch;
 use crate::wire::frames::Framing;
 
 pub(crate) struct Gate {
@@ -388,6 +389,14 @@ impl Gate {
     fn is_idle(&self) -> bool {
         let has_text = self.release.as_ref().is_some_and(|release| release.has_text());
         self.body.is_awaited() || (self.body.is_between_messages() && !has_text)
+    }
+}
+
+impl Prefetch for Gate {
+    #[inline]
+    fn prefetch(&self) {
+        self.body.prefetch();
+        self.release.prefetch();
     }
 }
 

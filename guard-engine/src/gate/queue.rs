@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 
 use crate::dialect::Effect;
+use crate::prefetch::{self, Prefetch};
 use crate::wire::buffer::recycle;
 
 /// Each event has some parts of type `Part` with it.
@@ -216,6 +217,17 @@ impl<Part> Queue<Part> {
         recycle(&mut self.bytes);
         self.front = Offsets::default();
         self.cursor = Offsets::default();
+    }
+}
+
+impl<Part> Prefetch for Queue<Part> {
+    #[inline]
+    fn prefetch(&self) {
+        if !self.is_empty() {
+            prefetch::front(&self.events);
+            prefetch::start(&self.bytes);
+            prefetch::start(&self.parts);
+        }
     }
 }
 

@@ -26,6 +26,7 @@ use self::outbox::Outbox;
 use crate::exchange::{Context, Origin, Record, ServerEnd};
 use crate::host::Host;
 use crate::memory::MemoryReservation;
+use crate::prefetch::{self, Prefetch};
 use crate::wire::http::HeadBuffer;
 
 /// The state of one client connection.
@@ -115,6 +116,7 @@ impl Session {
 
     /// Bytes have come from the server.
     pub fn handle_server(&mut self, bytes: &[u8], now: Instant) {
+        self.prefetch();
         self.server_heard_at = now;
         self.context.refresh();
         self.read_server(bytes, now);
@@ -249,6 +251,19 @@ impl Session {
     #[inline]
     fn transaction(&self) -> Option<&Transaction> {
         if let State::Transaction(transaction) = &self.state { Some(transaction) } else { None }
+    }
+}
+
+impl Prefetch for Session {
+    #[inline]
+    fn prefetch(&self) {
+        prefetch::whole(self);
+        prefetch::start(&self.outbox.to_client.bytes);
+        match &self.state {
+            State::Transaction(transaction) => transaction.prefetch(),
+            State::Http2(http2) => http2.prefetch(),
+            _ => {}
+        }
     }
 }
 

@@ -20,6 +20,7 @@ use super::machine::{DEAD, Judge, Machine, Target};
 use super::program::{Program, Reading};
 use super::sieve::Sieve;
 use super::window::Window;
+use crate::prefetch::{self, Prefetch};
 
 /// All offsets count the bytes that were pushed.
 #[derive(Clone, Default)]
@@ -294,6 +295,14 @@ impl Matcher {
             is_covered
         });
         self.merge_at = 2 * self.attempts.len();
+    }
+}
+
+impl Prefetch for Matcher {
+    #[inline]
+    fn prefetch(&self) {
+        prefetch::end(&self.window.bytes);
+        prefetch::start(&self.attempts);
     }
 }
 

@@ -33,6 +33,7 @@ use super::{Finding, Watch};
 use crate::detect::{Detector, Scanner, Syntax, ValueAccess};
 use crate::dialect::{Dialect, Effect, Field, FieldKind, Kind, Member};
 use crate::error::{Breach, Interrupt};
+use crate::prefetch::Prefetch;
 use crate::wire::buffer::recycle;
 use crate::wire::edits::Edits;
 
@@ -407,5 +408,13 @@ impl Inspector {
         for choice in 0..self.channels.choices.len() {
             self.channels.end(choice);
         }
+    }
+}
+
+impl Prefetch for Inspector {
+    #[inline]
+    fn prefetch(&self) {
+        self.channels.prefetch();
+        self.reader.prefetch();
     }
 }

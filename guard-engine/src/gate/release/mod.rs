@@ -30,6 +30,7 @@ use super::piece::Pieces;
 use super::{GateReport, ReplyContext};
 use crate::dialect::Effect;
 use crate::error::{Interrupt, ServerFault};
+use crate::prefetch::{self, Prefetch};
 use crate::wire::frames::Framing;
 
 #[derive(Default)]
@@ -240,5 +241,12 @@ impl Release {
         for stage in &self.stages {
             stage.describe(report);
         }
+    }
+}
+
+impl Prefetch for Release {
+    #[inline]
+    fn prefetch(&self) {
+        prefetch::first(&self.stages);
     }
 }

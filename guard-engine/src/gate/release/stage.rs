@@ -15,6 +15,7 @@ use crate::flows::Input;
 use crate::gate::piece::{Key, Piece, Pieces};
 use crate::gate::{GateReport, ReplyContext};
 use crate::policy::Contract;
+use crate::prefetch::Prefetch;
 
 pub(super) struct Stage {
     context: ReplyContext,
@@ -319,5 +320,12 @@ impl Stage {
         is_buffering
             || !self.checks.has_passed_prompt()
             || self.flows.as_ref().is_some_and(|flows| flows.holds())
+    }
+}
+
+impl Prefetch for Stage {
+    #[inline]
+    fn prefetch(&self) {
+        self.texts.prefetch();
     }
 }

@@ -19,6 +19,7 @@ use crate::dialect::{
     Compiled, Dialect, Effect, End, FieldKind, ProgressMark, UNDECIDED, UNKNOWN, Walker,
 };
 use crate::error::{Interrupt, ServerFault};
+use crate::prefetch::{self, Prefetch};
 use crate::wire::frames::Framing;
 
 pub(super) struct Stream {
@@ -269,5 +270,16 @@ impl Stream {
         self.has_text = self.has_text
             || self.parts.iter().any(|part| matches!(part.mark(), Some(ProgressMark::Text)));
         inspected
+    }
+}
+
+impl Prefetch for Stream {
+    #[inline]
+    fn prefetch(&self) {
+        self.envelope.prefetch();
+        prefetch::start(&self.walker.fields);
+        prefetch::start(&self.parts);
+        self.inspector.prefetch();
+        self.queue.prefetch();
     }
 }

@@ -14,6 +14,7 @@ use super::outbox::Outbox;
 use super::websocket::WebSocket;
 use crate::error::ClientFault;
 use crate::exchange::{Context, Exchange, ServerEnd};
+use crate::prefetch::Prefetch;
 use crate::request::Carrier;
 use crate::wire::body::{BodyLength, BodyReader};
 use crate::wire::http::HeadBuffer;
@@ -173,5 +174,12 @@ impl Transaction {
             next: None,
             websocket: None,
         })
+    }
+}
+
+impl Prefetch for Transaction {
+    #[inline]
+    fn prefetch(&self) {
+        self.exchange.prefetch();
     }
 }

@@ -9,10 +9,11 @@ use super::messages::{self, Outputs, Part};
 use super::plain::Plain;
 use crate::error::{ClientFault, Stop};
 use crate::exchange::{Context, Exchange, RequestHead};
+use crate::prefetch::Prefetch;
 use crate::request::Carrier;
 use crate::wire::http::MAX_HEAD;
 
-pub(super) trait Guard: Send {
+pub(super) trait Guard: Prefetch + Send {
     fn handle_request(&mut self, part: &Part, now: Instant);
 
     fn handle_reply(&mut self, part: Part, now: Instant);

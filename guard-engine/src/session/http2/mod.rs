@@ -32,6 +32,7 @@ use crate::error::ClientFault;
 use crate::exchange::{Context, Exchange, Output, ServerEnd};
 use crate::memory::MemoryReservation;
 use crate::policy::Policy;
+use crate::prefetch::{self, Prefetch};
 use crate::request::Carrier;
 
 pub(super) struct Http2 {
@@ -247,6 +248,8 @@ impl Http2 {
         now: Instant,
     ) -> Option<Next> {
         let stream = self.streams.get_mut(key)?;
+        prefetch::whole(stream);
+        stream.prefetch();
         self.usage -= stream.usage;
         let peers = Peers { client: &mut self.client.pipe, server: &mut self.server, outbox };
         let step = stream.step(context, peers, now);
@@ -287,6 +290,15 @@ impl Http2 {
             }
         }
         Some(Next::Close)
+    }
+}
+
+impl Prefetch for Http2 {
+    #[inline]
+    fn prefetch(&self) {
+        self.woken.prefetch();
+        self.client.pipe.prefetch();
+        self.server.pipe.prefetch();
     }
 }
 

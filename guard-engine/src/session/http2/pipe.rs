@@ -9,6 +9,7 @@ use std::task::{Context, Poll, Waker};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use crate::prefetch::{self, Prefetch};
 use crate::session::send_buffer::SendBuffer;
 
 /// The session's end of one connection.
@@ -69,6 +70,14 @@ impl Pipe {
         let has_found = self.is_awaited && self.room(out) > 0;
         self.is_awaited &= !has_found;
         has_found
+    }
+}
+
+impl Prefetch for Pipe {
+    #[inline]
+    fn prefetch(&self) {
+        self.waker.prefetch();
+        prefetch::whole(&*self.socket.0);
     }
 }
 

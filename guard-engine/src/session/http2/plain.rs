@@ -10,6 +10,7 @@ use super::guard::{Guard, GuardStatus};
 use super::messages::{self, End, Head, Outgoing, Outputs, Part};
 use crate::error::Stop;
 use crate::exchange::{Ending, Exchange, Output, ResponseHead};
+use crate::prefetch::Prefetch;
 use crate::session::HIGH_WATER;
 
 pub(super) struct Plain {
@@ -41,6 +42,13 @@ impl Plain {
         if self.exchange.is_grpc() {
             grpc::mask_metadata(headers, std::slice::from_ref(self.exchange.profile()));
         }
+    }
+}
+
+impl Prefetch for Plain {
+    #[inline]
+    fn prefetch(&self) {
+        self.exchange.prefetch();
     }
 }
 

@@ -7,6 +7,8 @@ use std::task::{Wake, Waker};
 
 use parking_lot::Mutex;
 
+use crate::prefetch::{self, Prefetch};
+
 #[derive(Clone, Copy)]
 pub(super) enum Task {
     Client,
@@ -40,6 +42,13 @@ impl Woken {
         let entry = self.0.lock().pop_front()?;
         entry.is_queued.store(false, Ordering::Relaxed);
         Some(entry.task)
+    }
+}
+
+impl Prefetch for Woken {
+    #[inline]
+    fn prefetch(&self) {
+        prefetch::whole(&*self.0);
     }
 }
 

@@ -28,7 +28,14 @@ pub(in crate::kernel) struct Slots {
 pub(in crate::kernel) struct Progress {
     bytes: u32,
     small_reads: u32,
-    membership: Option<Arc<Membership>>,
+    joined: Option<Joined>,
+}
+
+/// It repeats where the slot is, which spares each token a look at the membership.
+struct Joined {
+    slots: Arc<Slots>,
+    port: u16,
+    membership: Arc<Membership>,
 }
 
 /// A connection that has a slot. Dropping it frees the slot.
@@ -50,10 +57,10 @@ impl Slots {
 
     #[inline]
     #[allow(unsafe_code)]
-    fn of(&self, flow: &FlowKey) -> &Slot {
+    fn of(&self, port: u16) -> &Slot {
         // SAFETY: the mapping is page-aligned, writable, has a slot for each port, and lives as
         // long as `self`. A slot is only atomics, of which any bits are valid.
-        unsafe { &*self.memory.as_ptr().cast::<Slot>().add(flow.client_port.into()) }
+        unsafe { &*self.memory.as_ptr().cast::<Slot>().add(port.into()) }
     }
 }
 
@@ -62,8 +69,8 @@ impl Progress {
     #[inline]
     pub(in crate::kernel) fn advance(&mut self, length: usize) -> bool {
         self.bytes = self.bytes.wrapping_add(length as u32);
-        if let Some(membership) = &self.membership {
-            membership.slot().read.store(self.bytes, Relaxed);
+        if let Some(Joined { slots, port, .. }) = &self.joined {
+            slots.of(*port).read.store(self.bytes, Relaxed);
             return false;
         }
         if length > SMALL_READ {
@@ -81,7 +88,7 @@ impl Progress {
         flow: FlowKey,
         socket: &Arc<Socket>,
     ) -> Option<Weak<Membership>> {
-        let slot = slots.of(&flow);
+        let slot = slots.of(flow.client_port);
         slot.is_taken.compare_exchange(0, 1, Acquire, Relaxed).ok()?;
         for field in [&slot.redirected, &slot.room, &slot.ending] {
             field.store(0, Relaxed);
@@ -90,11 +97,13 @@ impl Progress {
             field.store(self.bytes, Relaxed);
         }
         let membership = Membership { slots: slots.clone(), flow, socket: Arc::downgrade(socket) };
-        Some(Arc::downgrade(self.membership.insert(Arc::new(membership))))
+        let joined =
+            Joined { slots: slots.clone(), port: flow.client_port, membership: membership.into() };
+        Some(Arc::downgrade(&self.joined.insert(joined).membership))
     }
 
     pub(in crate::kernel) fn was_reset(&self) -> bool {
-        self.membership.as_ref().is_some_and(|it| it.slot().ending.load(Relaxed) == RESET)
+        self.joined.as_ref().is_some_and(|it| it.membership.slot().ending.load(Relaxed) == RESET)
     }
 }
 
@@ -111,7 +120,7 @@ impl Membership {
 
     #[inline]
     fn slot(&self) -> &Slot {
-        self.slots.of(&self.flow)
+        self.slots.of(self.flow.client_port)
     }
 }
 

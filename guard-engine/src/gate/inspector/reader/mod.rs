@@ -15,6 +15,7 @@ use crate::dialect::{Conversation, Encoding, Field, FieldKind, Kind, Member, has
 use crate::gate::ReplyContext;
 use crate::gate::part::EventPart;
 use crate::gate::piece::{Key, Piece, Pieces};
+use crate::prefetch::{self, Prefetch};
 use crate::wire::edits::Edits;
 use crate::wire::strict::JsonPrefix;
 
@@ -287,6 +288,14 @@ impl Reader {
             let end = self.pieces.store(&text).end;
             self.pieces.all.push(Piece::Text(key, start..end));
         }
+    }
+}
+
+impl Prefetch for Reader {
+    #[inline]
+    fn prefetch(&self) {
+        prefetch::start(&self.pieces.all);
+        prefetch::end(self.pieces.text.as_bytes());
     }
 }
 

@@ -21,6 +21,7 @@ use crate::error::{Breach, Interrupt, ServerFault};
 use crate::gate::ReplyContext;
 use crate::gate::piece::Key;
 use crate::policy::Contract;
+use crate::prefetch::{self, Prefetch};
 use crate::wire::strict::JsonPrefix;
 
 pub(super) struct Texts {
@@ -337,6 +338,19 @@ impl Texts {
         }
         self.latest = number;
         Ok(number)
+    }
+}
+
+impl Prefetch for Texts {
+    #[inline]
+    fn prefetch(&self) {
+        prefetch::start(&self.fed);
+        prefetch::start(&self.active);
+        if let Some(text) = self.all.get(self.latest) {
+            prefetch::whole(text);
+            prefetch::end(text.content.as_bytes());
+            prefetch::front(&text.tokens);
+        }
     }
 }
 

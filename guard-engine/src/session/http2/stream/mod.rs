@@ -23,6 +23,7 @@ use super::pipe::Pipe;
 use super::server::{Server, Unprocessed};
 use crate::error::{ClientFault, Interrupt, ServerFault};
 use crate::exchange::{Context, Exchange, ServerEnd};
+use crate::prefetch::Prefetch;
 use crate::session::HIGH_WATER;
 use crate::session::outbox::Outbox;
 
@@ -289,6 +290,14 @@ impl Stream {
             request_room: request_room.into(),
             reply_room: u128::from(reply_room) + reply.body.len() as u128,
         };
+    }
+}
+
+impl Prefetch for Stream {
+    #[inline]
+    fn prefetch(&self) {
+        self.waker.prefetch();
+        self.guard.prefetch();
     }
 }
 

@@ -21,6 +21,7 @@ use super::turn::{Progress, Turn};
 use crate::error::{ClientFault, Stop};
 use crate::exchange::{Context, Exchange, RequestHead};
 use crate::policy::{Limits, Profile};
+use crate::prefetch::Prefetch;
 use crate::request::Carrier;
 use crate::session::HIGH_WATER;
 use crate::session::http2::guard::{Guard, GuardStatus};
@@ -186,6 +187,13 @@ impl Call {
             }
             _ => outputs.reply.end = Some(End::Reset(Reason::CANCEL)),
         }
+    }
+}
+
+impl Prefetch for Call {
+    #[inline]
+    fn prefetch(&self) {
+        // Which of its exchanges a message is for is known only once that has been read.
     }
 }
 
