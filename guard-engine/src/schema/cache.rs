@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use lru::LruCache;
-use parking_lot::Mutex;
+use parking_lot::RwLock;
 
 use super::Schema;
 use crate::memory::MemoryBudget;
 use crate::wire::value;
 
 pub(crate) struct SchemaCache {
-    entries: Mutex<Entries>,
+    entries: RwLock<Entries>,
     budget: Arc<MemoryBudget>,
 }
 
@@ -23,21 +23,22 @@ struct Entries {
 impl SchemaCache {
     pub(crate) fn new(budget: &Arc<MemoryBudget>) -> Self {
         let entries = Entries { compiled: LruCache::unbounded(), size: 0 };
-        Self { entries: Mutex::new(entries), budget: budget.clone() }
+        Self { entries: RwLock::new(entries), budget: budget.clone() }
     }
 
-    /// Looks a schema up at a small cost, so a large one is never found here.
+    /// Looks a schema up at a small cost, so a large one is never found here. It does not mark the
+    /// schema as used, since relay threads would then wait for each other.
     pub(crate) fn find(&self, source: &str) -> Option<Arc<Schema>> {
         if source.len() > MAX_QUICK_SOURCE {
             return None;
         }
-        self.entries.lock().compiled.get(source).cloned()
+        self.entries.read().compiled.peek(source).cloned()
     }
 
     /// Gives `None` for a schema that is invalid or too costly. The cache keeps to a sixteenth of
     /// `memory_limit`.
     pub(crate) fn compile(&self, source: &Arc<str>, memory_limit: usize) -> Option<Arc<Schema>> {
-        if let Some(known) = self.entries.lock().compiled.get(source) {
+        if let Some(known) = self.entries.write().compiled.get(source) {
             return Some(known.clone());
         }
         let parsed = value::parse(source.as_bytes()).ok()?;
@@ -52,7 +53,7 @@ impl SchemaCache {
 
     /// Gives the schemas that had to make room.
     fn insert(&self, source: &Arc<str>, schema: &Arc<Schema>, room: usize) -> Vec<Arc<Schema>> {
-        let mut entries = self.entries.lock();
+        let mut entries = self.entries.write();
         if entries.compiled.put(source.clone(), schema.clone()).is_none() {
             entries.size += size(source, schema);
         }
@@ -88,7 +89,7 @@ mod tests {
             compile(number);
         }
         assert!(cache.find(&source(0)).is_none() && cache.find(&source(99)).is_some());
-        assert!(cache.entries.lock().size <= 10_000);
+        assert!(cache.entries.read().size <= 10_000);
         assert!(cache.compile(&r#"{"type":7}"#.into(), usize::MAX).is_none());
     }
 }
