@@ -3,6 +3,7 @@
 mod api;
 mod bench;
 mod cuda;
+mod dist;
 mod ebpf;
 mod eval;
 mod fuzz;
@@ -107,6 +108,9 @@ fn main() -> anyhow::Result<()> {
             sidecar::bench(&part)
         }
         Task::Bench(bench::Options { part: Some(bench::Part::Vllm), .. }) => servers::time_vllm(),
+        Task::Bench(bench::Options {
+            part: Some(bench::Part::Train { workload, guard }), ..
+        }) => bench::train(workload, &guard),
         // The load generator is part of this program, and must not be what is measured.
         Task::Bench(_) if cfg!(debug_assertions) => {
             shell::cargo("run --quiet --profile dist -p xtask --")
@@ -116,9 +120,7 @@ fn main() -> anyhow::Result<()> {
         Task::Bench(options) => bench::run(&options),
         Task::Eval(forwarded) => eval::equip(&mut rig("eval", forwarded))?.run(),
         Task::Simulate(forwarded) => rig("simulate", forwarded).run(),
-        Task::Soak(forwarded) => {
-            rig("soak", forwarded).arg("--guard").arg(shell::packaged_daemon()?).run()
-        }
+        Task::Soak(forwarded) => rig("soak", forwarded).arg("--guard").arg(dist::daemon()?).run(),
         Task::Mutants(options) => mutants::run(options),
         Task::Fuzz(options) => fuzz::run(options),
     }

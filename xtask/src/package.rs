@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use crate::image::Image;
 use crate::shell::{self, Run, cargo};
-use crate::{cuda, tools};
+use crate::{cuda, dist, tools};
 
 /// Builds all packages into `target/package`.
 pub(crate) fn all(has_cuda: bool) -> Result<()> {
@@ -52,7 +52,7 @@ pub(crate) fn all(has_cuda: bool) -> Result<()> {
 }
 
 pub(crate) fn daemon() -> Result<PathBuf> {
-    deb("guard-user", &shell::packaged_daemon()?, ("dist", &shell::target()))
+    deb("guard-user", &dist::daemon()?, ("dist", &dist::target()?))
 }
 
 pub(crate) fn daemon_image() -> Result<PathBuf> {
@@ -63,7 +63,7 @@ pub(crate) fn daemon_image() -> Result<PathBuf> {
         "--take-over",
         "--boot-unit=/run/streamguard/units",
     ];
-    image(&Image { name: "streamguard", program: &shell::packaged_daemon()?, arguments })
+    image(&Image { name: "streamguard", program: &dist::daemon()?, arguments })
 }
 
 fn image(image: &Image<'_>) -> Result<PathBuf> {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 
 use crate::shell::{self, Run};
-use crate::tools;
+use crate::{dist, tools};
 
 #[derive(Args)]
 pub(crate) struct Options {
@@ -57,7 +57,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
 
 /// Measures what the guard costs real vLLM's clients.
 pub(crate) fn time_vllm() -> Result<()> {
-    let guard = shell::packaged_daemon()?;
+    let guard = dist::daemon()?;
     rig("vllm-speed", &vllm()?)?.arg("--guard").arg(guard).run()
 }
 

@@ -49,12 +49,6 @@ pub(crate) fn isolate(command: &mut Command) -> &mut Command {
     command
 }
 
-/// Builds the daemon as the packages have it.
-pub(crate) fn packaged_daemon() -> Result<PathBuf> {
-    cargo("build --profile dist --locked -p guard-user --features kubernetes").run()?;
-    Ok(target().join("dist/streamguard"))
-}
-
 pub(crate) fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies inside the workspace")
 }

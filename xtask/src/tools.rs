@@ -51,6 +51,25 @@ pub(crate) fn bpf_linker() -> Result<PathBuf> {
     Ok(folder.join("bin/bpf-linker"))
 }
 
+/// It merges profiles, and must be of the LLVM that rustc has.
+pub(crate) fn llvm_profdata() -> Result<PathBuf> {
+    let libraries = Command::new("rustc").args(["--print", "target-libdir"]).read()?;
+    let shipped = Path::new(&libraries).with_file_name("bin/llvm-profdata");
+    if shipped.exists() {
+        return Ok(shipped);
+    }
+    if find("micromamba").is_none() {
+        eprintln!("xtask: installing llvm-tools with rustup");
+        Command::new("rustup").args(["component", "add", "llvm-tools"]).run()?;
+        return Ok(shipped);
+    }
+    let about = Command::new("rustc").arg("-vV").read()?;
+    let version = about.split_once("LLVM version: ").and_then(|(_, rest)| rest.split_once('.'));
+    let (major, _) = version.context("rustc printed no version of LLVM")?;
+    let package = format!("llvm-tools-{major}");
+    Ok(conda(&package, &[&package])?.join(format!("bin/llvm-profdata-{major}")))
+}
+
 /// A program from crates.io.
 pub(crate) fn cargo_tool(name: &str, version: &str) -> Result<PathBuf> {
     let folder = install(name, |folder| {

@@ -4,9 +4,10 @@ use std::fs::{self, File};
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::process::{Child, Command};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 use super::peers::Setting;
@@ -32,7 +33,7 @@ pub(super) struct Contender {
 
 pub(super) const TWO_THREADS: &str = "--threads=2";
 
-/// Killed when it is dropped.
+/// It is ended when it is dropped.
 pub(super) struct Process(Child);
 
 impl Kind {
@@ -133,6 +134,12 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
+        // A guard that counts its branches writes them only if it ends by itself.
+        let _already_gone = kill_process(Pid::from_child(&self.0), Signal::TERM);
+        let start = Instant::now();
+        while matches!(self.0.try_wait(), Ok(None)) && start.elapsed() < Duration::from_secs(5) {
+            std::thread::sleep(Duration::from_millis(10));
+        }
         let _already_gone = self.0.kill().and_then(|()| self.0.wait());
     }
 }

@@ -13,6 +13,7 @@ mod policies;
 mod reset;
 mod stage;
 mod threads;
+mod training;
 mod unpaced;
 
 use std::net::SocketAddr;
@@ -26,8 +27,10 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use self::contender::Kind;
 use self::load::{Protocol, Traffic};
 use self::stage::{Cores, Wiring};
+use self::training::Workload;
+pub(crate) use self::training::train;
 use crate::shell::{self, Run, cargo};
-use crate::tools;
+use crate::{dist, tools};
 
 #[derive(Args)]
 pub(crate) struct Options {
@@ -61,6 +64,9 @@ pub(crate) enum Part {
     /// Be the bare relay
     #[command(hide = true)]
     Relay { listen: SocketAddr, server: SocketAddr },
+    /// Send a guard the traffic that its build is optimised for
+    #[command(hide = true)]
+    Train { workload: Workload, guard: PathBuf },
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -95,13 +101,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
     let guard = match &options.guard {
         Some(binary) => binary.canonicalize()?,
-        None => shell::packaged_daemon()?,
+        None => dist::daemon()?,
     };
     let turns = options.turns;
     let is_root = rustix::process::geteuid().is_root();
-    if is_root {
-        tools::system("ip", "iproute2")?;
-    } else {
+    if !is_root {
         eprintln!("!!! NOT RUN: what guards a port in place needs root");
     }
 

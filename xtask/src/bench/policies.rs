@@ -68,8 +68,8 @@ pub(super) fn question() -> Value {
     question
 }
 
-const TOOLS: &str = "[tools]\n[[rule]]\ndetect = 'system_prompt'";
-const PSEUDONYMS: &str = "[[rule]]\ndetect = 'email'\naction = 'pseudonymize'";
+pub(super) const TOOLS: &str = "[tools]\n[[rule]]\ndetect = 'system_prompt'";
+pub(super) const PSEUDONYMS: &str = "[[rule]]\ndetect = 'email'\naction = 'pseudonymize'";
 const SYSTEM_PROMPT: &str = "You are the assistant of a company that hosts databases. Answer in the \
     language of the question, and keep each answer short. When a customer asks about a bill, look \
     the account up before you say anything about it. Never promise a refund, and never name another \

@@ -5,13 +5,15 @@ use std::net::TcpListener;
 use std::os::fd::AsRawFd;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns, unshare};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::Paths;
 use super::contender::{Contender, Kind};
 use crate::shell::Run;
+use crate::tools;
 
 pub(super) struct Stage {
     pub(super) server: TcpListener,
@@ -28,7 +30,7 @@ pub(super) enum Wiring {
     Veth,
 }
 
-/// Holds none without root.
+/// Holds none without the right to make one.
 pub(super) struct Namespace(Option<File>);
 
 #[derive(Clone, Copy)]
@@ -42,6 +44,8 @@ impl Stage {
     pub(super) fn new(kind: &Kind, wiring: Wiring, cores: Cores) -> Result<Self> {
         // A namespace each, so that one path's hooks cost the others nothing.
         let host = Namespace::new()?;
+        let is_in_place = matches!(kind, Kind::Guard { is_in_place: true, .. });
+        ensure!(host.0.is_some() || !is_in_place, "{NO_NAMESPACE}");
         let outside = (wiring == Wiring::Veth).then(|| host.wire_to_new()).transpose()?;
         let (server, contender) = host.within(|| {
             let server =
@@ -84,14 +88,15 @@ pub(super) fn rounds<T>(
 
 impl Namespace {
     pub(super) fn new() -> Result<Self> {
-        if !rustix::process::geteuid().is_root() {
-            return Ok(Self(None));
-        }
         let home = File::open(CURRENT)?;
-        unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace")?;
+        match unshare(CloneFlags::CLONE_NEWNET) {
+            Err(Errno::EPERM) => return Ok(Self(None)),
+            result => result.context("cannot make a network namespace")?,
+        }
         let new = Self(Some(File::open(CURRENT)?));
         setns(home, CloneFlags::CLONE_NEWNET)?;
-        new.within(|| Command::new("ip").args(["link", "set", "lo", "up"]).run())?;
+        let ip = tools::system("ip", "iproute2")?;
+        new.within(|| Command::new(ip).args(["link", "set", "lo", "up"]).run())?;
         Ok(new)
     }
 
@@ -123,11 +128,16 @@ impl Namespace {
 
 impl Cores {
     pub(super) fn find() -> Result<Self> {
+        let cores = Self::shared_if_need_be()?;
+        ensure!(cores.contender != cores.load, "the benchmark needs two cores");
+        Ok(cores)
+    }
+
+    pub(super) fn shared_if_need_be() -> Result<Self> {
         let allowed = sched_getaffinity(None)?;
         let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
-        let (contender, load) =
-            cores.next().zip(cores.next_back()).context("the benchmark needs two cores")?;
-        Ok(Self { contender, load, allowed })
+        let contender = cores.next().context("no core is allowed")?;
+        Ok(Self { contender, load: cores.next_back().unwrap_or(contender), allowed })
     }
 
     pub(super) fn unpin(&self) -> Result<()> {
@@ -142,4 +152,5 @@ pub(super) fn pin(core: usize) -> Result<()> {
 }
 
 pub(super) const HOST: &str = "192.0.2.1";
+const NO_NAMESPACE: &str = "guarding in place needs the right to make a network namespace";
 const CURRENT: &str = "/proc/thread-self/ns/net";

@@ -11,7 +11,7 @@ use clap::ValueEnum;
 use self::guest::Guest;
 use crate::image::Image;
 use crate::shell::{self, Run, cargo};
-use crate::{package, tools};
+use crate::{dist, package, tools};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum Scenario {
@@ -84,7 +84,7 @@ fn kernel() -> Result<()> {
     };
     let suite = built.lines().find_map(executable).context("cargo has built no suite")?;
     Command::new("strip").arg(suite).arg("-o").arg(guest.path("root/suite")).run()?;
-    guest.add(&shell::packaged_daemon()?, "root/guard")?;
+    guest.add(&dist::daemon()?, "root/guard")?;
     // They find their libraries beside themselves.
     for (program, to) in [(tools::llama_server()?, "opt/llama"), (tools::ollama()?, "opt/ollama")] {
         let environment = program.ancestors().nth(2).context("no environment")?;
